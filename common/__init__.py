@@ -1,0 +1,1 @@
+"""What the training scripts share. Scripts call this package; it never calls a script."""

@@ -1,0 +1,1 @@
+"""Checkpoints after CheckFreq (Mohan, Phanishayee and Chidambaram, FAST 2021)."""

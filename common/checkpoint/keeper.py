@@ -1,0 +1,101 @@
+"""Keeps a run recoverable: restores registered state, and has all ranks save or stop on the same step."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common.checkpoint.checkpointer import Checkpointer
+from common.checkpoint.pacer import Pacer, SavePolicy
+from common.checkpoint.signals import Ballot, Stop, StopRequests
+from common.checkpoint.state import Stateful, load_into, map_tensors
+from common.checkpoint.store import Restored, checkpoint_name
+from common.distributed import World
+
+log = logging.getLogger(__name__)
+
+
+class Keeper:
+    """`report(epoch, global_step, figures)` is called for each checkpoint once it is on the disk."""
+
+    def __init__(
+        self,
+        folder: Path,
+        world: World,
+        policy: SavePolicy,
+        stops: StopRequests,
+        report: Callable[[int, int, dict[str, float]], None],
+        companion: Path | None = None,
+    ) -> None:
+        self.pacer = Pacer(policy)
+        self.checkpointer = Checkpointer(world, blocking=policy.blocking, companion=companion)
+        self.restored: Restored | None = None
+        self.saved_at: tuple[int, int] | None = None  # the epoch and global step of the last save
+        self._folder, self._world, self._stops, self._report = folder, world, stops, report
+        self._ballot = Ballot(world, 3)
+        self._is_pending = False
+
+    def register(self, objects: dict[str, Stateful], *, per_rank: bool) -> None:
+        self.checkpointer.wait_for_snapshot()
+        (self.checkpointer.per_rank if per_rank else self.checkpointer.shared).update(objects)
+        for name, owner in objects.items():
+            map_tensors(owner.state_dict(), lambda _, tensor: tensor, name)  # fail now, not at the first save
+        if self.restored is None:
+            return
+        file = self.restored.own if per_rank else self.restored.shared
+        for name, owner in objects.items():
+            if file and name in file["state"]:
+                load_into(owner, file["state"][name], self.restored.path)
+            else:
+                log.warning(f"{self.restored.path.name} has no {name!r} for these ranks, so it starts afresh.")
+
+    def poll(self, *, may_save: bool) -> tuple[Stop, bool]:
+        """Whether to stop, and whether a tuned save is due. All ranks get the same answer from the same call."""
+        stop, save, has_failed = self._ballot.result()
+        if has_failed:
+            self.checkpointer.finish()  # raises the failure on every rank
+        if not (self.checkpointer.is_writing or self.checkpointer.has_failed):
+            self.finish()
+        save = save and may_save
+        # Rank 0 does the writing, so its timings count. Its wish is granted at the next call.
+        wish = may_save and not save and self._world.is_main and self.pacer.wants_tuned_save(steps_ahead=1)
+        self._ballot.cast(self._stops.reason, wish, self.checkpointer.has_failed)
+        if self._world.size == 1:
+            stop = self._stops.reason
+        return Stop(stop), bool(save)
+
+    def save(
+        self,
+        epoch: int,
+        global_step: int,
+        header: dict[str, Any],
+        loss: torch.Tensor | None,
+        *,
+        mid_epoch: bool,
+    ) -> None:
+        if self.saved_at == (epoch, global_step):
+            return
+        self.checkpointer.wait_for_snapshot()
+        self.finish()
+        self.checkpointer.save(self._folder / checkpoint_name(epoch, global_step), header, loss)
+        self.saved_at, self._is_pending = (epoch, global_step), True
+        self.pacer.save_started(between_steps=mid_epoch)
+
+    def finish(self) -> None:
+        """Wait until the last save is on the disk."""
+        if not self._is_pending:
+            return
+        self._is_pending = False
+        report = self.checkpointer.finish()
+        self.pacer.save_ended(report)
+        if report and self.saved_at:
+            figures = {"stall_s": report.stall_s, "write_s": report.write_s, "interval": self.pacer.interval}
+            self._report(*self.saved_at, figures)
+        else:
+            self.saved_at = None  # the save was dropped
+
+    def close(self) -> None:
+        self.finish()
+        self._ballot.result()

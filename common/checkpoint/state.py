@@ -1,0 +1,99 @@
+"""The objects that a checkpoint holds: walking their state, and loading it back."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from common.errors import UserError, first_few
+
+_PLAIN_TYPES = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size)
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+def map_tensors(state: Any, function: Callable[[str, torch.Tensor], Any], where: str = "") -> Any:
+    """A copy of nested `state` that has `function(where, tensor)` in each tensor's place."""
+    if isinstance(state, torch.Tensor):
+        return function(where, state)
+    if type(state) in _PLAIN_TYPES:
+        return state
+    if type(state) in (list, tuple):
+        return type(state)(map_tensors(item, function, f"{where}/{key}") for key, item in enumerate(state))
+    if type(state).__name__ in ("dict", "OrderedDict", "Counter"):
+        mapped = copy.copy(state)  # keeps the metadata of a module's state_dict
+        for key, item in state.items():
+            mapped[map_tensors(key, function, where)] = map_tensors(item, function, f"{where}/{key}")
+        return mapped
+    raise UserError(
+        f"The state at {where} is a {type(state).__name__}, which could be saved but never loaded safely. "
+        "Make state_dict() return only tensors, Python numbers, strings, lists, tuples and dicts."
+    )
+
+
+def non_finite_tensors(state: Any) -> list[str]:
+    """Where `state` holds NaN or +inf. Masks use -inf on purpose."""
+    found = []
+
+    def check(where: str, tensor: torch.Tensor) -> None:
+        # A sum is several times faster than a maximum, but it can overflow and it counts -inf.
+        is_suspect = tensor.is_floating_point() and not math.isfinite(tensor.sum())
+        if is_suspect and not tensor.max() < math.inf:
+            found.append(where.lstrip("/"))
+
+    map_tensors(state, check)
+    return found
+
+
+def changed_only_by_updates(objects: Iterable[Stateful]) -> set[int]:
+    """The addresses of the tensors that a forward and backward pass leave alone."""
+    tensors: list[torch.Tensor] = []
+    for owner in objects:
+        if isinstance(owner, nn.Module):
+            tensors += [parameter for parameter in owner.parameters() if parameter.requires_grad]
+        elif isinstance(owner, torch.optim.Optimizer):
+            tensors += [value for state in owner.state.values() for value in state.values() if torch.is_tensor(value)]
+    return {tensor.data_ptr() for tensor in tensors}
+
+
+def load_into(owner: Stateful, state: Any, source: object) -> None:
+    if isinstance(owner, nn.Module):
+        _require_same_shapes(owner.state_dict(), state, source)
+    if isinstance(owner, torch.optim.Optimizer):
+        _load_optimizer(owner, state, source)
+    else:
+        owner.load_state_dict(state)
+
+
+def _require_same_shapes(own: dict[str, Any], saved: dict[str, Any], source: object) -> None:
+    shapes = [{(name, getattr(value, "shape", None)) for name, value in state.items()} for state in (own, saved)]
+    if differing := sorted({name for name, _ in shapes[0] ^ shapes[1]}):
+        raise UserError(
+            f"{source} is a checkpoint of another model: {first_few(differing, 3)} do not match. "
+            "Use the flags of the run that wrote it, or start over with --fresh."
+        )
+
+
+def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any], source: object) -> None:
+    groups, saved_groups = optimizer.param_groups, state["param_groups"]
+    if [len(group["params"]) for group in groups] != [len(group["params"]) for group in saved_groups]:
+        raise UserError(
+            f"The optimizer in {source} trains other parameters than this one. "
+            "To keep only the weights, start a new run with --init-from."
+        )
+    # The script's settings win over the saved ones, which `load_state_dict` would bring back silently.
+    for group, saved in zip(groups, saved_groups, strict=True):
+        saved.update({name: group[name] for name in optimizer.defaults if name != "lr"})
+    optimizer.load_state_dict(state)
+    # Fused kernels assume a parameter's layout in its state, and channels-last may have been switched.
+    for parameter, tensors in optimizer.state.items():
+        for name, value in tensors.items():
+            if torch.is_tensor(value) and value.shape == parameter.shape and value.stride() != parameter.stride():
+                tensors[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

@@ -1,0 +1,127 @@
+"""The checkpoints/ folder: which files make a checkpoint, when it counts, and which ones are kept."""
+
+import logging
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from common.checkpoint.format import DamagedCheckpoint, read_checkpoint, write_checkpoint
+from common.distributed import World
+from common.errors import UserError, writing
+from common.files import TEMPORARY_SUFFIX, durable_file
+
+log = logging.getLogger(__name__)
+
+KEEP = 2
+_NAME = re.compile(r"(?P<stem>.*epoch(?P<epoch>\d+)-step(?P<step>\d+))(?:\.rank(?P<rank>\d+))?\.pt")
+
+
+@dataclass(frozen=True)
+class Restored:
+    path: Path
+    shared: dict[str, Any]
+    own: dict[str, Any] | None  # this rank's file, if the checkpoint has one for each of today's ranks
+
+
+def checkpoint_name(epoch: int, global_step: int) -> str:
+    return f"epoch{epoch:04}-step{global_step:08}.pt"
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """Newest first."""
+    found = [match for match in _matches(folder) if match["rank"] is None]
+    found.sort(key=lambda match: (int(match["step"]), int(match["epoch"])), reverse=True)
+    return [folder / match[0] for match in found]
+
+
+def rank_file(path: Path, rank: int) -> Path:
+    return path.with_suffix(f".rank{rank}.pt")
+
+
+def commit(path: Path, shared: dict[str, Any] | None, own: dict[str, Any] | None, world: World) -> None:
+    """Write a checkpoint from all ranks, and prune. Any rank's failure is raised on all of them.
+
+    Rank 0's shared file comes last, so a checkpoint that has one is complete.
+    """
+    if own is not None:
+        _write_together(rank_file(path, world.rank), own, world)
+    _write_together(path, shared, world)
+    kept = world.from_main(lambda: [file.stem for file in list_checkpoints(path.parent)[:KEEP]])
+    for match in _matches(path.parent, TEMPORARY_SUFFIX):
+        # Nodes may not share a disk, so each rank removes its own files.
+        if match["stem"] not in kept and int(match["rank"] or 0) % world.size == world.rank:
+            with suppress(OSError):
+                (path.parent / match.string).unlink()
+
+
+def restore(candidates: list[Path], world: World) -> Restored:
+    """Load the first of `candidates` that is whole. Rank 0 reads the shared file for everyone."""
+    problems: list[str] = []
+    without_rank_files = None
+    for path in candidates:
+        shared = world.from_main(lambda path=path: _read_or_explain(path))  # type: ignore[misc]
+        if isinstance(shared, str):
+            problems.append(shared)
+            continue
+        own = None
+        if shared["has_rank_files"] and shared["world_size"] == world.size:
+            own = _read_or_explain(rank_file(path, world.rank))
+            if isinstance(own, dict) and own["launch"] != shared["launch"]:
+                own = f"{rank_file(path, world.rank)} is left over from another launch."
+        if complaints := [text for text in world.gather(own if isinstance(own, str) else None) if text]:
+            problems.append(complaints[0])
+            without_rank_files = without_rank_files or Restored(path, shared, None)
+            continue
+        assert not isinstance(own, str)
+        if problems:
+            log.warning(f"{' '.join(problems)} Using the earlier {path.name} instead.")
+        return Restored(path, shared, own)
+    if without_rank_files:
+        log.warning(f"{' '.join(problems)} Using only the shared state of {without_rank_files.path.name}.")
+        return without_rank_files
+    raise UserError(
+        f"No checkpoint can be used. {' '.join(problems)} Name a good one with --resume PATH, start from a "
+        "file of weights with --init-from FILE, or start over with --fresh, which keeps the old folder."
+    )
+
+
+def set_aside_newer(restored: Path, world: World) -> None:
+    """Rename the checkpoints that a run has gone back behind, so that they are neither resumed nor pruned."""
+    checkpoints = world.from_main(lambda: list_checkpoints(restored.parent))
+    newer = checkpoints[: checkpoints.index(restored)] if restored in checkpoints else []
+    for path in newer:
+        for file in [path] * world.is_main + [rank_file(path, world.rank)]:
+            copies = len(list(file.parent.glob(f"{file.name}.unused*")))
+            with writing(file), suppress(FileNotFoundError):
+                file.rename(f"{file}.unused{copies or ''}")
+        log.info(f"Set {path.name} aside, with the suffix .unused.")
+
+
+def _matches(folder: Path, ignored_suffix: str = "") -> list[re.Match[str]]:
+    names = os.listdir(folder) if folder.is_dir() else []
+    matches = (_NAME.fullmatch(name, 0, len(name.removesuffix(ignored_suffix))) for name in names)
+    return [match for match in matches if match]
+
+
+def _write_together(path: Path, content: dict[str, Any] | None, world: World) -> None:
+    failure = None
+    try:
+        if content is not None:
+            with writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            with durable_file(path) as file:
+                write_checkpoint(file, content)
+    except UserError as error:
+        failure = str(error)
+    if failures := [text for text in world.gather(failure) if text]:
+        raise UserError(failures[0])
+
+
+def _read_or_explain(path: Path) -> dict[str, Any] | str:
+    try:
+        return read_checkpoint(path)
+    except DamagedCheckpoint as error:
+        return str(error)

@@ -1,0 +1,120 @@
+"""The flags that every script takes, and the values that they stand for."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common.checkpoint.pacer import SavePolicy
+from common.data.crops import Preprocessing
+from common.data.images import LoaderOptions
+from common.distributed import PEER_TIMEOUT
+from common.parser import (
+    Parser,
+    boolean,
+    fraction,
+    non_negative_float,
+    non_negative_int,
+    path,
+    positive_float,
+    positive_int,
+)
+from common.precision import DTYPES
+from common.settings import RunSettings
+
+
+# fmt: off
+def add_common_flags(parser: Parser, *, seed: int = 0) -> None:
+    """The script itself adds --data, --epochs, --batch-size, --lr, --workers and --print-freq."""
+    add = parser.group("start of the run").add_argument
+    add("-t", "--test", action="store_true", help="train on a small generated data set; fail if nothing is learnt")
+    add("--seed", type=int, default=seed, metavar="N", help="decides weights, order and augmentation")
+    add("--init-from", type=path, metavar="FILE", help="start from these weights: ours, torchvision's or others'")
+    add("--precision", choices=DTYPES, default="fp32", help="bf16 and fp16 are mixed precision")
+
+    add = parser.group("images").add_argument
+    add("--image-size", type=positive_int, metavar="N", help="side of the crop (default: the model's, mostly 224)")
+    add("--val-resize", type=positive_int, metavar="N", help="shorter side in validation (default: 8/7 of the crop)")
+    add("--crop-area", type=float, nargs=2, default=Preprocessing.crop_area, metavar=("MIN", "MAX"),
+        help="share of the image in a training crop")
+    add("--crop-ratio", type=float, nargs=2, default=Preprocessing.crop_ratio, metavar=("MIN", "MAX"),
+        help="its width over its height")
+
+    add = parser.group("run folder and checkpoints", may_change=True).add_argument
+    add("--output-dir", type=path, metavar="DIR", help="the run folder (default: runs/SCRIPT/MODEL-HASH)")
+    add("--resume", type=_resume_path, nargs="?", metavar="PATH",
+        help="continue from this checkpoint or run; a run continues in its own folder anyway")
+    add("--fresh", action="store_true", help="move the folder's run aside and start over")
+    add("-e", "--evaluate", action="store_true", help="validate and exit")
+    add("--max-steps", type=positive_int, metavar="N", help="save and stop after N steps of this launch")
+    add("--chk-freq", type=non_negative_int, metavar="N", help="save every N steps (0: at epoch ends), not as tuned")
+    add("--chk-overhead", type=fraction, default=SavePolicy.overhead, metavar="P",
+        help="share of the time that tuned saves may cost")
+    add("--chk-min-seconds", type=non_negative_float, default=SavePolicy.min_seconds, metavar="S",
+        help="least time between tuned saves")
+    add("--checkfreq", action="store_true", help="no least time: save as often as the overhead allows")
+    add("--tensorboard", action="store_true", help="also write the figures as TensorBoard events")
+
+    add = parser.group("hardware", may_change=True).add_argument
+    add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto takes CUDA where there is one")
+    add("--dali", action="store_true", help="load images with DALI, decoding on the GPU where there is one")
+    add("--dali-cpu", action="store_true", help="load images with DALI, decoding on the CPU")
+    add("--compile", action="store_true", help="use torch.compile")
+    add("--channels-last", type=boolean, nargs="?", const=True, metavar="BOOL", help="(default: on CUDA)")
+    add("--deterministic", action="store_true", help="equal commands give bit-equal weights")
+    add("--peer-timeout", type=positive_float, default=PEER_TIMEOUT, metavar="S",
+        help="end the job when a rank gives no sign of life for S seconds")
+    add("--local-rank", type=int, help=argparse.SUPPRESS)  # old launchers pass it, and set the variable too
+# fmt: on
+
+
+def run_settings(parser: Parser, args: argparse.Namespace, model_name: str, **changes: Any) -> RunSettings:
+    """`changes` set the fields that only some scripts have flags for."""
+    warnings = list(parser.warnings)
+    if args.checkfreq and args.chk_freq is not None:
+        warnings.append("--chk-freq fixes the interval, so --checkfreq has no effect.")
+    settings = RunSettings(
+        script=parser.script,
+        model_name=model_name,
+        epochs=args.epochs,
+        flags=parser.resolved_flags(args),
+        training_flags=parser.training_flags(args),
+        command=parser.command,
+        warnings=tuple(warnings),
+        output_dir=args.output_dir,
+        resume=args.resume,
+        fresh=args.fresh,
+        test=args.test,
+        evaluate=args.evaluate,
+        seed=args.seed,
+        deterministic=args.deterministic,
+        device=args.device,
+        peer_timeout=args.peer_timeout,
+        max_steps=args.max_steps,
+        print_freq=args.print_freq,
+        tensorboard=args.tensorboard,
+        saving=save_policy(args),
+    )
+    return replace(settings, **changes)
+
+
+def save_policy(args: argparse.Namespace) -> SavePolicy:
+    return SavePolicy(args.chk_freq, args.chk_overhead, 0 if args.checkfreq else args.chk_min_seconds)
+
+
+def preprocessing(args: argparse.Namespace, model_name: str) -> Preprocessing:
+    size = args.image_size or (299 if model_name == "inception_v3" else 224)
+    val_resize = args.val_resize or (320 if size == 299 else size * 256 // 224)
+    return Preprocessing(size, val_resize, tuple(args.crop_area), tuple(args.crop_ratio))
+
+
+def loader_options(args: argparse.Namespace, device: torch.device, **changes: Any) -> LoaderOptions:
+    channels_last = device.type == "cuda" if args.channels_last is None else args.channels_last
+    return replace(LoaderOptions(args.batch_size, args.workers, args.dali, args.dali_cpu, channels_last), **changes)
+
+
+def _resume_path(text: str) -> Path | None:
+    """Some of the originals take True or False here."""
+    return None if text.lower() in ("true", "false", "") else path(text)

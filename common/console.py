@@ -1,0 +1,73 @@
+"""What a run prints: on rank 0's terminal, and again in train.log."""
+
+import logging
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+PROGRESS = {"is_progress": True}  # `extra` for a line that the next one may replace
+_CLEAR_LINE = "\r\x1b[K"
+
+
+class Console(logging.Handler):
+    """Shows the records of the `common` logger. Ranks other than 0 show only errors."""
+
+    def __init__(self, is_main: bool) -> None:
+        super().__init__(logging.INFO if is_main else logging.ERROR)
+        self._file: Path | None = None
+        self._earlier: list[str] = []
+        self._progress_is_shown = False
+
+    def copy_to(self, path: Path) -> None:
+        """Append all lines to `path`, from the first one of this launch on."""
+        self._file = path
+        self._append("".join(self._earlier))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        is_problem = record.levelno >= logging.WARNING
+        line = (f"{record.levelname.lower()}: " if is_problem else "") + record.getMessage()
+        line = line.encode(errors="backslashreplace").decode()  # file names need not be valid UTF-8
+        redraw = getattr(record, "is_progress", False) and sys.stdout.isatty()
+        with suppress(OSError, UnicodeError):  # the terminal may be gone; that must not prevent a last save
+            if self._progress_is_shown:
+                print(_CLEAR_LINE, end="", flush=True)
+            if redraw:
+                print(line[: shutil.get_terminal_size().columns - 1], end="", flush=True)
+            else:
+                print(line, file=sys.stderr if is_problem else sys.stdout, flush=True)
+        self._progress_is_shown = redraw
+        self._append(line + "\n")
+
+    def _append(self, text: str) -> None:
+        if self._file is None:
+            self._earlier.append(text)
+            return
+        # A full disk is reported by the next write of metrics or of a checkpoint.
+        with suppress(OSError), self._file.open("a", encoding="utf-8") as file:
+            file.write(text)
+
+
+@contextmanager
+def open_console(is_main: bool) -> Iterator[Console]:
+    logger, console = logging.getLogger("common"), Console(is_main)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logger.addHandler(console)
+    try:
+        yield console
+    finally:
+        logger.removeHandler(console)
+        logger.propagate = True
+
+
+def format_figures(figures: Mapping[str, float]) -> str:
+    return "  ".join(
+        f"{name} {value}" if isinstance(value, int) else f"{name} {value:.5g}" for name, value in figures.items()
+    )
+
+
+def format_duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"

@@ -1,0 +1,1 @@
+"""Loaders whose batches are a pure function of (seed, epoch, sample)."""

@@ -1,0 +1,143 @@
+"""The loader without DALI: worker processes decode to uint8, and the device normalises a batch at a time."""
+
+import atexit
+import ctypes
+import signal
+import sys
+import warnings
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+from torchvision.io import ImageReadMode, decode_jpeg
+from torchvision.transforms.v2.functional import pil_to_tensor
+
+from common.checkpoint.signals import STOP_SIGNALS
+from common.data.encoded import decode_with_pillow, is_jpeg
+from common.data.feeder import EncodedBatch, Feeder
+from common.data.loader import Batch
+from common.errors import UserError
+
+Job = tuple[int, np.ndarray]  # an epoch, and the samples of one batch
+_PR_SET_PDEATHSIG = 1
+
+
+class NativeLoader:
+    def __init__(
+        self,
+        feeder: Feeder,
+        device: torch.device,
+        workers: int,
+        *,
+        channels_last: bool = False,
+        pin: bool = True,
+    ) -> None:
+        self.sampler = feeder.sampler
+        self._device = device
+        self._layout = torch.channels_last if channels_last else torch.contiguous_format
+        mean, std = torch.tensor([feeder.preprocessing.mean, feeder.preprocessing.std]).view(2, 3, 1, 1)
+        self._scale, self._shift = (1 / (255 * std)).to(device), (-mean / std).to(device)
+        self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._jobs: list[Job] = []
+        warnings.filterwarnings("ignore", "The given buffer is not writable")  # the decoder only reads it
+        self._loader = DataLoader(
+            _Decoder(feeder),
+            batch_size=None,
+            sampler=self._jobs,
+            num_workers=workers,
+            pin_memory=pin and device.type == "cuda",
+            persistent_workers=workers > 0,
+            multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+            worker_init_fn=_die_with_parent,
+            generator=torch.Generator(),  # or it would draw from the model's generator
+        )
+        atexit.register(self.close)  # Python's own way to end workers is a SIGTERM, which these block
+
+    def epoch(self, epoch: int, start: int = 0) -> Generator[Batch, None, None]:
+        self._jobs[:] = [(epoch, samples) for samples in self.sampler.batches(epoch, start)]
+        with _stop_signals_blocked():
+            decoded = iter(self._loader)
+        for pixels, labels in self._on_device(decoded):
+            images = pixels.to(torch.float32, memory_format=self._layout)
+            yield torch.addcmul(self._shift, images, self._scale, out=images), labels
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        workers: Any = self._loader._iterator
+        if workers is not None:
+            workers._shutdown_workers()
+            self._loader._iterator = None
+
+    def _on_device(self, decoded: Iterator[Batch | UserError]) -> Iterator[Batch]:
+        """Copy each batch on a side stream, while the model works on the one before."""
+        upcoming = self._start_copy(next(decoded, None))
+        while batch := upcoming:
+            if self._copy_stream is not None:
+                compute_stream = torch.cuda.current_stream(self._device)
+                compute_stream.wait_stream(self._copy_stream)
+                for tensor in batch:
+                    tensor.record_stream(compute_stream)
+            upcoming = self._start_copy(next(decoded, None))
+            yield batch
+
+    def _start_copy(self, batch: Batch | UserError | None) -> Batch | None:
+        if isinstance(batch, UserError):
+            raise batch
+        if batch is None:
+            return None
+        with torch.cuda.stream(self._copy_stream):
+            return batch[0].to(self._device, non_blocking=True), batch[1].to(self._device, non_blocking=True)
+
+
+class _Decoder(Dataset[Batch | UserError]):
+    def __init__(self, feeder: Feeder) -> None:
+        self._feeder = feeder
+
+    def __getitem__(self, job: Job) -> Batch | UserError:
+        try:
+            batch = self._feeder.read(*job)
+            return self._pixels(batch), torch.from_numpy(batch.labels)
+        except UserError as error:
+            return error  # raised here, DataLoader would wrap it in a traceback
+
+    def _pixels(self, batch: EncodedBatch) -> torch.Tensor:
+        size = self._feeder.preprocessing.size
+        shape = (len(batch.files), 3, size, size)
+        pixels = torch.empty(shape, dtype=torch.uint8, memory_format=torch.channels_last)
+        plans = zip(*(column.tolist() for column in batch.plan), strict=True)
+        for row, ((top, left), (height, width), resized, (y, x), flip) in enumerate(plans):
+            try:
+                image = _decode(batch.files[row])
+            except Exception as error:
+                raise self._feeder.unreadable(batch.samples[row], error) from error
+            box = image[None, :, top : top + height, left : left + width]
+            box = box.contiguous(memory_format=torch.channels_last)  # the layout of torch's fast uint8 resize
+            box = torch.nn.functional.interpolate(box, resized, mode="bilinear", antialias=True)
+            square = box[0, :, y : y + size, x : x + size]
+            pixels[row] = square.flip(2) if flip else square
+        return pixels
+
+
+def _decode(content: bytes) -> torch.Tensor:
+    if is_jpeg(content):
+        return decode_jpeg(torch.frombuffer(content, dtype=torch.uint8), ImageReadMode.RGB)
+    return pil_to_tensor(decode_with_pillow(content))
+
+
+@contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """Workers inherit the mask. Launchers signal the whole process group, and the rank must outlive that."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+def _die_with_parent(_worker: int) -> None:
+    """A worker that outlived its rank would hold the rank's sockets open, and hide its death from its peers."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,0 +1,200 @@
+"""Join the job's process group, and the few collectives that the scripts need."""
+
+import logging
+import os
+import socket
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from common.errors import UserError
+from common.launchers import Launch, exit_before_joining
+from common.watchdog import Watchdog, is_lost_contact
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+PEER_TIMEOUT = 300.0
+JOIN_TIMEOUT = timedelta(minutes=10)
+
+
+@dataclass(frozen=True)
+class World:
+    """This process among its peers. The default is a single process on the CPU."""
+
+    rank: int = 0
+    size: int = 1
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    # Always gloo, and apart from the model's traffic: talking here never makes the host wait for a GPU.
+    control: dist.ProcessGroup | None = None
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def with_own_channel(self) -> "World":
+        """The same world for another thread, whose collectives must not interleave with this one's."""
+        return World(self.rank, self.size, self.device, dist.new_group(backend="gloo") if self.size > 1 else None)
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            dist.barrier(self.control)
+
+    def from_main(self, compute: Callable[[], T]) -> T:
+        """Call `compute` on rank 0 alone, and return its result on every rank."""
+        box: list[Any] = [compute() if self.is_main else None]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=0, group=self.control)
+        return box[0]
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, in rank order, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The sum of a small tensor over the ranks, on the host in float64."""
+        total = tensor.detach().to("cpu", torch.float64, copy=True)
+        if self.size > 1:
+            dist.all_reduce(total, group=self.control)
+        return total
+
+    def copy_from_main(self, tensors: Iterable[torch.Tensor]) -> None:
+        if self.size > 1:
+            for tensor in tensors:
+                dense = tensor.detach().contiguous()
+                dist.broadcast(dense, src=0)
+                tensor.detach().copy_(dense)
+
+    def node_leader(self) -> int:
+        """The lowest rank on this machine."""
+        return self.gather(socket.gethostname()).index(socket.gethostname())
+
+
+def choose_device(requested: str, launch: Launch, *, cpu_if_crowded: bool = False) -> torch.device:
+    gpus = torch.cuda.device_count() if requested != "cpu" and torch.cuda.is_available() else 0
+    return device_for(requested, launch, gpus, cpu_if_crowded)
+
+
+def device_for(requested: str, launch: Launch, gpus: int, cpu_if_crowded: bool) -> torch.device:
+    if requested == "cuda" and not gpus:
+        raise UserError("--device cuda was given, but torch sees no GPU. Check nvidia-smi, or use --device cpu.")
+    if requested == "cpu" or not gpus:
+        return torch.device("cpu")
+    if gpus == 1 and launch.launcher == "srun":  # --gpus-per-task shows each task its own GPU alone
+        return torch.device("cuda", 0)
+    if launch.local_size <= gpus:
+        return torch.device("cuda", launch.local_rank)
+    if cpu_if_crowded and requested == "auto":
+        return torch.device("cpu")
+    raise UserError(
+        f"This node runs {launch.local_size} ranks but has {gpus} GPU(s). "
+        f"Start one rank for each GPU (--nproc_per_node={gpus}), or use --device cpu."
+    )
+
+
+@contextmanager
+def join_world(launch: Launch, device: torch.device, peer_timeout: float = PEER_TIMEOUT) -> Iterator[World]:
+    """Join the other ranks. A `UserError` or a lost peer inside the block ends them all with one message."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if launch.launcher == "torchrun":
+        _exit_if_torchrun_is_gone(launch)
+    if launch.size == 1:
+        try:
+            yield World(device=device)
+        except UserError as error:
+            log.error(str(error))
+            raise SystemExit(1) from None
+        return
+
+    store = _meet(launch)
+    watchdog = Watchdog(store.clone(), launch.rank, launch.size, peer_timeout)
+    try:
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.size)
+        world = World(launch.rank, launch.size, device).with_own_channel()
+        yield world
+        world.barrier()
+        watchdog.close()
+        world.barrier()  # no watchdog is left to miss the store when rank 0 exits
+    except UserError as error:
+        watchdog.fail(str(error))
+    except Exception as error:
+        if is_lost_contact(error):
+            watchdog.fail_on_lost_contact(error)
+        watchdog.fail(f"Rank {launch.rank} crashed.\n{traceback.format_exc()}")
+    dist.destroy_process_group()
+
+
+def _exit_if_torchrun_is_gone(launch: Launch) -> None:
+    """If it was killed while this rank imported torch, its store is gone and joining would hang."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        try:
+            socket.create_connection((launch.address, launch.port), timeout=60).close()
+        except ConnectionRefusedError:
+            raise SystemExit("error: torchrun was killed before training began.") from None
+        except OSError:
+            return  # joining retries, and explains a failure better
+
+
+def _meet(launch: Launch) -> dist.Store:
+    if launch.address is None:
+        exit_before_joining("The ranks do not know where to meet. Set MASTER_ADDR to the host of rank 0.")
+    url = f"tcp://{f'[{launch.address}]' if ':' in launch.address else launch.address}:{launch.port}"
+    try:
+        store, _, _ = next(dist.rendezvous(url, launch.rank, launch.size, timeout=JOIN_TIMEOUT))
+        return dist.PrefixStore(f"attempt{_agree_on_attempt(store, launch)}", store)
+    except (dist.DistError, TimeoutError) as error:
+        exit_before_joining(
+            f"The {launch.size} ranks could not meet at {url}: {str(error).splitlines()[0]}\n"
+            "Check that all of them started and can reach that host, or set another MASTER_PORT."
+        )
+
+
+def _agree_on_attempt(store: dist.Store, launch: Launch) -> int:
+    """A number that no earlier attempt of this job has used.
+
+    torchrun keeps its store across restarts, with the addresses of dead ranks in it, and its own
+    restart count can differ between nodes. So each rank draws a new ticket, and rank 0 answers that.
+    """
+    if launch.rank > 0:
+        ticket = store.add(f"ticket/{launch.rank}", 1)
+        attempt = int(store.get(f"answer/{launch.rank}/{ticket}"))
+        store.add(f"joined/{attempt}", 1)
+        return attempt
+    attempt = store.add("attempts", 1)
+    deadline = time.monotonic() + JOIN_TIMEOUT.total_seconds()
+    while store.add(f"joined/{attempt}", 0) < launch.size - 1:
+        if time.monotonic() > deadline:
+            raise TimeoutError("some ranks never arrived")
+        for rank in range(1, launch.size):
+            store.set(f"answer/{rank}/{store.add(f'ticket/{rank}', 0)}", str(attempt))
+        time.sleep(0.02)
+    return attempt
+
+
+def data_parallel(model: nn.Module, world: World, *, deterministic: bool = False, compile: bool = False) -> Any:
+    """`model` as the step calls it: in DDP if there are several ranks, and compiled if asked."""
+    if world.size > 1:
+        model = DistributedDataParallel(
+            model,
+            device_ids=[world.device] if world.device.type == "cuda" else None,
+            gradient_as_bucket_view=True,
+            # Otherwise DDP regroups its buckets after a launch's first step, so that the first step after
+            # a resume would sum in another order than the same step of an unbroken run.
+            find_unused_parameters=deterministic,
+        )
+    # With dynamic shapes, the kernels would depend on whether this launch has met a short batch yet.
+    return torch.compile(model, dynamic=False) if compile else model

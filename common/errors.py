@@ -1,0 +1,31 @@
+"""The error that a user can fix, which is shown as one message without a traceback."""
+
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class UserError(Exception):
+    """A mistake in a flag, a file or the set-up. The message names the cause and the fix."""
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write `path` into a `UserError`."""
+    try:
+        yield
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        fix = "Free some space" if is_full else "Make the folder writable or choose another --output-dir"
+        raise UserError(
+            f"Cannot write {path}: {error.strerror or error}. {fix}, then run the command again. "
+            "Earlier checkpoints are untouched."
+        ) from error
+
+
+def first_few(names: Iterable[object], limit: int = 5) -> str:
+    """List `names` in a message, without letting a long list bury it."""
+    texts = [str(name) for name in names]
+    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + rest

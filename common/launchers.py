@@ -1,0 +1,90 @@
+"""Find this process's place in the job from the variables of torchrun, mpirun or srun."""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NoReturn
+
+from common.errors import UserError
+
+LOOPBACK = "127.0.0.1"
+DEFAULT_PORT = 29500
+_SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # the batch, extern and interactive steps have ids above this
+
+
+@dataclass(frozen=True)
+class Launch:
+    launcher: str = "python"
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    address: str | None = LOOPBACK  # where the ranks meet; None if the launcher does not say
+    port: int = DEFAULT_PORT
+    is_restart: bool = False  # the launcher or the scheduler reran the command, not the user
+
+
+def detect_launch(env: Mapping[str, str] = os.environ, port: int | None = None) -> Launch:
+    """torchrun's variables win, then MPI's, then Slurm's. `port` serves where none of them names one."""
+
+    def number(*names: str, default: int = 0) -> int:
+        for name in names:
+            if env.get(name):
+                # Slurm writes counts for several nodes as "4(x2),3".
+                digits = re.match(r"\d+", env[name])
+                if not digits:
+                    raise UserError(f"The variable {name} is {env[name]!r}. Set it to a whole number.")
+                return int(digits[0])
+        return default
+
+    is_restart = number("TORCHELASTIC_RESTART_COUNT") + number("SLURM_RESTART_COUNT") > 0
+    address = env.get("MASTER_ADDR")
+    if "RANK" in env and "WORLD_SIZE" in env:
+        launcher = "torchrun" if "TORCHELASTIC_RUN_ID" in env else "environment variables"
+        rank, size, local_rank = number("RANK"), number("WORLD_SIZE"), number("LOCAL_RANK")
+        local_size = number("LOCAL_WORLD_SIZE", default=1)
+    elif "OMPI_COMM_WORLD_RANK" in env or "MPI_LOCALRANKID" in env:
+        launcher = "mpirun"
+        rank, size = number("OMPI_COMM_WORLD_RANK", "PMI_RANK"), number("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+        local_rank = number("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
+        local_size = number("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", default=1)
+    elif (
+        "SLURM_PROCID" in env
+        and "SLURM_PTY_PORT" not in env  # a shell from `srun --pty`
+        and number("SLURM_STEP_ID", "SLURM_STEPID", default=_SLURM_SPECIAL_STEPS) < _SLURM_SPECIAL_STEPS
+    ):
+        launcher = "srun"
+        rank, size = number("SLURM_PROCID"), number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", default=1)
+        local_rank, local_size = number("SLURM_LOCALID"), number("SLURM_STEP_TASKS_PER_NODE", default=1)
+    else:
+        return Launch(is_restart=is_restart)
+
+    if not 0 <= rank < size:
+        raise UserError(f"The launcher gives this process rank {rank} of {size}. Ranks count from 0.")
+    nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST")
+    address = address or (LOOPBACK if local_size == size else first_host(nodes) if nodes else None)
+    # Jobs that share a node must not meet on one port.
+    port = number("MASTER_PORT", default=port or DEFAULT_PORT + number("SLURM_JOB_ID") % 3000)
+    return Launch(launcher, rank, size, local_rank, max(local_size, local_rank + 1), address, port, is_restart)
+
+
+def first_host(node_list: str) -> str:
+    """The first name of a Slurm list: `gpu[03-05,9]-ib,cpu1` gives `gpu03-ib`."""
+    return re.sub(r"\[(\d+)[^]]*]", r"\1", node_list).split(",")[0]
+
+
+def exit_before_joining(message: str, status: int = 1) -> NoReturn:
+    """End with an error that every rank of the node has, printed once."""
+    try:
+        launch = detect_launch()
+    except UserError:
+        launch = Launch()
+    if launch.local_rank > 0 and launch.launcher == "torchrun":
+        # torchrun kills the others when a rank exits: let the first rank speak before that.
+        time.sleep(20)
+    if launch.local_rank == 0 or launch.launcher == "torchrun":
+        print(f"error: {message}", file=sys.stderr, flush=True)
+    raise SystemExit(status)

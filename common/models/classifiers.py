@@ -1,0 +1,93 @@
+"""Image classifiers by name: torchvision's, and the tiny ones of --test."""
+
+import difflib
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torchvision import models
+
+from common.distributed import World
+from common.errors import UserError
+from common.models.tiny import tiny_net
+from common.weights import Weights, load_weights, read_weights
+
+log = logging.getLogger(__name__)
+
+OWN_MODELS: dict[str, Callable[[int], nn.Module]] = {
+    "tiny": tiny_net,
+    "tiny_groupnorm": partial(tiny_net, batch_norm=False),
+}
+_INCEPTIONS = ("inception_v3", "googlenet")
+
+
+def check_classifier_name(name: str) -> None:
+    known = [*models.list_models(models), *OWN_MODELS]
+    if name not in known:
+        close = difflib.get_close_matches(name.lower(), known)
+        hint = f"Did you mean {' or '.join(close)}?" if close else f"Choose from: {', '.join(known)}."
+        raise UserError(f"There is no model named {name!r}. {hint}")
+
+
+def build_classifier(name: str, classes: int, image_size: int, *, for_pretrained: bool = False) -> nn.Module:
+    """A freshly initialised model on the CPU that returns one tensor of logits."""
+    check_classifier_name(name)
+    options: dict[str, Any] = {}
+    if name in _INCEPTIONS:
+        # Their published weights expect inputs in [-1, 1]; `transform_input` converts ours.
+        options = {"aux_logits": False, "init_weights": True, "transform_input": for_pretrained}
+    elif name.startswith("vit_"):
+        options = {"image_size": image_size}
+    try:
+        if name in OWN_MODELS:
+            model = OWN_MODELS[name](classes)
+        else:
+            model = models.get_model(name, num_classes=classes, **options)
+        with torch.no_grad():
+            model.eval()(torch.zeros(1, 3, image_size, image_size))
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(
+            f"{name} cannot take images of {image_size} pixels ({str(error).splitlines()[0]}). "
+            "Choose another --image-size."
+        ) from error
+    return model.train()
+
+
+def pretrained_weights(name: str) -> Weights:
+    """torchvision's ImageNet weights: the first version, whose preprocessing is our default."""
+    if name in OWN_MODELS:
+        raise UserError(f"{name} has no pretrained weights. Leave out --pretrained, or name another model.")
+    versions = models.get_model_weights(name)
+    version = getattr(versions, "IMAGENET1K_V1", versions.DEFAULT)
+    try:
+        return models.get_model(name, weights=version).state_dict()
+    except OSError as error:
+        raise UserError(
+            f"Cannot download {version.url} ({error}). Fetch it on a machine that is online and put it in "
+            f"{Path(torch.hub.get_dir(), 'checkpoints')}, or pass a file with --init-from."
+        ) from error
+
+
+def load_initial_weights(model: nn.Module, world: World, init_from: Path | None, pretrained: str | None) -> None:
+    """Load a file, or torchvision's weights for the model named `pretrained`. Only rank 0 reads them."""
+    if world.is_main and init_from:
+        load_weights(model, read_weights(init_from), init_from)
+    elif world.is_main and pretrained:
+        load_weights(model, pretrained_weights(pretrained), f"torchvision's {pretrained}")
+    if init_from or pretrained:
+        world.copy_from_main(model.state_dict().values())
+
+
+def place(model: nn.Module, device: torch.device, channels_last: bool) -> nn.Module:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return model.to(device, memory_format=layout)  # type: ignore[call-overload]
+
+
+def synchronise_batch_norm(model: nn.Module, world: World) -> nn.Module:
+    if world.size > 1 and world.device.type != "cuda":
+        raise UserError("torch synchronises BatchNorm only on GPUs. Leave out --sync-bn on the CPU.")
+    return nn.SyncBatchNorm.convert_sync_batchnorm(model) if world.size > 1 else model

@@ -1,0 +1,45 @@
+"""One path through the forward pass, the backward pass and the update for fp32, bf16 and fp16."""
+
+import logging
+from typing import Any
+
+import torch
+
+from common.errors import UserError
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Precision:
+    """fp16 scales the loss: by `loss_scale`, or by a factor that adapts if that is None."""
+
+    def __init__(self, name: str, device: torch.device, loss_scale: float | None = None) -> None:
+        if name == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+            raise UserError("This GPU has no bf16. Use --precision fp16.")
+        if loss_scale is not None and name != "fp16":
+            log.warning(f"A loss scale has no effect in {name}; it applies to --precision fp16.")
+        self.dtype = DTYPES[name]
+        self.scaler = torch.amp.GradScaler(device.type, loss_scale or 2.0**16, enabled=name == "fp16")
+        self._device_type = device.type
+        self._fixed_scale = loss_scale
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self._device_type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        self.scaler.scale(loss).backward()
+
+    def update(self, optimizer: torch.optim.Optimizer) -> None:
+        """Take the optimizer's step, unless fp16 overflowed, and clear the gradients."""
+        self.scaler.step(optimizer)
+        self.scaler.update(self._fixed_scale)
+        optimizer.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.scaler.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state and self._fixed_scale is None:  # empty if the checkpoint was not trained in fp16
+            self.scaler.load_state_dict(state)

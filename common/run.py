@@ -1,0 +1,287 @@
+"""A run's bookkeeping, so that a script holds only its set-up and its step."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common.checkpoint.checkpointer import DIVERGED, require_finite
+from common.checkpoint.keeper import Keeper
+from common.checkpoint.signals import Stop, StopRequests
+from common.checkpoint.state import Stateful, non_finite_tensors
+from common.checkpoint.store import Restored, restore, set_aside_newer
+from common.console import PROGRESS, format_duration, format_figures
+from common.data.loader import Batch, Loader
+from common.distributed import World
+from common.errors import UserError
+from common.meters import DIVERGED_AFTER_STEPS, TrainMeter
+from common.metrics import MetricsLog
+from common.progress import Progress, Step
+from common.runfolder import RunFolder
+from common.seeding import Stream, derive, seed_generators
+from common.settings import RunSettings
+from common.weights import save_weights
+
+log = logging.getLogger(__name__)
+
+
+class Stopped(Exception):
+    """Unwinds the script after all ranks have saved. `start_run` catches it."""
+
+    def __init__(self, reason: Stop) -> None:
+        self.reason = reason
+
+
+class Run:
+    """Made by `start_run`. All ranks call every method, at the same points."""
+
+    def __init__(
+        self, settings: RunSettings, world: World, folder: RunFolder, stops: StopRequests, *, writes: bool
+    ) -> None:
+        self.settings, self.world, self.folder = settings, world, folder
+        self.progress = Progress(epoch=settings.start_epoch)
+        self._writes = writes and world.is_main
+        companion = folder.metrics if self._writes else None
+        self._keeper = Keeper(folder.checkpoints, world, settings.saving, stops, self._log_checkpoint, companion)
+        self._meter = TrainMeter(world)
+        self._metrics: MetricsLog | None = None
+        self._training: dict[str, Any] = {}  # what a resume compares
+        self._clock_zero = time.perf_counter()
+        self._steps_this_launch = 0
+        self._step = Step(0, 0, 0, 0, 1.0)
+        self._is_last_step = False
+        self._data_wait = 0.0
+        self._last_loss: torch.Tensor | None = None
+
+        if candidates := world.from_main(lambda: folder.starting_points(settings)):
+            self._keeper.restored = restore(candidates, world)
+            self.progress = Progress(**self._keeper.restored.shared["progress"])
+            self._clock_zero -= self.progress.elapsed
+        self.is_resumed = bool(candidates)
+
+    def say(self, message: str) -> None:
+        """Print from rank 0, and into train.log."""
+        log.info(message)
+
+    def warn(self, message: str) -> None:
+        log.warning(message)
+
+    def register(self, **objects: Stateful) -> None:
+        """Put objects that are equal on all ranks in every checkpoint, and restore them if the run resumes.
+
+        The one named `model` also becomes weights.pt and best.pt. A name given again replaces its object.
+        """
+        self._keeper.register(objects, per_rank=False)
+
+    def register_per_rank(self, **objects: Stateful) -> None:
+        """Like `register`, for objects that differ between ranks. On another world size they start afresh."""
+        self._keeper.register(objects, per_rank=True)
+
+    def begin(
+        self,
+        details: Mapping[str, Any],
+        *,
+        data: str | None = None,
+        global_batch: int = 0,
+        peak_lr: float = 0,
+    ) -> None:
+        """End the set-up, and write the first files. `details` go into config.json; `data` is a fingerprint."""
+        self._training = {"data": data, "global_batch": global_batch, "peak_lr": peak_lr}
+        restored, progress = self._keeper.restored, self.progress
+        if restored and self.settings.evaluate:
+            log.info(f"Evaluating {restored.path}.")
+        elif restored:
+            self._check_resume(restored)
+        if self._writes:
+            self.folder.write_config(self.settings, self.world.size, dict(details))
+            self._metrics = MetricsLog(
+                self.folder.metrics,
+                progress.epoch,
+                progress.global_step,
+                tensorboard=self.settings.tensorboard,
+            )
+        if self.settings.evaluate:
+            return
+        if progress.epoch >= self.settings.epochs:
+            log.info(f"This run is finished: it has {progress.epoch} epochs. Raise --epochs to train on.")
+            if self.world.from_main(lambda: not self.folder.weights.exists()):
+                self._save_weights(self.folder.weights)
+            return
+        if restored:
+            self._announce_resume(restored)
+        log.info(self.settings.saving.describe())
+
+    def epochs(self, until: int | None = None) -> range:
+        """The epochs that are left, up to `until`. Each must end with `end_epoch`."""
+        return range(self.progress.epoch, self.settings.epochs if until is None else min(until, self.settings.epochs))
+
+    def steps(self, loader: Loader) -> Iterator[tuple[Step, Batch]]:
+        """What is left of this epoch. Seeds the generators for each step, which must end with `end_step`."""
+        self._keeper.restored = None  # frees its memory
+        sampler, progress, world = loader.sampler, self.progress, self.world
+        self._meter.restart_clock()
+        with closing(loader.epoch(progress.epoch, progress.position)) as batches:
+            for span in sampler.spans(progress.position):
+                asked = time.perf_counter()
+                batch = next(batches)
+                self._data_wait = time.perf_counter() - asked
+                weight = len(sampler.share(span)) * world.size / len(span)
+                self._step = Step(
+                    progress.epoch, sampler.step_at(span.start), sampler.steps_per_epoch, len(span), weight
+                )
+                self._is_last_step = next(sampler.spans(span.stop), None) is None
+                seed_generators(derive(self.settings.seed, Stream.STEP, world.rank, progress.global_step), world.device)
+                yield self._step, batch
+        self._keeper.pacer.steps_paused()
+
+    def wait_for_snapshot(self) -> None:
+        """Call between the backward pass and the update, which a snapshot on a GPU may still be ahead of."""
+        self._keeper.checkpointer.wait_for_snapshot()
+
+    def end_step(self, loss: torch.Tensor, lr: float) -> None:
+        """Advance, log, and save or stop if it is time. `loss` is this rank's mean, without `step.weight`."""
+        progress, step, pacer = self.progress, self._step, self._keeper.pacer
+        progress.position += step.samples
+        progress.global_step += 1
+        self._steps_this_launch += 1
+        self._last_loss = loss.detach()
+        self._meter.add(loss, step.weight, step.samples, self._data_wait)
+        pacer.step_ended()
+
+        stop, tuned_save = self._keeper.poll(may_save=not self._is_last_step)
+        is_stopping = bool(stop) or self._steps_this_launch == self.settings.max_steps
+        if is_stopping or self._is_last_step or (step.index + 1) % self.settings.print_freq == 0:
+            self._log_training(lr)
+        if is_stopping:
+            self._stop(stop)
+        if tuned_save or pacer.is_fixed_save(progress.global_step):
+            self._save(mid_epoch=True)
+
+    def stoppable(self, loader: Loader) -> Iterator[Batch]:
+        """A validation loader's batches, with an ear for stop signals between them."""
+        with closing(loader.epoch(0)) as batches:
+            for span in loader.sampler.spans():
+                if stop := self._keeper.poll(may_save=False)[0]:
+                    self._stop(stop)
+                if loader.sampler.share(span):
+                    yield next(batches)
+
+    def log_validation(self, figures: Mapping[str, float]) -> None:
+        progress = self.progress
+        self._log("val", progress.epoch, progress.global_step, figures)
+        where = "" if self.settings.evaluate else f" after epoch {progress.epoch + 1}"
+        log.info(f"Validation{where}: {format_figures(figures)}")
+
+    def end_epoch(self, validation: Mapping[str, float] | None = None) -> None:
+        """Log the epoch's validation, if it had one, and save."""
+        progress = self.progress
+        if validation:
+            self.log_validation(validation)
+            if math.isfinite(validation["loss"]) and progress.record_validation(validation):
+                self._save_weights(self.folder.best)
+            progress.last_val = dict(validation)
+        progress.epoch += 1
+        progress.position = 0
+        if progress.epoch == self.settings.epochs:
+            self._save_weights(self.folder.weights)  # before the checkpoint that marks the run as finished
+        self._save(mid_epoch=False)
+        if progress.epoch == self.settings.epochs:
+            self._keeper.finish()
+            log.info(f"Finished in {format_duration(self._elapsed)}. The model is {self.folder.weights}")
+
+    def close(self) -> None:
+        self._keeper.close()
+        if self._metrics:
+            self._metrics.close()
+
+    @property
+    def _elapsed(self) -> float:
+        return time.perf_counter() - self._clock_zero
+
+    def _check_resume(self, restored: Restored) -> None:
+        if restored.shared["training"]["data"] != self._training["data"]:
+            raise UserError(
+                f"{restored.path} was trained on another list of files, so its place in the epoch means nothing "
+                "here. Restore the data as it was, or start a new run from its weights: "
+                f"--init-from {restored.path} with another --output-dir."
+            )
+
+    def _announce_resume(self, restored: Restored) -> None:
+        progress, old, new = self.progress, restored.shared["training"], self._training
+        if self.world.from_main(lambda: restored.path.resolve().parent == self.folder.checkpoints.resolve()):
+            set_aside_newer(self.folder.checkpoints / restored.path.name, self.world)
+            self._keeper.saved_at = (progress.epoch, progress.global_step)
+        log.info(f"Resuming from {restored.path}: epoch {progress.epoch + 1}, after {progress.position:,} samples.")
+        if (restored.shared["world_size"], old["global_batch"]) != (self.world.size, new["global_batch"]):
+            changes = {
+                "Ranks": (restored.shared["world_size"], self.world.size),
+                "global batch": (old["global_batch"], new["global_batch"]),
+                "peak rate": (old["peak_lr"], new["peak_lr"]),
+            }
+            told = [
+                f"{name} {a:g}, as before" if a == b else f"{name} {a:g} -> {b:g}" for name, (a, b) in changes.items()
+            ]
+            log.info(f"{'; '.join(told)}. The epoch goes on with the samples that it has not seen.")
+        self._log("resume", progress.epoch, progress.global_step, {"world_size": self.world.size})
+
+    def _log(self, event: str, epoch: int, global_step: int, figures: Mapping[str, float]) -> None:
+        if self._metrics:
+            self._metrics.write(event, epoch, global_step, self._elapsed, **figures)
+
+    def _log_checkpoint(self, epoch: int, global_step: int, figures: dict[str, float]) -> None:
+        self._log("checkpoint", epoch, global_step, figures)
+
+    def _log_training(self, lr: float) -> None:
+        progress, step, steps, samples = self.progress, self._step, len(self._meter), self._meter.samples
+        figures = self._meter.read() | {"lr": lr}
+        seconds = samples / figures["samples_per_s"]
+        progress.samples_seen += samples
+        progress.train_seconds += seconds
+        self._log("train", step.epoch, progress.global_step, figures)
+        steps_left = (self.settings.epochs - step.epoch) * step.per_epoch - step.index - 1
+        log.info(
+            f"Epoch {step.epoch + 1}/{self.settings.epochs}  step {step.index + 1}/{step.per_epoch}  "
+            f"loss {figures['loss']:.4f}  lr {lr:.3g}  {figures['samples_per_s']:,.0f} samples/s  "
+            f"data wait {figures['data_wait_s'] / seconds:.0%}  {format_duration(steps_left * seconds / steps)} left",
+            extra=PROGRESS,
+        )
+        if self._meter.has_diverged:
+            self._keeper.finish()
+            raise UserError(
+                f"Training has diverged: the loss has not been finite for {DIVERGED_AFTER_STEPS} steps. {DIVERGED}"
+            )
+
+    def _save(self, *, mid_epoch: bool) -> None:
+        progress = self.progress
+        progress.elapsed = self._elapsed
+        header = {"script": self.settings.script, "progress": asdict(progress), "training": self._training}
+        self._keeper.save(progress.epoch, progress.global_step, header, self._last_loss, mid_epoch=mid_epoch)
+
+    def _save_weights(self, path: Path) -> None:
+        state = self._keeper.checkpointer.shared["model"].state_dict()
+        if self._writes:
+            require_finite(non_finite_tensors(state))
+            save_weights(path, state)
+
+    def _stop(self, reason: Stop) -> None:
+        cause = {Stop.NONE: "--max-steps", Stop.ORPHANED: "the end of torchrun"}.get(reason, reason.name)
+        if self.settings.evaluate:
+            log.info(f"Stopped by {cause}.")
+        else:
+            self._save(mid_epoch=False)
+            self._keeper.finish()
+            log.info(
+                f"Stopped by {cause} {'and saved ' * bool(self._keeper.saved_at)}at step {self.progress.global_step}. "
+                f"Run the same command again to continue{self._hint_for_test_run()}."
+            )
+        raise Stopped(reason)
+
+    def _hint_for_test_run(self) -> str:
+        is_temporary = self.settings.test and self.settings.output_dir is None
+        return f", with --output-dir {self.folder.path}" if is_temporary else ""

@@ -1,0 +1,28 @@
+"""Learning rates as pure functions of the position in the run."""
+
+from collections.abc import Iterable
+
+import torch
+
+REFERENCE_BATCH = 256
+
+
+def scale_to_batch(lr: float, global_batch: int) -> float:
+    """The linear scaling rule of Goyal et al. (2017)."""
+    return lr * global_batch / REFERENCE_BATCH
+
+
+def warmup_fraction(epoch: int, step: int, steps_per_epoch: int, warmup_epochs: int) -> float:
+    """Rises by the same amount in every step, and is 1 from the warm-up's last step on."""
+    if epoch >= warmup_epochs:
+        return 1.0
+    return (1 + step + epoch * steps_per_epoch) / (warmup_epochs * steps_per_epoch)
+
+
+def step_decay(epoch: int, milestones: Iterable[int], factor: float = 0.1) -> float:
+    return factor ** sum(epoch >= milestone for milestone in milestones)
+
+
+def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr
