@@ -23,7 +23,7 @@ class Precision:
         self.dtype = DTYPES[name]
         self.scaler = torch.amp.GradScaler(device.type, loss_scale or 2.0**16, enabled=name == "fp16")
         self._device_type = device.type
-        self._fixed_scale = loss_scale
+        self._fixed_scale = None if loss_scale is None else float(loss_scale)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self._device_type, self.dtype, enabled=self.dtype != torch.float32)

@@ -141,7 +141,7 @@ class Run:
         self._keeper.pacer.steps_paused()
 
     def wait_for_snapshot(self) -> None:
-        """Call between the backward pass and the update, which a snapshot on a GPU may still be ahead of."""
+        """Call before the step changes a parameter: a snapshot may still be reading the last step's values."""
         self._keeper.checkpointer.wait_for_snapshot()
 
     def end_step(self, loss: torch.Tensor, lr: float) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from common.checkpoint.snapshot import Snapshot
-from common.checkpoint.state import Stateful, changed_only_by_updates, non_finite_tensors
+from common.checkpoint.state import Stateful, changed_only_by_updates, map_tensors, non_finite_tensors
 from common.checkpoint.store import commit
 from common.distributed import World
 from common.errors import UserError, first_few, writing
@@ -31,7 +31,7 @@ def require_finite(non_finite: list[str]) -> None:
 @dataclass(frozen=True)
 class SaveReport:
     stall_s: float  # how long training stood still
-    allocation_s: float  # the part of that which went into new buffers
+    snapshot_s: float  # the part of that which lies between two steps, and which every save pays
     write_s: float  # from the end of the snapshot until the file was on the disk
 
 
@@ -50,7 +50,7 @@ class Checkpointer:
         self._launch = world.from_main(lambda: uuid.uuid4().hex)
         self._snapshot = Snapshot(world.device)
         self._write: Future[float | None] | None = None
-        self._stall = 0.0
+        self._stall = self._wait = 0.0
 
     @property
     def is_writing(self) -> bool:
@@ -60,9 +60,18 @@ class Checkpointer:
     def has_failed(self) -> bool:
         return self._write is not None and self._write.done() and self._write.exception() is not None
 
+    def register(self, objects: dict[str, Stateful], *, per_rank: bool = False) -> None:
+        self.wait_for_snapshot()
+        (self.per_rank if per_rank else self.shared).update(objects)
+        for name, owner in objects.items():
+            map_tensors(owner.state_dict(), lambda _, tensor: tensor, name)  # fail now, not at the first save
+            if isinstance(owner, torch.optim.Optimizer):  # in case a loop forgets to wait
+                owner.register_step_pre_hook(lambda *_: self.wait_for_snapshot())
+
     def save(self, path: Path, header: dict[str, Any], last_loss: torch.Tensor | None = None) -> None:
         """Start a save. Call `finish` first if the report of the one before matters."""
         started = time.perf_counter()
+        self.wait_for_snapshot()
         self.finish()
         # Every rank asks for the shared state, since `state_dict` may be a collective.
         shared = {name: owner.state_dict() for name, owner in self.shared.items()}
@@ -78,19 +87,20 @@ class Checkpointer:
             "own": {"launch": self._launch, "state": own} if own else None,
             "loss": last_loss,
         }
-        on_gpu = self._world.device.type == "cuda"
-        steady = changed_only_by_updates([*self.shared.values(), *self.per_rank.values()]) if on_gpu else ()
+        steady = changed_only_by_updates([*self.shared.values(), *self.per_rank.values()])
         snapshot = self._snapshot.take(state, steady)
         self._write = Future()
         # A daemon, unlike a pool's thread, cannot keep a failed job from exiting.
         threading.Thread(target=self._persist, args=(path, snapshot, self._write), daemon=True).start()
         if self._blocking:
             self._write.result()
-        self._stall = time.perf_counter() - started
+        self._stall, self._wait = time.perf_counter() - started, 0.0
 
     def wait_for_snapshot(self) -> None:
         """Call before anything changes parameters or optimizer state."""
+        started = time.perf_counter()
         self._snapshot.wait_before_update()
+        self._wait += time.perf_counter() - started
 
     def finish(self) -> SaveReport | None:
         """Wait for the save in flight, if any, and raise its failure."""
@@ -98,7 +108,7 @@ class Checkpointer:
         write_seconds = write.result() if write else None
         if write_seconds is None:
             return None
-        return SaveReport(self._stall, self._snapshot.allocation_seconds, write_seconds)
+        return SaveReport(self._stall + self._wait, self._stall - self._snapshot.allocation_seconds, write_seconds)
 
     def _persist(self, path: Path, snapshot: dict[str, Any], outcome: "Future[float | None]") -> None:
         started = time.perf_counter()

@@ -10,7 +10,7 @@ import torch
 from common.checkpoint.checkpointer import Checkpointer
 from common.checkpoint.pacer import Pacer, SavePolicy
 from common.checkpoint.signals import Ballot, Stop, StopRequests
-from common.checkpoint.state import Stateful, load_into, map_tensors
+from common.checkpoint.state import Stateful, load_into
 from common.checkpoint.store import Restored, checkpoint_name
 from common.distributed import World
 
@@ -38,10 +38,7 @@ class Keeper:
         self._is_pending = False
 
     def register(self, objects: dict[str, Stateful], *, per_rank: bool) -> None:
-        self.checkpointer.wait_for_snapshot()
-        (self.checkpointer.per_rank if per_rank else self.checkpointer.shared).update(objects)
-        for name, owner in objects.items():
-            map_tensors(owner.state_dict(), lambda _, tensor: tensor, name)  # fail now, not at the first save
+        self.checkpointer.register(objects, per_rank=per_rank)
         if self.restored is None:
             return
         file = self.restored.own if per_rank else self.restored.shared
@@ -77,7 +74,6 @@ class Keeper:
     ) -> None:
         if self.saved_at == (epoch, global_step):
             return
-        self.checkpointer.wait_for_snapshot()
         self.finish()
         self.checkpointer.save(self._folder / checkpoint_name(epoch, global_step), header, loss)
         self.saved_at, self._is_pending = (epoch, global_step), True

@@ -74,8 +74,7 @@ class Pacer:
         was_measuring, self._is_writing, self._is_measuring = self._is_measuring, False, False
         if not (report and was_measuring and self._policy.every is None):
             return
-        stall = report.stall_s - report.allocation_s
-        self._tuner.record_save(stall, stall + report.write_s)
+        self._tuner.record_save(report.snapshot_s, report.snapshot_s + report.write_s)
         smaller, larger = sorted((self.interval, self._logged_interval))
         if larger > _WORTH_MENTIONING * smaller:
             self._logged_interval = self.interval

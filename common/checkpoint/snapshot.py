@@ -1,6 +1,7 @@
 """A checkpoint's first phase: a copy of the state, in buffers that are allocated once."""
 
 import logging
+import threading
 import time
 from collections.abc import Collection
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from common.checkpoint.state import map_tensors
+from common.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
 
@@ -16,18 +18,23 @@ _NEGLIGIBLE_MS = 2.0
 
 
 class Snapshot:
+    """Tensors that only the optimizer changes are copied beside the next forward and backward pass."""
+
     def __init__(self, device: torch.device) -> None:
         self.allocation_seconds = 0.0  # of the last `take`; later ones do not pay it again
         self._buffers: dict[str, torch.Tensor] = {}
         self._gpu = _GpuCopier(device) if device.type == "cuda" else None
+        self._late_on_host: Copies = []
+        self._late_versions: list[tuple[str, torch.Tensor, int]] = []
+        self._copying = threading.Lock()
 
     def take(self, state: Any, steady: Collection[int] = ()) -> Any:
         """Start copying `state`, and return the copy, which is whole after `wait_until_copied`.
 
-        On a GPU, the tensors at the addresses `steady` may be read until `wait_before_update`.
+        The tensors at the addresses `steady` must not change until `wait_before_update`. Others may at once.
         """
         old, self._buffers = self._buffers, {}
-        self.allocation_seconds = 0.0
+        self.allocation_seconds, self._late_versions = 0.0, []
         from_gpu: Copies = []
 
         def copy(where: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -39,24 +46,51 @@ class Snapshot:
                 buffer = torch.zeros_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
                 self.allocation_seconds += time.perf_counter() - started
             self._buffers[where] = buffer
-            if tensor.is_cuda:
-                from_gpu.append((buffer, tensor.detach()))
+            if is_late := tensor.data_ptr() in steady:
+                self._late_versions.append((where, tensor, tensor._version))
+            if tensor.is_cuda or is_late:
+                (from_gpu if tensor.is_cuda else self._late_on_host).append((buffer, tensor))
             else:
-                buffer.copy_(tensor.detach())
+                buffer.copy_(tensor)
             return buffer
 
-        snapshot = map_tensors(state, copy)
-        if self._gpu and from_gpu:
-            self._gpu.start(from_gpu, steady)
+        with torch.no_grad():
+            snapshot = map_tensors(state, copy)
+            if self._gpu and from_gpu:
+                self._gpu.start(from_gpu, steady)
         return snapshot
 
     def wait_before_update(self) -> None:
-        if self._gpu:
-            self._gpu.wait_before_update()
+        """For the training thread. On a GPU it is the stream that waits, not the host."""
+        if self._late_versions:
+            self._copy_late_on_host()
+            if self._gpu:
+                self._gpu.wait_before_update()
+            with self._copying:  # or the writer could take the coming update for a forbidden change
+                self._require_unchanged()
+                self._late_versions = []
 
     def wait_until_copied(self) -> None:
+        """For the writer's thread."""
+        self._copy_late_on_host()
         if self._gpu:
             self._gpu.copied.synchronize()
+        with self._copying:
+            self._require_unchanged()
+
+    def _copy_late_on_host(self) -> None:
+        """Whichever thread comes first does the work, and the other waits for it."""
+        with self._copying, torch.no_grad():
+            if self._late_on_host:
+                torch._foreach_copy_(*zip(*self._late_on_host, strict=True))
+                self._late_on_host = []
+
+    def _require_unchanged(self) -> None:
+        if changed := [where for where, tensor, version in self._late_versions if tensor._version != version]:
+            raise UserError(
+                f"{first_few(changed, 2)} changed while a snapshot was being taken. Call run.wait_for_snapshot() "
+                "before anything in the step that changes parameters or optimizer state."
+            )
 
 
 class _GpuCopier:

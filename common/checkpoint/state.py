@@ -43,9 +43,11 @@ def non_finite_tensors(state: Any) -> list[str]:
     found = []
 
     def check(where: str, tensor: torch.Tensor) -> None:
-        # A sum is several times faster than a maximum, but it can overflow and it counts -inf.
-        is_suspect = tensor.is_floating_point() and not math.isfinite(tensor.sum())
-        if is_suspect and not tensor.max() < math.inf:
+        if not (tensor.is_floating_point() and tensor.numel()):
+            return
+        # numpy's maximum passes NaN on, and unlike torch's it takes only one core from training.
+        values = tensor.detach().cpu()
+        if not (values if values.element_size() >= 4 else values.float()).numpy().max() < math.inf:
             found.append(where.lstrip("/"))
 
     map_tensors(state, check)

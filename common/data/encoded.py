@@ -1,4 +1,4 @@
-"""Image files as bytes: their sizes without decoding, and Pillow for what the fast decoders lack."""
+"""Image files as bytes: their sizes without decoding, and their pixels through Pillow."""
 
 import io
 import struct
@@ -11,10 +11,6 @@ _PNG_START = b"\x89PNG\r\n\x1a\n"
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
 _START_OF_SCAN = 0xDA
 _PNG_GREY, _PNG_RGB = 0, 2
-
-
-def is_jpeg(content: bytes) -> bool:
-    return content.startswith(_JPEG_START)
 
 
 def plain_image(content: bytes) -> tuple[bytes, tuple[int, int]]:
@@ -33,11 +29,12 @@ def decode_with_pillow(content: bytes) -> Image.Image:
     image = Image.open(io.BytesIO(content))
     if image.mode.startswith("I;16"):  # `convert` would clip these to white
         return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
-    return image.convert("RGB")
+    image.load()
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _jpeg_shape(content: bytes) -> tuple[int, int] | None:
-    if not is_jpeg(content):
+    if not content.startswith(_JPEG_START):
         return None
     position = 2
     while position + 10 <= len(content):

@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import gc
 import signal
 import sys
 import warnings
@@ -12,11 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
-from torchvision.io import ImageReadMode, decode_jpeg
-from torchvision.transforms.v2.functional import pil_to_tensor
 
 from common.checkpoint.signals import STOP_SIGNALS
-from common.data.encoded import decode_with_pillow, is_jpeg
+from common.data.encoded import decode_with_pillow
 from common.data.feeder import EncodedBatch, Feeder
 from common.data.loader import Batch
 from common.errors import UserError
@@ -42,7 +41,7 @@ class NativeLoader:
         self._scale, self._shift = (1 / (255 * std)).to(device), (-mean / std).to(device)
         self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._jobs: list[Job] = []
-        warnings.filterwarnings("ignore", "The given buffer is not writable")  # the decoder only reads it
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # it is only read
         self._loader = DataLoader(
             _Decoder(feeder),
             batch_size=None,
@@ -58,7 +57,7 @@ class NativeLoader:
 
     def epoch(self, epoch: int, start: int = 0) -> Generator[Batch, None, None]:
         self._jobs[:] = [(epoch, samples) for samples in self.sampler.batches(epoch, start)]
-        with _stop_signals_blocked():
+        with _forking_workers():
             decoded = iter(self._loader)
         for pixels, labels in self._on_device(decoded):
             images = pixels.to(torch.float32, memory_format=self._layout)
@@ -110,30 +109,28 @@ class _Decoder(Dataset[Batch | UserError]):
         plans = zip(*(column.tolist() for column in batch.plan), strict=True)
         for row, ((top, left), (height, width), resized, (y, x), flip) in enumerate(plans):
             try:
-                image = _decode(batch.files[row])
+                image = decode_with_pillow(batch.files[row])
             except Exception as error:
                 raise self._feeder.unreadable(batch.samples[row], error) from error
-            box = image[None, :, top : top + height, left : left + width]
-            box = box.contiguous(memory_format=torch.channels_last)  # the layout of torch's fast uint8 resize
+            if (width, height) != image.size:
+                image = image.crop((left, top, left + width, top + height))
+            box = torch.from_numpy(np.asarray(image))[None].permute(0, 3, 1, 2)
+            # torch's uint8 resize is several times faster than Pillow's.
             box = torch.nn.functional.interpolate(box, resized, mode="bilinear", antialias=True)
             square = box[0, :, y : y + size, x : x + size]
             pixels[row] = square.flip(2) if flip else square
         return pixels
 
 
-def _decode(content: bytes) -> torch.Tensor:
-    if is_jpeg(content):
-        return decode_jpeg(torch.frombuffer(content, dtype=torch.uint8), ImageReadMode.RGB)
-    return pil_to_tensor(decode_with_pillow(content))
-
-
 @contextmanager
-def _stop_signals_blocked() -> Iterator[None]:
-    """Workers inherit the mask. Launchers signal the whole process group, and the rank must outlive that."""
+def _forking_workers() -> Iterator[None]:
+    # Workers inherit the mask. Launchers signal the whole process group, and the rank must outlive that.
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    gc.freeze()  # a worker that collects its parent's garbage can hang, on a DALI pipeline for one
     try:
         yield
     finally:
+        gc.unfreeze()
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 

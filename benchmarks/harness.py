@@ -1,0 +1,66 @@
+"""What the benchmarks share: interleaved timing, memory readings, photos, and the last line."""
+
+import json
+import os
+import platform
+import time
+from collections.abc import Callable, Mapping
+from itertools import cycle, islice
+from pathlib import Path
+from statistics import median
+
+import torch
+
+
+def seconds(work: Callable[[], object]) -> float:
+    """How long `work` takes, including what it leaves queued on a GPU."""
+    _drain_gpu()
+    started = time.perf_counter()
+    work()
+    _drain_gpu()
+    return time.perf_counter() - started
+
+
+def interleaved_medians(candidates: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """Each candidate measures itself once a round, in a rotating order, after a round that warms up."""
+    names = list(candidates)
+    results: dict[str, list[float]] = {name: [] for name in names}
+    for number in range(rounds + 1):
+        for name in names[number % len(names) :] + names[: number % len(names)]:
+            results[name].append(candidates[name]())
+    return {name: median(values[1:]) for name, values in results.items()}
+
+
+def memory_mb(field: str = "VmRSS") -> float:
+    """This process's resident memory, or with `VmHWM` its peak."""
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def print_hardware(device: torch.device) -> None:
+    gpu = f", {torch.cuda.get_device_name(device)}" if device.type == "cuda" else ""
+    print(f"{os.cpu_count()} cores ({platform.machine()}){gpu}, torch {torch.__version__}", flush=True)
+
+
+def print_ratios(**ratios: float) -> None:
+    print(json.dumps({name: round(value, 4) for name, value in ratios.items()}))
+
+
+def link_photos(source: Path, folder: Path, count: int) -> None:
+    """Fill `folder` with class folders of `count` links to the JPEGs under `source`, repeating them if needed."""
+    found = (path for path in source.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+    photos = sorted(islice(found, count))
+    if not photos:
+        raise SystemExit(f"error: there are no JPEG files under {source}. Give --data a folder of class folders.")
+    for number, photo in zip(range(count), cycle(photos), strict=False):
+        link = folder / f"class{number % 8}" / f"{number}.jpg"
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(photo.resolve())
+
+
+def _drain_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.current_stream().synchronize()

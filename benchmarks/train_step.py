@@ -1,0 +1,109 @@
+"""The loop of train_imagenet.py, against a textbook loop and against the bare model on a resident batch."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import argparse
+import logging
+import os
+import tempfile
+from contextlib import closing
+from functools import partial
+
+import torch
+from torch import nn
+
+from benchmarks.harness import default_device, interleaved_medians, link_photos, print_hardware, print_ratios, seconds
+from benchmarks.stock import stock_loader
+from common.data.crops import Preprocessing
+from common.data.feeder import Feeder
+from common.data.folders import open_train_folder
+from common.data.images import LoaderOptions, image_loader
+from common.data.sampler import Sampler
+from common.data.synthetic import write_image_folders
+from common.models.classifiers import build_classifier, place
+from common.optim import sgd
+from common.precision import Precision
+from common.settings import RunSettings
+from common.startup import start_run
+from train_imagenet import train_one_epoch
+
+LR = 0.01
+
+
+def main() -> None:
+    device = default_device()
+    on_gpu = device.type == "cuda"
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="class folders of photos (default: small generated images)")
+    parser.add_argument("--arch", default="resnet50" if on_gpu else "resnet18")
+    parser.add_argument("--image-size", type=int, default=224)
+    parser.add_argument("--batch-size", type=int, default=128 if on_gpu else 4)
+    parser.add_argument("--workers", type=int, default=8 if on_gpu else 1)
+    parser.add_argument("--steps", type=int, default=100 if on_gpu else 12, help="in one timed epoch")
+    parser.add_argument("--rounds", type=int, default=3 if on_gpu else 9)
+    parser.add_argument("--dali", action="store_true")
+    args = parser.parse_args()
+    print_hardware(device)
+    logging.disable(logging.INFO)
+    # The loader gets cores of its own, as it has beside a GPU.
+    torch.set_num_threads(max(1, (os.cpu_count() or 1) - args.workers))
+    samples = args.steps * args.batch_size
+
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        start_run(RunSettings("train_step", args.arch, epochs=1, output_dir=Path(scratch, "run"))) as run,
+    ):
+        folder = Path(scratch, "photos")
+        if not args.data:
+            write_image_folders(Path(scratch, "generated"))
+        link_photos(args.data or Path(scratch, "generated"), folder, samples)
+        feeder = Feeder(
+            open_train_folder(folder, run.world), Sampler(samples, args.batch_size), Preprocessing(args.image_size)
+        )
+        options = LoaderOptions(args.batch_size, args.workers, args.dali, channels_last=on_gpu)
+        model = place(build_classifier(args.arch, 8, args.image_size), device, on_gpu)
+        optimizer, precision = sgd(model, LR, 0.9, 1e-4), Precision("fp32", device)
+        run.register(model=model, optimizer=optimizer, precision=precision)
+        run.begin({})
+
+        plain_model = build_classifier(args.arch, 8, args.image_size).to(device)
+        plain_optimizer = torch.optim.SGD(plain_model.parameters(), LR, 0.9, weight_decay=1e-4)
+        plain_loader = stock_loader(folder, args.image_size, args.batch_size, args.workers, device)
+
+        def textbook() -> None:
+            total_loss = 0.0
+            for images, labels in plain_loader:
+                loss = nn.functional.cross_entropy(plain_model(images.to(device)), labels.to(device))
+                plain_optimizer.zero_grad()
+                loss.backward()
+                plain_optimizer.step()
+                total_loss += loss.item()
+
+        textbook()  # forks its workers before DALI starts its threads
+        with closing(image_loader(feeder, run.world, options)) as loader:
+            with closing(loader.epoch(0)) as batches:
+                resident_images, resident_labels = next(batches)
+
+            def bare() -> None:
+                for _ in range(args.steps):
+                    nn.functional.cross_entropy(model(resident_images), resident_labels).backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+            def ours() -> None:
+                run.progress.position = 0
+                train_one_epoch(run, loader, model, optimizer, precision, LR)
+
+            loops = {"bare": bare, "ours": ours, "textbook": textbook}
+            times = interleaved_medians({name: partial(seconds, loop) for name, loop in loops.items()}, args.rounds)
+
+    for name, took in times.items():
+        print(f"{name:9} {samples / took:8.2f} images/s")
+    print_ratios(ours_vs_bare=times["bare"] / times["ours"], ours_vs_textbook=times["textbook"] / times["ours"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from common.data.synthetic import write_image_folders
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("slurm") and os.environ.get("TEST_SLURM") != "1":
+        pytest.skip("set TEST_SLURM=1 to start a Slurm cluster on loopback")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        yield
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    """640 training and 80 validation JPEGs in 8 classes. Tests that change them work on a copy."""
+    root = tmp_path_factory.mktemp("images")
+    write_image_folders(root)
+    return root

@@ -1,0 +1,104 @@
+"""Starting the real scripts, and reading what they leave behind."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.jobs import ROOT, Job, free_port
+from common.metrics import read_metrics
+
+needs_dali = pytest.mark.skipif(not (find_spec("nvidia") and find_spec("nvidia.dali")), reason="needs DALI")
+TINY = ["-a", "tiny", "--image-size", 32, "-j", 0, "--device", "cpu"]
+
+
+def imagenet_flags(data, folder, *flags):
+    return ["--data", data, "--output-dir", folder, *TINY, "-b", 32, "--epochs", 2, *flags]
+
+
+def start(data, folder, *flags, ranks=1, **options):
+    return Job("train_imagenet.py", imagenet_flags(data, folder, *flags), ranks, **options)
+
+
+def train(data, folder, *flags, **options):
+    return start(data, folder, *flags, **options).succeed()
+
+
+def only_error(job):
+    """The one message with which all ranks of `job` fail."""
+    codes = job.wait(timeout=60)
+    assert all(codes), job.output
+    assert "Traceback" not in job.output, job.output
+    assert job.output.count("error: ") == 1, job.output
+    return job.output.partition("error: ")[2]
+
+
+def events(folder, event):
+    return [line for line in read_metrics(folder / "metrics.jsonl") if line["event"] == event]
+
+
+def weights(folder):
+    return torch.load(folder / "weights.pt")
+
+
+def assert_same_weights(folder, other):
+    torch.testing.assert_close(weights(folder), weights(other), rtol=0, atol=0)
+
+
+def file_contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def children(pid):
+    return [int(child) for task in Path(f"/proc/{pid}/task").glob("*/children") for child in task.read_text().split()]
+
+
+def wait_for(condition, timeout=120, explain=lambda: ""):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, f"timed out\n{explain()}"
+        time.sleep(0.02)
+
+
+class Torchrun:
+    """The real launcher, on loopback."""
+
+    def __init__(self, options, script, flags, *, port=None, cwd=ROOT, python=sys.executable):
+        self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
+        meeting = ["--master-addr", "127.0.0.1", "--master-port", port or free_port()]
+        command = [python, "-m", "torch.distributed.run", *meeting, *options, script, *flags]
+        env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        self.process = subprocess.Popen(list(map(str, command)), cwd=cwd, env=env, stdout=self._log, stderr=self._log)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        self.process.wait()
+
+    @property
+    def output(self):
+        return Path(self._log.name).read_text()
+
+    def wait_for(self, text):
+        wait_for(lambda: text in self.output or self.process.poll() is not None, explain=lambda: self.output)
+        assert text in self.output, self.output
+
+    def succeed(self):
+        with self:
+            assert self.process.wait(timeout=240) == 0, self.output
+        return self.output

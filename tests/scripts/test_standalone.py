@@ -1,0 +1,58 @@
+"""The scripts work away from the checkout: copied, or installed."""
+
+import shutil
+import site
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+from benchmarks.jobs import ROOT
+from tests.helpers import Torchrun
+
+SCRIPTS = sorted(path.name for path in ROOT.glob("train*.py"))
+
+
+def copy_sources(folder, *files):
+    shutil.copytree(ROOT / "common", folder / "common", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in files:
+        shutil.copy(ROOT / name, folder)
+
+
+@pytest.fixture
+def python(tmp_path):
+    """An interpreter that has this one's packages, but not the checkout that may be installed among them."""
+    venv.create(tmp_path / "venv", symlinks=True)
+    (packages,) = (tmp_path / "venv").glob("lib/*/site-packages")
+    (packages / "outer.pth").write_text("\n".join(site.getsitepackages()))
+    return tmp_path / "venv/bin/python"
+
+
+def test_one_script_and_common_are_enough(tmp_path, python):
+    copy_sources(tmp_path / "paper", "train_imagenet.py")
+    output = Torchrun([], "train_imagenet.py", ["--test"], cwd=tmp_path / "paper", python=python).succeed()
+    assert "The test passed" in output
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed(tmp_path, python, source):
+    def run(*command):
+        subprocess.run(list(map(str, command)), cwd=checkout, check=True)
+
+    checkout = tmp_path / "checkout"
+    copy_sources(checkout, *SCRIPTS, "pyproject.toml", "requirements.txt", "README.md", "LICENSE")
+    offline = ["-q", "--no-deps", "--no-index", "--no-build-isolation"]
+    if source == "wheel":
+        run(sys.executable, "-m", "pip", "wheel", *offline, "-w", tmp_path, ".")
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        run("git", "init", "-q")
+        run("git", "add", ".")
+        run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-qm", "Test")
+        package = f"git+{checkout.as_uri()}"
+    run(python, "-m", "pip", "install", *offline, "--ignore-installed", package)
+    shutil.rmtree(checkout)
+    assert sorted(path.name for path in Path(python).parents[1].glob("lib/*/site-packages/train*.py")) == SCRIPTS
+    assert "The test passed" in Torchrun(["-m"], "train_imagenet", ["--test"], cwd=tmp_path, python=python).succeed()

@@ -1,0 +1,77 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from train_imagenet import build_parser, parse_args
+
+
+@given(st.lists(st.sampled_from("-_"), min_size=2, max_size=2), st.booleans(), st.integers(0, 999))
+def test_dashes_and_underscores_are_interchangeable(joints, with_equals, value):
+    flag = "--chk{}min{}seconds".format(*joints)
+    args = build_parser().parse([f"{flag}={value}"] if with_equals else [flag, str(value)])
+    assert args.chk_min_seconds == value
+
+
+def test_values_keep_their_spelling():
+    assert str(build_parser().parse(["--chk_prefix=a_b-c"]).output_dir) == "a_b-c"
+
+
+@pytest.mark.parametrize(
+    ("argv", "words"),
+    [
+        (["--epoch", "3"], "did you mean --epochs"),
+        (["-b", "0"], "above 0"),
+        (["--lr", "nan"], "expected a number"),
+        (["--chk-overhead", "2"], "such as 0.02"),
+        (["--output-dir", ""], "is a variable unset"),
+        (["--mint"], "--cache-size"),
+    ],
+)
+def test_mistakes(argv, words, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        parse_args(argv)
+    assert words in capsys.readouterr().err
+
+
+def test_explicit_flags_beat_the_preset_even_at_their_defaults():
+    args, _ = parse_args(["--test", "-a", "resnet18"])
+    assert (args.arch, args.image_size) == ("resnet18", 32)
+
+
+@pytest.mark.parametrize(
+    ("argv", "precision"),
+    [
+        ("--amp", "fp16"),
+        ("--fp16 --static-loss-scale 128", "fp16"),
+        ("--opt-level O2 --loss-scale dynamic", "fp16"),
+        ("--amp --opt-level O0", "fp32"),
+        ("--amp --precision bf16", "bf16"),
+    ],
+)
+def test_apex_flags(argv, precision):
+    assert parse_args(argv.split())[0].precision == precision
+
+
+def test_moot_flags_warn_once_each_and_leave_the_run_the_same():
+    moot = "--persist --dynamic --overwrite --keep-batchnorm-fp32 True --nnodes 2 --node_rank 0 --node_ip_list a b "
+    _, settings = parse_args((moot + "--node_port_list 1 --tic-tac --tic-tac-len 2 --rename --local_rank 0").split())
+    assert len(settings.warnings) == 11
+    assert settings.training_flags == {}
+
+
+def test_default_folder_follows_the_training_flags_alone():
+    def folder(text):
+        return str(parse_args(text.split())[1].default_output_dir)
+
+    # A literal: if the hash changed, users' commands would no longer find their runs.
+    assert (
+        folder("--lr 0.2")
+        == folder("--lr 0.2 --epochs 9 -b 8 --dali --resume True")
+        == "runs/train_imagenet/resnet18-774bafbe"
+    )
+    assert len({folder(text) for text in ("", "--lr 0.2", "--seed 1", "--data x", "--amp")}) == 5
+
+
+def test_help_shows_groups_defaults_and_aliases():
+    text = " ".join(build_parser().format_help().split())
+    assert all(words in text for words in ("model and optimizer:", "(default: resnet18)", "--chk-prefix"))
