@@ -11,16 +11,14 @@ import argparse
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import nn
 
 from common import cli, selftest
 from common.accuracy import validate
-from common.data.images import ImageData, open_image_data
+from common.data.images import ImageData
 from common.data.loader import Loader
-from common.data.synthetic import generated_image_folders
 from common.distributed import data_parallel
 from common.errors import UserError
 from common.models.classifiers import build_classifier, load_initial_weights, place, synchronise_batch_norm
@@ -97,14 +95,10 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, RunSetti
     args = parser.parse(argv)
     if args.mint != bool(args.cache_size):
         parser.error("--mint and --cache-size N go together, with N the number of files to keep in memory")
-    if args.pretrained and args.init_from:
-        parser.error("--pretrained and --init-from both set the first weights: give one")
     if args.evaluate and args.noeval:
         parser.error("--evaluate and --noeval leave nothing to do: give one")
     if args.precision == "fp32" and (args.amp or args.opt_level) and args.opt_level != "O0":
         args.precision = "fp16"
-    if args.data is None and not args.test:
-        args.data = [Path()]
 
     settings = cli.run_settings(parser, args, args.arch, start_epoch=args.start_epoch)
     if args.chk_mode_baseline:
@@ -119,16 +113,14 @@ def learning_rate(peak_lr: float, step: Step) -> float:
     return peak_lr * warmup * step_decay(step.epoch, [80, *range(30, step.epoch + 1, 30)])
 
 
-def build_model(args: argparse.Namespace, run: Run, data: ImageData, channels_last: bool) -> nn.Module:
+def build_model(args: argparse.Namespace, run: Run, data: ImageData) -> nn.Module:
     classes = args.classes or len(data.classes)
     if classes < len(data.classes):
         raise UserError(f"--classes is {classes}, but the data has {len(data.classes)}. Leave the flag out.")
     model = build_classifier(args.arch, classes, data.preprocessing.size, for_pretrained=args.pretrained)
-    model = place(model, run.world.device, channels_last)
+    model = place(model, run.world.device, cli.uses_channels_last(args, run.world.device))
     if not run.is_resumed:
         load_initial_weights(model, run.world, args.init_from, args.arch if args.pretrained else None)
-        if args.evaluate and not (args.init_from or args.pretrained):
-            run.warn("Found no checkpoint, so the weights are random. Give --init-from, --resume or --output-dir.")
     return synchronise_batch_norm(model, run.world) if args.sync_bn else model
 
 
@@ -170,32 +162,26 @@ def train(args: argparse.Namespace, run: Run, data: ImageData, model: nn.Module,
 
 def main(argv: Sequence[str] | None = None) -> None:
     args, settings = parse_args(argv)
-    with start_run(settings) as run:
-        world = run.world
-        options = cli.loader_options(
-            args,
-            world.device,
-            pin_memory=not args.nopin,
-            cached_files=args.cache_size or 0,
-            max_steps_per_epoch=args.iters if args.iters > 0 else None,
-            train=not args.evaluate,
-            val=args.test or not args.noeval,
-        )
-        paths = args.data or [generated_image_folders(run.folder.path / "test-data", world)]
-        with open_image_data(paths, cli.preprocessing(args, args.arch), options, world, args.seed) as data:
-            precision = Precision(args.precision, world.device, None if args.dynamic_loss_scale else args.loss_scale)
-            model = build_model(args, run, data, options.channels_last)
-            run.register(model=model)
-            if args.evaluate:
-                run.begin(data.describe())
-                figures = validate(model, run.stoppable(data.val), world, precision)
-                run.log_validation(figures)
-            else:
-                train(args, run, data, model, precision)
-                figures = run.progress.last_val or {"top1": math.nan, "top5": math.nan}
-                if args.test:
-                    top1 = validate(model, run.stoppable(data.val), world, precision)["top1"]
-                    run.say(selftest.verdict(top1, len(data.classes)))
+    loading = {
+        "pin_memory": not args.nopin,
+        "cached_files": args.cache_size or 0,
+        "max_steps_per_epoch": args.iters if args.iters > 0 else None,
+        "val": args.test or not args.noeval,
+    }
+    with start_run(settings) as run, cli.open_images(args, run, args.arch, **loading) as data:
+        precision = Precision(args.precision, run.world.device, None if args.dynamic_loss_scale else args.loss_scale)
+        model = build_model(args, run, data)
+        run.register(model=model)
+        if args.evaluate:
+            run.begin(data.describe())
+            figures = validate(model, run.stoppable(data.val), run.world, precision)
+            run.log_validation(figures)
+        else:
+            train(args, run, data, model, precision)
+            figures = run.progress.last_val or {"top1": math.nan, "top5": math.nan}
+            if args.test:
+                top1 = validate(model, run.stoppable(data.val), run.world, precision)["top1"]
+                run.say(selftest.verdict(top1, len(data.classes)))
         run.say(f"##Top-1 {figures['top1']:.3f} ##Top-5 {figures['top5']:.3f} ##Perf {run.progress.samples_per_s:.1f}")
 
 

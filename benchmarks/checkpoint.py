@@ -6,12 +6,11 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import argparse
-import logging
 import os
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count, pairwise
 from statistics import fmean, median, stdev
@@ -21,19 +20,24 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torchvision import models
 
-from benchmarks.harness import default_device, interleaved_medians, memory_mb, print_hardware, print_ratios, seconds
+from benchmarks.harness import (
+    ResidentLoader,
+    default_device,
+    interleaved_medians,
+    memory_mb,
+    print_hardware,
+    print_ratios,
+    scratch_run,
+    seconds,
+)
 from common.checkpoint.checkpointer import Checkpointer
 from common.checkpoint.pacer import SavePolicy
 from common.checkpoint.store import checkpoint_name
-from common.data.loader import Batch
-from common.data.sampler import Sampler
 from common.distributed import World
 from common.files import durable_file
 from common.metrics import read_metrics
 from common.optim import sgd
 from common.precision import Precision
-from common.settings import RunSettings
-from common.startup import start_run
 from train_imagenet import train_one_epoch
 
 SLOW_DISK_OVERHEAD = 0.25  # keeps the intervals, and so that part of the benchmark, short
@@ -59,42 +63,32 @@ class Trainee:
 
     def train(self, policy: SavePolicy, saves: int, on_save: Callable[[int], None] = lambda _: None) -> "Timeline":
         """The script's own loop, until `saves` checkpoints are on the disk."""
-        output_dir = Path(tempfile.mkdtemp(dir=self.folder))
-        with start_run(RunSettings("checkpoint", "resnet50", 1, output_dir=output_dir, saving=policy)) as run:
+        with scratch_run(self.folder, saving=policy) as run:
             run.register(model=self.model, optimizer=self.optimizer)
-            run.begin({})
             timeline = Timeline(self.images, run.folder.metrics, saves, on_save)
             with suppress(Timeline.Done):
                 train_one_epoch(run, timeline, self.model, self.optimizer, Precision("fp32", self.device), 0.0)
         return timeline
 
 
-class Timeline:
-    """A loader of one resident batch that notes when each step begins, and which saves are done."""
+class Timeline(ResidentLoader):
+    """Also follows the run's saves, and ends the epoch after enough of them."""
 
     class Done(Exception):
         pass
 
     def __init__(self, images: torch.Tensor, metrics: Path, saves: int, on_save: Callable[[int], None]) -> None:
-        self.sampler = Sampler(10**9, len(images))
-        self.starts: list[float] = []
+        super().__init__(images, 10**9, World())
         self.saves: list[dict[str, float]] = []
-        self._batch = (images, images.new_zeros(len(images), dtype=torch.int64))
-        self._metrics, self._wanted, self._on_save = metrics, saves, on_save
+        self._metrics, self._metrics_size, self._wanted, self._on_save = metrics, 0, saves, on_save
 
-    def epoch(self, epoch: int, start: int = 0) -> Generator[Batch, None, None]:
-        size = 0
-        while len(self.saves) < self._wanted:
-            self._batch[1][0].item()  # waits for a GPU, so that the times are its own
-            self.starts.append(time.perf_counter())
-            yield self._batch
-            if size != (size := self._metrics.stat().st_size):
-                self.saves = [line for line in read_metrics(self._metrics) if line["event"] == "checkpoint"]
-                self._on_save(len(self.saves))
-        raise Timeline.Done
-
-    def close(self) -> None:
-        pass
+    def before_step(self) -> None:
+        if (size := self._metrics.stat().st_size) != self._metrics_size:
+            self._metrics_size = size
+            self.saves = [line for line in read_metrics(self._metrics) if line["event"] == "checkpoint"]
+            self._on_save(len(self.saves))
+        if len(self.saves) >= self._wanted:
+            raise Timeline.Done
 
 
 def stall(trainee: Trainee) -> dict[str, float]:
@@ -187,7 +181,6 @@ def main() -> None:
     parser.add_argument("--saves", type=int, default=1000, help="for the memory")
     args = parser.parse_args()
     print_hardware(default_device())
-    logging.disable(logging.INFO)
     ratios: dict[str, float] = {}
     with tempfile.TemporaryDirectory(dir=args.dir) as folder:
         trainee = Trainee(Path(folder), args)

@@ -97,7 +97,8 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    dice, kills, outcomes = random.Random(args.seed), Counter[str](), []
+    dice, kills = random.Random(args.seed), Counter[str]()
+    outcomes: list[list[str]] = []
     with tempfile.TemporaryDirectory() as scratch:
         data = Path(scratch, "data")
         write_image_folders(data)

@@ -1,15 +1,61 @@
 """What the benchmarks share: interleaved timing, memory readings, photos, and the last line."""
 
 import json
+import logging
 import os
 import platform
+import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
+
+from common.data.loader import Batch
+from common.data.sampler import Sampler
+from common.distributed import World
+from common.run import Run
+from common.settings import RunSettings
+from common.startup import start_run
+
+
+class ResidentLoader:
+    """Serves one batch again and again, and notes when each step begins."""
+
+    def __init__(self, images: torch.Tensor, steps: int, world: World) -> None:
+        self.sampler = Sampler(steps * len(images) * world.size, len(images), world.rank, world.size)
+        self.starts: list[float] = []
+        self._batch = (images, images.new_zeros(len(images), dtype=torch.int64))
+
+    def epoch(self, epoch: int, start: int = 0) -> Generator[Batch, None, None]:
+        self.starts = []
+        for _ in self.sampler.spans(start):
+            _drain_gpu()
+            self.starts.append(time.perf_counter())
+            self.before_step()
+            yield self._batch
+
+    def before_step(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+@contextmanager
+def scratch_run(parent: Path | None = None, **settings: Any) -> Iterator[Run]:
+    """A quiet run in a temporary folder, for driving a script's own loop."""
+    logging.disable(logging.INFO)
+    with (
+        tempfile.TemporaryDirectory(dir=parent) as folder,
+        start_run(RunSettings("benchmark", "benchmark", epochs=1, output_dir=Path(folder), **settings)) as run,
+    ):
+        run.begin({})
+        yield run
 
 
 def seconds(work: Callable[[], object]) -> float:

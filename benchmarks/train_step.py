@@ -6,7 +6,6 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import argparse
-import logging
 import os
 import tempfile
 from contextlib import closing
@@ -15,7 +14,15 @@ from functools import partial
 import torch
 from torch import nn
 
-from benchmarks.harness import default_device, interleaved_medians, link_photos, print_hardware, print_ratios, seconds
+from benchmarks.harness import (
+    default_device,
+    interleaved_medians,
+    link_photos,
+    print_hardware,
+    print_ratios,
+    scratch_run,
+    seconds,
+)
 from benchmarks.stock import stock_loader
 from common.data.crops import Preprocessing
 from common.data.feeder import Feeder
@@ -26,8 +33,6 @@ from common.data.synthetic import write_image_folders
 from common.models.classifiers import build_classifier, place
 from common.optim import sgd
 from common.precision import Precision
-from common.settings import RunSettings
-from common.startup import start_run
 from train_imagenet import train_one_epoch
 
 LR = 0.01
@@ -47,14 +52,13 @@ def main() -> None:
     parser.add_argument("--dali", action="store_true")
     args = parser.parse_args()
     print_hardware(device)
-    logging.disable(logging.INFO)
     # The loader gets cores of its own, as it has beside a GPU.
     torch.set_num_threads(max(1, (os.cpu_count() or 1) - args.workers))
     samples = args.steps * args.batch_size
 
     with (
         tempfile.TemporaryDirectory() as scratch,
-        start_run(RunSettings("train_step", args.arch, epochs=1, output_dir=Path(scratch, "run"))) as run,
+        scratch_run() as run,
     ):
         folder = Path(scratch, "photos")
         if not args.data:
@@ -67,7 +71,6 @@ def main() -> None:
         model = place(build_classifier(args.arch, 8, args.image_size), device, on_gpu)
         optimizer, precision = sgd(model, LR, 0.9, 1e-4), Precision("fp32", device)
         run.register(model=model, optimizer=optimizer, precision=precision)
-        run.begin({})
 
         plain_model = build_classifier(args.arch, 8, args.image_size).to(device)
         plain_optimizer = torch.optim.SGD(plain_model.parameters(), LR, 0.9, weight_decay=1e-4)

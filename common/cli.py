@@ -1,6 +1,7 @@
 """The flags that every script takes, and the values that they stand for."""
 
 import argparse
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ import torch
 
 from common.checkpoint.pacer import SavePolicy
 from common.data.crops import Preprocessing
-from common.data.images import LoaderOptions
+from common.data.images import ImageData, LoaderOptions, open_image_data
+from common.data.synthetic import generated_image_folders
 from common.distributed import PEER_TIMEOUT
 from common.parser import (
     Parser,
@@ -22,6 +24,7 @@ from common.parser import (
     positive_int,
 )
 from common.precision import DTYPES
+from common.run import Run
 from common.settings import RunSettings
 
 
@@ -75,6 +78,8 @@ def run_settings(parser: Parser, args: argparse.Namespace, model_name: str, **ch
     warnings = list(parser.warnings)
     if args.checkfreq and args.chk_freq is not None:
         warnings.append("--chk-freq fixes the interval, so --checkfreq has no effect.")
+    if args.init_from and getattr(args, "pretrained", False):
+        parser.error("--pretrained and --init-from both set the first weights: give one")
     settings = RunSettings(
         script=parser.script,
         model_name=model_name,
@@ -110,9 +115,20 @@ def preprocessing(args: argparse.Namespace, model_name: str) -> Preprocessing:
     return Preprocessing(size, val_resize, tuple(args.crop_area), tuple(args.crop_ratio))
 
 
-def loader_options(args: argparse.Namespace, device: torch.device, **changes: Any) -> LoaderOptions:
-    channels_last = device.type == "cuda" if args.channels_last is None else args.channels_last
-    return replace(LoaderOptions(args.batch_size, args.workers, args.dali, args.dali_cpu, channels_last), **changes)
+def uses_channels_last(args: argparse.Namespace, device: torch.device) -> bool:
+    return device.type == "cuda" if args.channels_last is None else args.channels_last
+
+
+def open_images(
+    args: argparse.Namespace, run: Run, model_name: str, **changes: Any
+) -> AbstractContextManager[ImageData]:
+    """The loaders that the flags ask for. `changes` set the `LoaderOptions` that only some scripts have flags for."""
+    channels_last = uses_channels_last(args, run.world.device)
+    options = LoaderOptions(
+        args.batch_size, args.workers, args.dali, args.dali_cpu, channels_last, train=not args.evaluate
+    )
+    paths = args.data or [generated_image_folders(run.folder.path / "test-data", run.world) if args.test else Path()]
+    return open_image_data(paths, preprocessing(args, model_name), replace(options, **changes), run.world, args.seed)
 
 
 def _resume_path(text: str) -> Path | None:

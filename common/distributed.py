@@ -43,7 +43,8 @@ class World:
 
     def with_own_channel(self) -> "World":
         """The same world for another thread, whose collectives must not interleave with this one's."""
-        return World(self.rank, self.size, self.device, dist.new_group(backend="gloo") if self.size > 1 else None)
+        channel: Any = dist.new_group(backend="gloo") if self.size > 1 else None
+        return World(self.rank, self.size, self.device, channel)
 
     def barrier(self) -> None:
         if self.size > 1:
@@ -82,9 +83,24 @@ class World:
         return self.gather(socket.gethostname()).index(socket.gethostname())
 
 
-def choose_device(requested: str, launch: Launch, *, cpu_if_crowded: bool = False) -> torch.device:
+def choose_device(
+    requested: str, launch: Launch, gpu: int | None = None, *, cpu_if_crowded: bool = False
+) -> torch.device:
     gpus = torch.cuda.device_count() if requested != "cpu" and torch.cuda.is_available() else 0
-    return device_for(requested, launch, gpus, cpu_if_crowded)
+    if gpu is None:
+        return device_for(requested, launch, gpus, cpu_if_crowded)
+    if gpu >= gpus or launch.local_size > 1:
+        raise UserError(f"--gpu {gpu} picks one of {gpus} GPU(s) for {launch.local_size} rank(s). Leave it out.")
+    return torch.device("cuda", gpu)
+
+
+def choose_backend(requested: str | None, device: torch.device) -> str:
+    """NCCL needs GPUs, so on the CPU a request for it gives gloo."""
+    if requested == "mpi" and not dist.is_mpi_available():
+        raise UserError("This torch is built without MPI. Leave out the backend: mpirun works with the others too.")
+    if requested in ("gloo", "mpi"):
+        return requested
+    return "nccl" if device.type == "cuda" else "gloo"
 
 
 def device_for(requested: str, launch: Launch, gpus: int, cpu_if_crowded: bool) -> torch.device:
@@ -105,7 +121,9 @@ def device_for(requested: str, launch: Launch, gpus: int, cpu_if_crowded: bool) 
 
 
 @contextmanager
-def join_world(launch: Launch, device: torch.device, peer_timeout: float = PEER_TIMEOUT) -> Iterator[World]:
+def join_world(
+    launch: Launch, device: torch.device, backend: str | None = None, peer_timeout: float = PEER_TIMEOUT
+) -> Iterator[World]:
     """Join the other ranks. A `UserError` or a lost peer inside the block ends them all with one message."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -122,8 +140,7 @@ def join_world(launch: Launch, device: torch.device, peer_timeout: float = PEER_
     store = _meet(launch)
     watchdog = Watchdog(store.clone(), launch.rank, launch.size, peer_timeout)
     try:
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.size)
+        dist.init_process_group(choose_backend(backend, device), store=store, rank=launch.rank, world_size=launch.size)
         world = World(launch.rank, launch.size, device).with_own_channel()
         yield world
         world.barrier()
@@ -185,12 +202,20 @@ def _agree_on_attempt(store: dist.Store, launch: Launch) -> int:
     return attempt
 
 
-def data_parallel(model: nn.Module, world: World, *, deterministic: bool = False, compile: bool = False) -> Any:
+def data_parallel(
+    model: nn.Module,
+    world: World,
+    *,
+    group: dist.ProcessGroup | None = None,
+    deterministic: bool = False,
+    compile: bool = False,
+) -> Any:
     """`model` as the step calls it: in DDP if there are several ranks, and compiled if asked."""
     if world.size > 1:
         model = DistributedDataParallel(
             model,
             device_ids=[world.device] if world.device.type == "cuda" else None,
+            process_group=group,
             gradient_as_bucket_view=True,
             # Otherwise DDP regroups its buckets after a launch's first step, so that the first step after
             # a resume would sum in another order than the same step of an unbroken run.

@@ -4,10 +4,31 @@ import math
 import time
 
 import torch
+import torch.distributed as dist
 
 from common.distributed import World
 
 DIVERGED_AFTER_STEPS = 10
+
+
+class Reading:
+    """Figures on their way through an all-reduce. No rank has to wait for a slower one just to log."""
+
+    def __init__(self, totals: torch.Tensor, samples: int, seconds: float, world: World) -> None:
+        self.samples, self.seconds, self.steps = samples, seconds, len(totals) - 1
+        self._totals, self._ranks = totals, world.size
+        self._work = dist.all_reduce(totals, group=world.control, async_op=True) if world.size > 1 else None
+
+    @property
+    def is_ready(self) -> bool:
+        return self._work is None or self._work.is_completed()
+
+    def wait(self) -> tuple[list[float], float]:
+        """Each step's loss, summed over its samples, and the mean seconds that a rank waited for data."""
+        if self._work is not None:
+            self._work.wait()
+        *loss_sums, data_wait = self._totals.tolist()
+        return loss_sums, data_wait / self._ranks
 
 
 class TrainMeter:
@@ -17,7 +38,7 @@ class TrainMeter:
         self._world = world
         self._losses: list[torch.Tensor] = []
         self._shares: list[float] = []  # the samples that each of this rank's losses stands for
-        self._sizes: list[int] = []  # each step's samples on all ranks
+        self._samples = 0  # on all ranks
         self._data_wait = 0.0
         self._started = time.perf_counter()
         self._non_finite_steps = 0
@@ -27,34 +48,30 @@ class TrainMeter:
         """Whether the loss has stayed non-finite. In fp16 a few such steps can be harmless."""
         return self._non_finite_steps >= DIVERGED_AFTER_STEPS
 
-    @property
-    def samples(self) -> int:
-        return sum(self._sizes)
-
-    def __len__(self) -> int:
-        return len(self._losses)
-
     def restart_clock(self) -> None:
         self._started = time.perf_counter()
 
     def add(self, loss: torch.Tensor, weight: float, samples: int, data_wait: float) -> None:
         self._losses.append(loss.detach())
         self._shares.append(weight * samples / self._world.size)
-        self._sizes.append(samples)
+        self._samples += samples
         self._data_wait += data_wait
 
-    def read(self) -> dict[str, float]:
-        """Reduce over the ranks and start afresh. This is where the host waits for the device."""
+    def read(self) -> Reading:
+        """Start afresh. This is where the host waits for the device."""
         local = torch.stack(self._losses).cpu().double() * torch.tensor(self._shares, dtype=torch.float64)
-        *loss_sums, data_wait = self._world.sum(torch.cat([local, local.new_tensor([self._data_wait])])).tolist()
+        totals = torch.cat([local, local.new_tensor([self._data_wait])])
+        reading = Reading(totals, self._samples, time.perf_counter() - self._started, self._world)
+        self._losses, self._shares, self._samples, self._data_wait = [], [], 0, 0.0
+        self.restart_clock()
+        return reading
+
+    def figures(self, reading: Reading) -> dict[str, float]:
+        loss_sums, data_wait = reading.wait()
         for loss_sum in loss_sums:
             self._non_finite_steps = 0 if math.isfinite(loss_sum) else self._non_finite_steps + 1
-        samples = self.samples
-        figures = {
-            "loss": sum(loss_sums) / samples,
-            "samples_per_s": samples / (time.perf_counter() - self._started),
-            "data_wait_s": data_wait / self._world.size,
+        return {
+            "loss": sum(loss_sums) / reading.samples,
+            "samples_per_s": reading.samples / reading.seconds,
+            "data_wait_s": data_wait,
         }
-        self._losses, self._shares, self._sizes, self._data_wait = [], [], [], 0.0
-        self.restart_clock()
-        return figures

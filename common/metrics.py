@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -35,8 +36,9 @@ class MetricsLog:
         self._path = path
         with durable_file(path) as file:
             for line in read_metrics(path):
-                # An epoch's validation has the number of its last step, but comes after that step's checkpoint.
-                is_redone = line["event"] == "val" and line["epoch"] >= epoch
+                # What happens between epochs has the number of the step before, but follows that step's checkpoint.
+                is_between_epochs = line["event"] not in ("train", "checkpoint", "resume")
+                is_redone = is_between_epochs and (line["global_step"], line["epoch"]) >= (global_step, epoch)
                 if line["global_step"] <= global_step and not is_redone:
                     file.write(json.dumps(line).encode() + b"\n")
         self._board = None
@@ -45,7 +47,7 @@ class MetricsLog:
 
             self._board = SummaryWriter(path.parent / "tensorboard", purge_step=global_step + 1)
 
-    def write(self, event: str, epoch: int, global_step: int, elapsed: float, **figures: float) -> None:
+    def write(self, event: str, epoch: int, global_step: int, elapsed: float, figures: Mapping[str, float]) -> None:
         line = {"event": event, "epoch": epoch, "global_step": global_step, "elapsed": round(elapsed, 3)}
         line |= {name: value if math.isfinite(value) else None for name, value in figures.items()}  # JSON has no NaN
         with writing(self._path), self._path.open("a") as file:

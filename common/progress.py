@@ -14,6 +14,8 @@ class Step(NamedTuple):
     per_epoch: int
     samples: int  # on all ranks together
     weight: float  # for this rank's mean loss; not 1 where a short last batch gives the ranks unequal shares
+    is_last: bool = False  # of its epoch
+    data_wait: float = 0.0  # seconds
 
 
 @dataclass

@@ -6,24 +6,25 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from common.checkpoint.checkpointer import DIVERGED, require_finite
+from common.checkpoint.checkpointer import require_finite
 from common.checkpoint.keeper import Keeper
 from common.checkpoint.signals import Stop, StopRequests
 from common.checkpoint.state import Stateful, non_finite_tensors
 from common.checkpoint.store import Restored, restore, set_aside_newer
-from common.console import PROGRESS, format_duration, format_figures
+from common.console import format_duration, format_figures
 from common.data.loader import Batch, Loader
 from common.distributed import World
 from common.errors import UserError
-from common.meters import DIVERGED_AFTER_STEPS, TrainMeter
 from common.metrics import MetricsLog
 from common.progress import Progress, Step
 from common.runfolder import RunFolder
+from common.runlog import RunLog
 from common.seeding import Stream, derive, seed_generators
 from common.settings import RunSettings
 from common.weights import save_weights
@@ -45,25 +46,20 @@ class Run:
         self, settings: RunSettings, world: World, folder: RunFolder, stops: StopRequests, *, writes: bool
     ) -> None:
         self.settings, self.world, self.folder = settings, world, folder
-        self.progress = Progress(epoch=settings.start_epoch)
         self._writes = writes and world.is_main
+        candidates = world.from_main(lambda: folder.starting_points(settings))
+        restored = restore(candidates, world) if candidates else None
+        self.is_resumed = restored is not None
+        self.progress = Progress(**restored.shared["progress"]) if restored else Progress(epoch=settings.start_epoch)
+        self._log = RunLog(world, self.progress, settings.epochs)
         companion = folder.metrics if self._writes else None
-        self._keeper = Keeper(folder.checkpoints, world, settings.saving, stops, self._log_checkpoint, companion)
-        self._meter = TrainMeter(world)
-        self._metrics: MetricsLog | None = None
+        report = partial(self._log.write, "checkpoint")
+        self._keeper = Keeper(folder.checkpoints, world, settings.saving, stops, report, companion)
+        self._keeper.restored = restored
         self._training: dict[str, Any] = {}  # what a resume compares
-        self._clock_zero = time.perf_counter()
         self._steps_this_launch = 0
         self._step = Step(0, 0, 0, 0, 1.0)
-        self._is_last_step = False
-        self._data_wait = 0.0
         self._last_loss: torch.Tensor | None = None
-
-        if candidates := world.from_main(lambda: folder.starting_points(settings)):
-            self._keeper.restored = restore(candidates, world)
-            self.progress = Progress(**self._keeper.restored.shared["progress"])
-            self._clock_zero -= self.progress.elapsed
-        self.is_resumed = bool(candidates)
 
     def say(self, message: str) -> None:
         """Print from rank 0, and into train.log."""
@@ -98,9 +94,11 @@ class Run:
             log.info(f"Evaluating {restored.path}.")
         elif restored:
             self._check_resume(restored)
+        elif self.settings.evaluate and not any(map(self.settings.flags.get, ("init_from", "pretrained"))):
+            log.warning("Found no checkpoint, so the weights are random. Give --init-from, --resume or --output-dir.")
         if self._writes:
             self.folder.write_config(self.settings, self.world.size, dict(details))
-            self._metrics = MetricsLog(
+            self._log.metrics = MetricsLog(
                 self.folder.metrics,
                 progress.epoch,
                 progress.global_step,
@@ -125,20 +123,29 @@ class Run:
         """What is left of this epoch. Seeds the generators for each step, which must end with `end_step`."""
         self._keeper.restored = None  # frees its memory
         sampler, progress, world = loader.sampler, self.progress, self.world
-        self._meter.restart_clock()
+        self._log.meter.restart_clock()
         with closing(loader.epoch(progress.epoch, progress.position)) as batches:
             for span in sampler.spans(progress.position):
                 asked = time.perf_counter()
                 batch = next(batches)
-                self._data_wait = time.perf_counter() - asked
-                weight = len(sampler.share(span)) * world.size / len(span)
                 self._step = Step(
-                    progress.epoch, sampler.step_at(span.start), sampler.steps_per_epoch, len(span), weight
+                    epoch=progress.epoch,
+                    index=sampler.step_at(span.start),
+                    per_epoch=sampler.steps_per_epoch,
+                    samples=len(span),
+                    weight=len(sampler.share(span)) * world.size / len(span),
+                    is_last=next(sampler.spans(span.stop), None) is None,
+                    data_wait=time.perf_counter() - asked,
                 )
-                self._is_last_step = next(sampler.spans(span.stop), None) is None
-                seed_generators(derive(self.settings.seed, Stream.STEP, world.rank, progress.global_step), world.device)
+                self.reseed()
                 yield self._step, batch
+        self._log.flush()
         self._keeper.pacer.steps_paused()
+
+    def reseed(self) -> None:
+        """Make the generators depend on the rank and the step alone, not on what this launch has drawn before."""
+        key = derive(self.settings.seed, Stream.STEP, self.world.rank, self.progress.global_step)
+        seed_generators(key, self.world.device)
 
     def wait_for_snapshot(self) -> None:
         """Call before the step changes a parameter: a snapshot may still be reading the last step's values."""
@@ -151,13 +158,14 @@ class Run:
         progress.global_step += 1
         self._steps_this_launch += 1
         self._last_loss = loss.detach()
-        self._meter.add(loss, step.weight, step.samples, self._data_wait)
         pacer.step_ended()
 
-        stop, tuned_save = self._keeper.poll(may_save=not self._is_last_step)
+        stop, tuned_save = Stop.NONE, False
+        if progress.global_step % self.settings.saving.agree_every == 0:
+            stop, tuned_save = self._keeper.poll(may_save=not step.is_last)
         is_stopping = bool(stop) or self._steps_this_launch == self.settings.max_steps
-        if is_stopping or self._is_last_step or (step.index + 1) % self.settings.print_freq == 0:
-            self._log_training(lr)
+        ends_line = is_stopping or step.is_last or (step.index + 1) % self.settings.print_freq == 0
+        self._log.step_ended(step, loss, lr, ends_line=ends_line)
         if is_stopping:
             self._stop(stop)
         if tuned_save or pacer.is_fixed_save(progress.global_step):
@@ -172,9 +180,14 @@ class Run:
                 if loader.sampler.share(span):
                     yield next(batches)
 
+    def log(self, event: str, figures: Mapping[str, float]) -> None:
+        """Add a line of the script's own to metrics.jsonl, between two epochs. It is enough that rank 0 calls this."""
+        self._log.write(event, self.progress.epoch, self.progress.global_step, figures)
+        log.info(f"{event}: {format_figures(figures)}")
+
     def log_validation(self, figures: Mapping[str, float]) -> None:
         progress = self.progress
-        self._log("val", progress.epoch, progress.global_step, figures)
+        self._log.write("val", progress.epoch, progress.global_step, figures)
         where = "" if self.settings.evaluate else f" after epoch {progress.epoch + 1}"
         log.info(f"Validation{where}: {format_figures(figures)}")
 
@@ -193,18 +206,17 @@ class Run:
         self._save(mid_epoch=False)
         if progress.epoch == self.settings.epochs:
             self._keeper.finish()
-            log.info(f"Finished in {format_duration(self._elapsed)}. The model is {self.folder.weights}")
+            log.info(f"Finished in {format_duration(self._log.elapsed)}. The model is {self.folder.weights}")
 
     def close(self) -> None:
         self._keeper.close()
-        if self._metrics:
-            self._metrics.close()
-
-    @property
-    def _elapsed(self) -> float:
-        return time.perf_counter() - self._clock_zero
+        self._log.close()
 
     def _check_resume(self, restored: Restored) -> None:
+        if restored.shared["script"] != self.settings.script:
+            raise UserError(
+                f"{restored.path} was written by {restored.shared['script']}. To use its weights, give --init-from."
+            )
         if restored.shared["training"]["data"] != self._training["data"]:
             raise UserError(
                 f"{restored.path} was trained on another list of files, so its place in the epoch means nothing "
@@ -228,40 +240,14 @@ class Run:
                 f"{name} {a:g}, as before" if a == b else f"{name} {a:g} -> {b:g}" for name, (a, b) in changes.items()
             ]
             log.info(f"{'; '.join(told)}. The epoch goes on with the samples that it has not seen.")
-        self._log("resume", progress.epoch, progress.global_step, {"world_size": self.world.size})
-
-    def _log(self, event: str, epoch: int, global_step: int, figures: Mapping[str, float]) -> None:
-        if self._metrics:
-            self._metrics.write(event, epoch, global_step, self._elapsed, **figures)
-
-    def _log_checkpoint(self, epoch: int, global_step: int, figures: dict[str, float]) -> None:
-        self._log("checkpoint", epoch, global_step, figures)
-
-    def _log_training(self, lr: float) -> None:
-        progress, step, steps, samples = self.progress, self._step, len(self._meter), self._meter.samples
-        figures = self._meter.read() | {"lr": lr}
-        seconds = samples / figures["samples_per_s"]
-        progress.samples_seen += samples
-        progress.train_seconds += seconds
-        self._log("train", step.epoch, progress.global_step, figures)
-        steps_left = (self.settings.epochs - step.epoch) * step.per_epoch - step.index - 1
-        log.info(
-            f"Epoch {step.epoch + 1}/{self.settings.epochs}  step {step.index + 1}/{step.per_epoch}  "
-            f"loss {figures['loss']:.4f}  lr {lr:.3g}  {figures['samples_per_s']:,.0f} samples/s  "
-            f"data wait {figures['data_wait_s'] / seconds:.0%}  {format_duration(steps_left * seconds / steps)} left",
-            extra=PROGRESS,
-        )
-        if self._meter.has_diverged:
-            self._keeper.finish()
-            raise UserError(
-                f"Training has diverged: the loss has not been finite for {DIVERGED_AFTER_STEPS} steps. {DIVERGED}"
-            )
+        self._log.write("resume", progress.epoch, progress.global_step, {"world_size": self.world.size})
 
     def _save(self, *, mid_epoch: bool) -> None:
         progress = self.progress
-        progress.elapsed = self._elapsed
+        self._log.flush()
+        progress.elapsed = self._log.elapsed
         header = {"script": self.settings.script, "progress": asdict(progress), "training": self._training}
-        self._keeper.save(progress.epoch, progress.global_step, header, self._last_loss, mid_epoch=mid_epoch)
+        self._keeper.save(progress, header, self._last_loss, mid_epoch=mid_epoch)
 
     def _save_weights(self, path: Path) -> None:
         state = self._keeper.checkpointer.shared["model"].state_dict()

@@ -30,6 +30,9 @@ class RunSettings:
     seed: int = 0
     deterministic: bool = False
     device: str = "auto"
+    gpu: int | None = None  # of a single process
+    backend: str | None = None
+    port: int | None = None  # where the launcher names none
     peer_timeout: float = PEER_TIMEOUT
 
     start_epoch: int = 0

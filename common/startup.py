@@ -9,7 +9,7 @@ import torch
 
 from common.checkpoint.signals import Stop, catch_stop_signals, requeue_slurm_job
 from common.console import Console, open_console
-from common.distributed import choose_device, join_world
+from common.distributed import choose_backend, choose_device, join_world
 from common.errors import UserError
 from common.launchers import Launch, detect_launch, exit_before_joining
 from common.metrics import require_tensorboard
@@ -32,8 +32,9 @@ _USER_MISTAKES = {
 def start_run(settings: RunSettings) -> Iterator[Run]:
     """The frame of a script's `main`. A stop leaves the block quietly, and a `UserError` with one message."""
     try:
-        launch = detect_launch()
-        device = choose_device(settings.device, launch, cpu_if_crowded=settings.test)
+        launch = detect_launch(port=settings.port)
+        device = choose_device(settings.device, launch, settings.gpu, cpu_if_crowded=settings.test)
+        backend = choose_backend(settings.backend, device)
         if settings.tensorboard:
             require_tensorboard()
     except UserError as error:
@@ -43,12 +44,14 @@ def start_run(settings: RunSettings) -> Iterator[Run]:
     with (
         open_console(is_main=launch.rank == 0) as console,
         catch_stop_signals(watch_parent=launch.launcher == "torchrun") as stops,
-        join_world(launch, device, settings.peer_timeout) as world,
+        join_world(launch, device, backend, settings.peer_timeout) as world,
         ExitStack() as stack,
     ):
         for warning in settings.warnings:
             log.warning(warning)
-        log.info(f"{settings.script} on {_describe(launch, device)}.")
+        if settings.backend not in (None, backend):
+            log.warning(f"The backend {settings.backend} needs GPUs, so this run uses {backend}.")
+        log.info(f"{settings.script} on {_describe(launch, device, backend)}.")
         folder = RunFolder(world.from_main(lambda: choose_folder(settings)))
         stack.callback(folder.release)
         writes = world.from_main(lambda: _prepare(folder, settings, launch, console))
@@ -72,8 +75,8 @@ def start_run(settings: RunSettings) -> Iterator[Run]:
             world.from_main(requeue_slurm_job)
 
 
-def _describe(launch: Launch, device: torch.device) -> str:
-    hardware, backend = (torch.cuda.get_device_name(device), "NCCL") if device.type == "cuda" else ("the CPU", "gloo")
+def _describe(launch: Launch, device: torch.device, backend: str) -> str:
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     ranks = f"{launch.size} ranks over {backend}" if launch.size > 1 else "one process"
     return f"{hardware}: {ranks}, started by {launch.launcher}"
 

@@ -51,15 +51,15 @@ class Watchdog:
                     log.error(message)
                     handled.set()
                     self._store.set("failure reported", "")
-                    time.sleep(2 * BEAT_SECONDS)  # this process may host the store: let the others hear
                 else:
                     self._store.wait(["failure reported"])
                     handled.set()
+                self._leave()
 
         # The store may have gone silent along with the rank that hosts it.
         announcer = threading.Thread(target=announce, daemon=True)
         announcer.start()
-        announcer.join(timeout=5)
+        announcer.join(timeout=10)
         if not handled.is_set():
             log.error(message)
         self._exit()
@@ -83,7 +83,7 @@ class Watchdog:
             while not self._closed.wait(BEAT_SECONDS):
                 self._store.add(f"beat/{self._rank}", 1)
                 if self._store.check(["failure reported"]) and self._failing.acquire(blocking=False):
-                    self._exit()
+                    self._leave()
                 seen = self._store.add(f"beat/{self._watched}", 0)
                 self._beats_since_store = 0
                 if seen != last_seen:
@@ -97,6 +97,16 @@ class Watchdog:
                 store_is_silent = self._beats_since_store > self._beats_since_peer / 2
                 culprit = "rank 0, where the ranks meet," if store_is_silent else f"rank {self._watched}"
                 self.fail(f"No sign of life from {culprit} for {self._timeout:g} s (--peer-timeout). {RERUN}")
+
+    def _leave(self) -> NoReturn:
+        """Exit once the failure is reported. Rank 0 may host the store, so it lets the others hear first."""
+        self._closed.set()
+        deadline = time.monotonic() + 4 * BEAT_SECONDS
+        with suppress(RuntimeError):
+            self._store.add("left", 1)
+            while self._rank == 0 and self._store.add("left", 0) < self._size and time.monotonic() < deadline:
+                time.sleep(0.02)
+        self._exit()
 
     @staticmethod
     def _exit() -> NoReturn:

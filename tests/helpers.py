@@ -30,6 +30,19 @@ def train(data, folder, *flags, **options):
     return start(data, folder, *flags, **options).succeed()
 
 
+def require_compiled(_rank):
+    """For `prepare`: fails a run whose steps call a model that torch.compile has passed over."""
+    from common.models.tiny import TinyNet
+
+    forward = TinyNet.forward
+
+    def checking(model, images):
+        assert torch.compiler.is_compiling() or not model.training
+        return forward(model, images)
+
+    TinyNet.forward = checking
+
+
 def only_error(job):
     """The one message with which all ranks of `job` fail."""
     codes = job.wait(timeout=60)

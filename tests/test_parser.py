@@ -67,7 +67,7 @@ def test_default_folder_follows_the_training_flags_alone():
     assert (
         folder("--lr 0.2")
         == folder("--lr 0.2 --epochs 9 -b 8 --dali --resume True")
-        == "runs/train_imagenet/resnet18-774bafbe"
+        == "runs/train_imagenet/resnet18-d5292677"
     )
     assert len({folder(text) for text in ("", "--lr 0.2", "--seed 1", "--data x", "--amp")}) == 5
 

@@ -13,6 +13,7 @@ from common.checkpoint.signals import Ballot, Stop, StopRequests
 from common.checkpoint.state import Stateful, load_into
 from common.checkpoint.store import Restored, checkpoint_name
 from common.distributed import World
+from common.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -34,15 +35,19 @@ class Keeper:
         self.restored: Restored | None = None
         self.saved_at: tuple[int, int] | None = None  # the epoch and global step of the last save
         self._folder, self._world, self._stops, self._report = folder, world, stops, report
+        self._policy = policy
         self._ballot = Ballot(world, 3)
         self._is_pending = False
 
     def register(self, objects: dict[str, Stateful], *, per_rank: bool) -> None:
+        first_time = objects.keys() - self.checkpointer.shared.keys() - self.checkpointer.per_rank.keys()
         self.checkpointer.register(objects, per_rank=per_rank)
         if self.restored is None:
             return
         file = self.restored.own if per_rank else self.restored.shared
         for name, owner in objects.items():
+            if name not in first_time:  # an object that takes another's place
+                continue
             if file and name in file["state"]:
                 load_into(owner, file["state"][name], self.restored.path)
             else:
@@ -57,26 +62,20 @@ class Keeper:
             self.finish()
         save = save and may_save
         # Rank 0 does the writing, so its timings count. Its wish is granted at the next call.
-        wish = may_save and not save and self._world.is_main and self.pacer.wants_tuned_save(steps_ahead=1)
+        wish = may_save and not save and self._world.is_main and self.pacer.wants_tuned_save(self._policy.agree_every)
         self._ballot.cast(self._stops.reason, wish, self.checkpointer.has_failed)
         if self._world.size == 1:
             stop = self._stops.reason
         return Stop(stop), bool(save)
 
-    def save(
-        self,
-        epoch: int,
-        global_step: int,
-        header: dict[str, Any],
-        loss: torch.Tensor | None,
-        *,
-        mid_epoch: bool,
-    ) -> None:
-        if self.saved_at == (epoch, global_step):
+    def save(self, progress: Progress, header: dict[str, Any], loss: torch.Tensor | None, *, mid_epoch: bool) -> None:
+        place = (progress.epoch, progress.global_step)
+        if self.saved_at == place:
             return
         self.finish()
-        self.checkpointer.save(self._folder / checkpoint_name(epoch, global_step), header, loss)
-        self.saved_at, self._is_pending = (epoch, global_step), True
+        is_kept = self._policy.keep_epochs and progress.position == 0
+        self.checkpointer.save(self._folder / checkpoint_name(*place, self._policy.prefix, is_kept), header, loss)
+        self.saved_at, self._is_pending = place, True
         self.pacer.save_started(between_steps=mid_epoch)
 
     def finish(self) -> None:

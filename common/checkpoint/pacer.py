@@ -19,6 +19,9 @@ class SavePolicy:
     overhead: float = 0.02
     min_seconds: float = 60.0
     blocking: bool = False
+    prefix: str = ""  # of the files' names
+    keep_epochs: bool = False  # never prune the checkpoint that ends an epoch
+    agree_every: int = 1  # steps between the ranks' votes on saving and stopping; no rank can run further ahead
 
     def describe(self) -> str:
         if self.every is not None:

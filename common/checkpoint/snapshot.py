@@ -82,7 +82,8 @@ class Snapshot:
         """Whichever thread comes first does the work, and the other waits for it."""
         with self._copying, torch.no_grad():
             if self._late_on_host:
-                torch._foreach_copy_(*zip(*self._late_on_host, strict=True))
+                buffers, sources = zip(*self._late_on_host, strict=True)
+                torch._foreach_copy_(buffers, sources)  # one call, so one turn at the interpreter lock
                 self._late_on_host = []
 
     def _require_unchanged(self) -> None:

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterable
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import torch
@@ -17,6 +18,16 @@ class Stateful(Protocol):
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class Values(SimpleNamespace):
+    """A few numbers or tensors as an object that a run can register: `Values(best=0.0)`."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
 
 def map_tensors(state: Any, function: Callable[[str, torch.Tensor], Any], where: str = "") -> Any:

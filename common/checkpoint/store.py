@@ -16,7 +16,7 @@ from common.files import TEMPORARY_SUFFIX, durable_file
 log = logging.getLogger(__name__)
 
 KEEP = 2
-_NAME = re.compile(r"(?P<stem>.*epoch(?P<epoch>\d+)-step(?P<step>\d+))(?:\.rank(?P<rank>\d+))?\.pt")
+_NAME = re.compile(r"(?P<stem>.*epoch(?P<epoch>\d+)-step(?P<step>\d+)(?P<kept>-kept)?)(?:\.rank(?P<rank>\d+))?\.pt")
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Restored:
     own: dict[str, Any] | None  # this rank's file, if the checkpoint has one for each of today's ranks
 
 
-def checkpoint_name(epoch: int, global_step: int) -> str:
-    return f"epoch{epoch:04}-step{global_step:08}.pt"
+def checkpoint_name(epoch: int, global_step: int, prefix: str = "", is_kept: bool = False) -> str:
+    return f"{prefix}epoch{epoch:04}-step{global_step:08}{'-kept' if is_kept else ''}.pt"
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
@@ -49,10 +49,10 @@ def commit(path: Path, shared: dict[str, Any] | None, own: dict[str, Any] | None
     if own is not None:
         _write_together(rank_file(path, world.rank), own, world)
     _write_together(path, shared, world)
-    kept = world.from_main(lambda: [file.stem for file in list_checkpoints(path.parent)[:KEEP]])
+    newest = world.from_main(lambda: [file.stem for file in list_checkpoints(path.parent)[:KEEP]])
     for match in _matches(path.parent, TEMPORARY_SUFFIX):
         # Nodes may not share a disk, so each rank removes its own files.
-        if match["stem"] not in kept and int(match["rank"] or 0) % world.size == world.rank:
+        if match["stem"] not in newest and not match["kept"] and int(match["rank"] or 0) % world.size == world.rank:
             with suppress(OSError):
                 (path.parent / match.string).unlink()
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from common.data.cache import open_cache
 from common.data.crops import Preprocessing
@@ -51,6 +52,10 @@ class ImageData:
     @property
     def val(self) -> Loader:
         return self.loaders["val"]
+
+    def example(self, device: torch.device) -> torch.Tensor:
+        """An input of the right shape."""
+        return torch.zeros(1, 3, self.preprocessing.size, self.preprocessing.size, device=device)
 
     def describe(self) -> dict[str, Any]:
         """What someone needs to know to use the trained model."""

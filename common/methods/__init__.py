@@ -1,0 +1,1 @@
+"""The published methods. They are leaves: nothing else in `common` imports them."""

@@ -1,0 +1,68 @@
+"""What a run reports as it goes: lines in metrics.jsonl, and the same in words."""
+
+import logging
+import time
+from collections.abc import Mapping
+
+import torch
+
+from common.checkpoint.checkpointer import DIVERGED
+from common.console import PROGRESS, format_duration
+from common.distributed import World
+from common.errors import UserError
+from common.meters import DIVERGED_AFTER_STEPS, Reading, TrainMeter
+from common.metrics import MetricsLog
+from common.progress import Progress, Step
+
+log = logging.getLogger(__name__)
+
+
+class RunLog:
+    def __init__(self, world: World, progress: Progress, epochs: int) -> None:
+        self.metrics: MetricsLog | None = None  # only where this rank writes
+        self.meter = TrainMeter(world)
+        self._progress, self._epochs = progress, epochs
+        self._clock_zero = time.perf_counter() - progress.elapsed
+        self._pending: tuple[Reading, Step, int, float] | None = None
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._clock_zero
+
+    def write(self, event: str, epoch: int, global_step: int, figures: Mapping[str, float]) -> None:
+        if self.metrics:
+            self.metrics.write(event, epoch, global_step, self.elapsed, figures)
+
+    def step_ended(self, step: Step, loss: torch.Tensor, lr: float, *, ends_line: bool) -> None:
+        self.meter.add(loss, step.weight, step.samples, step.data_wait)
+        if ends_line:
+            self.flush()
+            self._pending = (self.meter.read(), step, self._progress.global_step, lr)
+        if self._pending and self._pending[0].is_ready:
+            self.flush()
+
+    def flush(self) -> None:
+        """Write the training line that is still waiting for other ranks, if there is one."""
+        if self._pending is None:
+            return
+        (reading, step, global_step, lr), self._pending = self._pending, None
+        figures = self.meter.figures(reading) | {"lr": lr}
+        self._progress.samples_seen += reading.samples
+        self._progress.train_seconds += reading.seconds
+        self.write("train", step.epoch, global_step, figures)
+        steps_left = (self._epochs - step.epoch) * step.per_epoch - step.index - 1
+        log.info(
+            f"Epoch {step.epoch + 1}/{self._epochs}  step {step.index + 1}/{step.per_epoch}  "
+            f"loss {figures['loss']:.4f}  lr {lr:.3g}  {figures['samples_per_s']:,.0f} samples/s  "
+            f"data wait {figures['data_wait_s'] / reading.seconds:.0%}  "
+            f"{format_duration(steps_left * reading.seconds / reading.steps)} left",
+            extra=PROGRESS,
+        )
+        if self.meter.has_diverged:
+            raise UserError(
+                f"Training has diverged: the loss was not finite for {DIVERGED_AFTER_STEPS} steps. {DIVERGED}"
+            )
+
+    def close(self) -> None:
+        if self.metrics:
+            self.metrics.close()
