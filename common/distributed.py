@@ -120,6 +120,14 @@ def device_for(requested: str, launch: Launch, gpus: int, cpu_if_crowded: bool) 
     )
 
 
+def prefer_network(kind: str | None) -> None:
+    """Steer NCCL and gloo to `ethernet` or `infiniband`, unless the user's own variables do."""
+    if kind:
+        os.environ.setdefault("NCCL_IB_DISABLE", "1" if kind == "ethernet" else "0")
+    if kind == "infiniband" and (interfaces := [name for _, name in socket.if_nameindex() if name.startswith("ib")]):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interfaces[0])
+
+
 @contextmanager
 def join_world(
     launch: Launch, device: torch.device, backend: str | None = None, peer_timeout: float = PEER_TIMEOUT

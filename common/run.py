@@ -50,6 +50,7 @@ class Run:
         candidates = world.from_main(lambda: folder.starting_points(settings))
         restored = restore(candidates, world) if candidates else None
         self.is_resumed = restored is not None
+        self.has_rank_state = restored is not None and restored.own is not None
         self.progress = Progress(**restored.shared["progress"]) if restored else Progress(epoch=settings.start_epoch)
         self._log = RunLog(world, self.progress, settings.epochs)
         companion = folder.metrics if self._writes else None

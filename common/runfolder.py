@@ -92,7 +92,7 @@ class RunFolder:
                 self.log,
                 self.path / "tensorboard",
             )
-            for file in (*files, self.config):
+            for file in (*files, *self.path.glob("*out_r*_n*.csv"), self.config):
                 with suppress(FileNotFoundError):
                     file.rename(aside / file.name)
         log.info(f"Moved the old run to {aside}.")

@@ -55,11 +55,15 @@ def read_weights(path: Path) -> Weights:
     return {_unwrapped(str(name)): value for name, value in content.items() if isinstance(value, torch.Tensor)}
 
 
+def head_of(model: nn.Module) -> str:
+    """The name of the layer that gives the logits."""
+    return [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)][-1]
+
+
 def load_weights(model: nn.Module, weights: Weights, source: object) -> None:
     """Copy `weights` into `model`. Only the head may have another size; it then stays as initialised."""
     own = model.state_dict()
-    layers = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
-    head = {f"{layers[-1]}.weight", f"{layers[-1]}.bias"} if layers else set()
+    head = {f"{head_of(model)}.weight", f"{head_of(model)}.bias"}
     resized = {name for name in own if name in weights and weights[name].shape != own[name].shape}
     problems = {
         "missing": [name for name in own if name not in weights and not name.endswith("num_batches_tracked")],
@@ -70,7 +74,7 @@ def load_weights(model: nn.Module, weights: Weights, source: object) -> None:
         details = "; ".join(f"{kind}: {first_few(names, 3)}" for kind, names in problems.items() if names)
         raise UserError(f"{source} holds the weights of another model ({details}). Name that model instead.")
     if resized:
-        log.warning(f"The head ({layers[-1]}) has another size in {source}, so it is initialised afresh.")
+        log.warning(f"The head ({head_of(model)}) has another size in {source}, so it is initialised afresh.")
     own.update({name: weights[name] for name in own if name in weights and name not in resized})
     model.load_state_dict(own)
     log.info(f"Loaded the weights of {source}.")

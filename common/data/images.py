@@ -36,6 +36,7 @@ class LoaderOptions:
     max_steps_per_epoch: int | None = None
     train: bool = True  # a split that is not needed does not have to exist
     val: bool = True
+    whole_val: bool = False  # one more loader, which gives every rank all validation images
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,9 @@ def open_image_data(
         if val_folder:
             feeder = Feeder(val_folder, Sampler(len(val_folder.index), *dealing, train=False), preprocessing)
             loaders["val"] = stack.enter_context(closing(image_loader(feeder, world, options)))
+        if val_folder and options.whole_val:
+            feeder = Feeder(val_folder, Sampler(len(val_folder.index), options.batch_size, train=False), preprocessing)
+            loaders["whole_val"] = stack.enter_context(closing(image_loader(feeder, world, options)))
         splits = {"training": train_folder, "validation": val_folder}
         sizes = " and ".join(f"{len(folder.index):,} {name}" for name, folder in splits.items() if folder)
         log.info(f"Data: {sizes} images in {len(classes)} classes, {_loader_name(options, world)}.")

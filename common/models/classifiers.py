@@ -57,6 +57,14 @@ def build_classifier(name: str, classes: int, image_size: int, *, for_pretrained
     return model.train()
 
 
+def zero_residual_branches(model: nn.Module) -> None:
+    """Start each ResNet block as the identity, by a zero scale in its last BatchNorm (Goyal et al., 2017)."""
+    for block in model.modules():
+        norms = [getattr(block, name, None) for name in ("bn3", "bn2")]
+        if last := next((norm for norm in norms if isinstance(norm, nn.BatchNorm2d)), None):
+            nn.init.zeros_(last.weight)
+
+
 def pretrained_weights(name: str) -> Weights:
     """torchvision's ImageNet weights: the first version, whose preprocessing is our default."""
     if name in OWN_MODELS:
