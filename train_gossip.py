@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -39,7 +40,7 @@ from common.weights import head_of
 
 WARMUP_EPOCHS = 5
 AGREE_EVERY = 8  # steps between the ranks' votes on saving and stopping, which would otherwise keep them in step
-BOOL = {"type": boolean, "nargs": "?", "const": True, "metavar": "BOOL"}
+BOOL: dict[str, Any] = {"type": boolean, "nargs": "?", "const": True, "metavar": "BOOL"}
 
 
 # fmt: off

@@ -77,12 +77,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     if "RANK" in os.environ:
-        print(json.dumps(step_times(args)))
+        times = step_times(args)
+        if os.environ["RANK"] == "0":
+            print(json.dumps(times))
         return
 
     print_hardware(torch.device("cpu"))
     torch.set_num_threads(1)
-    linked = json.loads(run_on_nodes(__file__, sys.argv[1:], 2, args.rate).splitlines()[0])
+    linked = json.loads(run_on_nodes(__file__, sys.argv[1:], 2, args.rate))
     alone = step_times(args)
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         memory = {name: pool.apply(peak_memory_mb, (name, args)) for name in MODELS}
