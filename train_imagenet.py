@@ -1,6 +1,7 @@
 """Train an image classifier on folders of images, with checkpoints that are cheap enough to take often.
 
     torchrun --nproc_per_node=8 train_imagenet.py --dali --data DIR -a resnet50 --epochs 90
+    torchrun --nproc_per_node=8 train_imagenet.py --dali --data DIR @recipes/modern.args
     torchrun --nproc_per_node=2 train_imagenet.py --dali --test
 
 Run a command again to continue it from where it stopped. The checkpoints follow CheckFreq
@@ -9,35 +10,72 @@ Run a command again to continue it from where it stopped. The checkpoints follow
 
 import argparse
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torchvision.transforms import v2
 
 from common import cli, selftest
 from common.accuracy import validate
+from common.data.augment import Augmentation
 from common.data.images import ImageData
 from common.data.loader import Loader
-from common.distributed import data_parallel
+from common.data.stages import Stage
+from common.distributed import averaging_gradients, data_parallel
 from common.errors import UserError
-from common.models.classifiers import build_classifier, load_initial_weights, place, synchronise_batch_norm
-from common.optim import sgd
-from common.parser import Parser, non_negative_float, non_negative_int, path, positive_float, positive_int
+from common.models.classifiers import (
+    build_classifier,
+    load_initial_weights,
+    place,
+    require_image_sizes,
+    synchronise_batch_norm,
+)
+from common.optim import adamw, parameter_groups, sgd
+from common.parser import (
+    Parser,
+    fraction,
+    non_negative_float,
+    non_negative_int,
+    path,
+    positive_float,
+    positive_int,
+    probability,
+)
 from common.precision import Precision
 from common.progress import Step
 from common.run import Run
-from common.schedules import scale_to_batch, set_lr, step_decay, warmup_fraction
+from common.schedules import cosine, scale_to_batch, set_lr, step_decay, warmup_fraction
 from common.settings import RunSettings
 from common.startup import start_run
 
 WARMUP_EPOCHS = 5
+ADAMW_LR = 0.001
 PROFILED_STEPS = 10
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a step does beyond the classic recipe, which these defaults give."""
+
+    warmup_epochs: int = WARMUP_EPOCHS
+    cosine_epochs: int | None = None
+    label_smoothing: float = 0.0
+    mix: Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]] | None = None
+    max_grad_norm: float | None = None
+    accum_steps: int = 1
+    ema: AveragedModel | None = None
+    ema_steps: int = 1
+
+
+CLASSIC = Recipe()
 
 
 # fmt: off
 def build_parser() -> Parser:
-    preset = selftest.image_preset() | {"arch": "tiny", "lr": 1.0, "epochs": 4}
+    preset = selftest.image_preset() | {"arch": "tiny", "epochs": 4}
     parser = Parser("train_imagenet", __doc__, test_preset=preset)
 
     add = parser.group("data and length", may_change=True).add_argument
@@ -52,11 +90,29 @@ def build_parser() -> Parser:
     add("-a", "--arch", default="resnet18", metavar="NAME", help="any torchvision classifier")
     add("--classes", type=positive_int, metavar="N", help="outputs of the head (default: one for each class folder)")
     add("--pretrained", action="store_true", help="start from torchvision's ImageNet weights")
-    add("--lr", "--learning-rate", type=non_negative_float, default=0.1, help="peak rate at a global batch of 256")
+    add("--optimizer", type=str.lower, choices=("sgd", "adamw"), default="sgd", help="both fused")
+    add("--lr", "--learning-rate", type=non_negative_float, default=0.1,
+        help=f"peak rate at a global batch of 256; {ADAMW_LR} for AdamW")
     add("--momentum", type=non_negative_float, default=0.9, metavar="M", help="of SGD")
     add("--weight-decay", "--wd", type=non_negative_float, default=1e-4, metavar="W", help="on all parameters")
     add("--sync-bn", action="store_true", help="BatchNorm over the global batch")
     add("--iters", type=int, default=-1, metavar="N", help="end each epoch after N steps; -1 is all")
+
+    add = parser.group("recipe; @recipes/NAME.args holds a whole one").add_argument
+    add("--lr-schedule", choices=("step", "cosine"), default="step", help="step: x 0.1 at epochs 30, 60, 80, 90, ...")
+    add("--warmup-epochs", type=non_negative_int, default=WARMUP_EPOCHS, metavar="N", help="in which the rate rises")
+    add("--label-smoothing", type=probability, default=0.0, metavar="P", help="spread over all classes")
+    add("--no-norm-bias-decay", action="store_true", help="no weight decay on norms and biases")
+    add("--clip-grad-norm", type=positive_float, metavar="MAX", help="of all gradients together")
+    add("--accum-steps", type=positive_int, default=1, metavar="N", help="batches in one update")
+    add("--mixup-alpha", type=non_negative_float, default=0.0, metavar="A", help="0 is off")
+    add("--cutmix-alpha", type=non_negative_float, default=0.0, metavar="A", help="with both, a batch gets one of them")
+    add("--trivial-augment", action="store_true", help="one random operation of TrivialAugment on each image")
+    add("--random-erase", type=probability, default=0.0, metavar="P", help="the chance that an image loses a box")
+    add("--ema-decay", type=fraction, metavar="D", help="keep a moving average of the model, and validate it too")
+    add("--ema-steps", type=positive_int, default=1, metavar="N", help="update that average every N steps")
+    add("--train-sizes", type=non_negative_int, nargs="+", default=[], metavar="N",
+        help="pairs of an epoch and the side of the training crops from then on; validation keeps --image-size")
 
     cli.add_common_flags(parser)
     parser.alias("--chk-prefix", "--output-dir")
@@ -90,9 +146,20 @@ def loss_scale(text: str) -> float | None:
     return None if text == "dynamic" else positive_float(text)
 
 
+def default_rate(args: argparse.Namespace) -> dict[str, float]:
+    if args.optimizer == "adamw":
+        return {"lr": 0.1 if args.test else ADAMW_LR}
+    return {"lr": 1.0} if args.test else {}
+
+
 def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, RunSettings]:
     parser = build_parser()
-    args = parser.parse(argv)
+    args = parser.parse(argv, default_rate)
+    size_epochs, sizes = args.train_sizes[::2], args.train_sizes[1::2]
+    if len(size_epochs) != len(sizes) or size_epochs != sorted(set(size_epochs)) or 0 in sizes:
+        parser.error("--train-sizes takes pairs of a rising epoch and a size, such as 0 128 30 176 80 224")
+    if args.ema_steps > 1 and not args.ema_decay:
+        parser.error("--ema-steps needs --ema-decay, such as 0.999")
     if args.mint != bool(args.cache_size):
         parser.error("--mint and --cache-size N go together, with N the number of files to keep in memory")
     if args.evaluate and args.noeval:
@@ -108,9 +175,12 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, RunSetti
     return args, settings
 
 
-def learning_rate(peak_lr: float, step: Step) -> float:
-    warmup = warmup_fraction(step.epoch, step.index, step.per_epoch, WARMUP_EPOCHS)
-    return peak_lr * warmup * step_decay(step.epoch, [80, *range(30, step.epoch + 1, 30)])
+def learning_rate(peak_lr: float, step: Step, recipe: Recipe = CLASSIC) -> float:
+    warmup = warmup_fraction(step.epoch, step.index, step.per_epoch, recipe.warmup_epochs)
+    if recipe.cosine_epochs is None:
+        return peak_lr * warmup * step_decay(step.epoch, [80, *range(30, step.epoch + 1, 30)])
+    since_warmup = step.epoch + step.index / step.per_epoch - recipe.warmup_epochs
+    return warmup * cosine(peak_lr, 0, since_warmup / max(1, recipe.cosine_epochs - recipe.warmup_epochs))
 
 
 def build_model(args: argparse.Namespace, run: Run, data: ImageData) -> nn.Module:
@@ -118,10 +188,29 @@ def build_model(args: argparse.Namespace, run: Run, data: ImageData) -> nn.Modul
     if classes < len(data.classes):
         raise UserError(f"--classes is {classes}, but the data has {len(data.classes)}. Leave the flag out.")
     model = build_classifier(args.arch, classes, data.preprocessing.size, for_pretrained=args.pretrained)
+    require_image_sizes(model, args.arch, args.train_sizes[1::2], "--train-sizes")
     model = place(model, run.world.device, cli.uses_channels_last(args, run.world.device))
     if not run.is_resumed:
         load_initial_weights(model, run.world, args.init_from, args.arch if args.pretrained else None)
     return synchronise_batch_norm(model, run.world) if args.sync_bn else model
+
+
+def build_recipe(args: argparse.Namespace, model: nn.Module, classes: int) -> Recipe:
+    alphas = {v2.MixUp: args.mixup_alpha, v2.CutMix: args.cutmix_alpha}
+    mixes = [kind(alpha=alpha, num_classes=classes) for kind, alpha in alphas.items() if alpha]
+    ema = None
+    if args.ema_decay:
+        ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(args.ema_decay), use_buffers=True)
+    return Recipe(
+        warmup_epochs=args.warmup_epochs,
+        cosine_epochs=args.epochs if args.lr_schedule == "cosine" else None,
+        label_smoothing=args.label_smoothing,
+        mix=v2.RandomChoice(mixes) if mixes else None,
+        max_grad_norm=args.clip_grad_norm,
+        accum_steps=args.accum_steps,
+        ema=ema,
+        ema_steps=args.ema_steps,
+    )
 
 
 def train_one_epoch(
@@ -132,32 +221,63 @@ def train_one_epoch(
     precision: Precision,
     peak_lr: float,
     barrier: bool = False,
+    recipe: Recipe = CLASSIC,
 ) -> None:
-    for step, (images, labels) in run.steps(loader):
-        lr = learning_rate(peak_lr, step)
+    for step, (images, labels) in run.steps(loader, recipe.accum_steps):
+        lr = learning_rate(peak_lr, step, recipe)
         set_lr(optimizer, lr)
-        with precision.autocast():
-            loss = nn.functional.cross_entropy(model(images), labels)
-        precision.backward(loss * step.weight)
-        run.wait_for_snapshot()
-        precision.update(optimizer)
+        if recipe.mix:
+            images, labels = recipe.mix(images, labels)
+        with averaging_gradients(model, now=step.updates):
+            with precision.autocast():
+                loss = nn.functional.cross_entropy(model(images), labels, label_smoothing=recipe.label_smoothing)
+            precision.backward(loss * step.weight)
+        if step.updates:
+            run.wait_for_snapshot()
+            if recipe.max_grad_norm:
+                precision.unscale(optimizer, recipe.max_grad_norm)
+            precision.update(optimizer)
+            if recipe.ema and run.progress.global_step % recipe.ema_steps == 0:
+                recipe.ema.update_parameters(model)
         if barrier:
             run.world.barrier()
         run.end_step(loss, lr)
 
 
-def train(args: argparse.Namespace, run: Run, data: ImageData, model: nn.Module, precision: Precision) -> None:
-    global_batch = data.train.sampler.global_batch
-    peak_lr = scale_to_batch(args.lr, global_batch)
-    optimizer = sgd(model, peak_lr, args.momentum, args.weight_decay)
+def validate_models(
+    run: Run, loader: Loader, model: nn.Module, precision: Precision, recipe: Recipe
+) -> dict[str, float]:
+    figures = validate(model, run.stoppable(loader), run.world, precision)
+    if recipe.ema:
+        averaged = validate(recipe.ema.module, run.stoppable(loader), run.world, precision)
+        figures |= {f"ema_{name}": averaged[name] for name in ("loss", "top1", "top5")}
+    return figures
+
+
+def train(
+    args: argparse.Namespace,
+    run: Run,
+    data: ImageData,
+    model: nn.Module,
+    precision: Precision,
+    recipe: Recipe = CLASSIC,
+) -> None:
+    global_batch = data.train.sampler.global_batch * recipe.accum_steps
+    peak_lr, decay_1d = scale_to_batch(args.lr, global_batch), not args.no_norm_bias_decay
+    optimizer: torch.optim.Optimizer
+    if args.optimizer == "adamw":
+        optimizer = adamw(parameter_groups(model, decay_1d=decay_1d), peak_lr, args.weight_decay)
+    else:
+        optimizer = sgd(model, peak_lr, args.momentum, args.weight_decay, decay_1d=decay_1d)
     run.register(optimizer=optimizer, precision=precision)
     run.begin(data.describe(), data=data.fingerprint, global_batch=global_batch, peak_lr=peak_lr)
 
     # The bare model is what gets validated and saved.
     wrapped = data_parallel(model, run.world, deterministic=args.deterministic, compile=args.compile)
-    for _ in run.epochs():
-        train_one_epoch(run, data.train, wrapped, optimizer, precision, peak_lr, args.barrier)
-        run.end_epoch(None if args.noeval else validate(model, run.stoppable(data.val), run.world, precision))
+    for epoch in run.epochs():
+        data.begin_epoch(epoch)
+        train_one_epoch(run, data.train, wrapped, optimizer, precision, peak_lr, args.barrier, recipe)
+        run.end_epoch(None if args.noeval else validate_models(run, data.val, model, precision, recipe))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -167,17 +287,22 @@ def main(argv: Sequence[str] | None = None) -> None:
         "cached_files": args.cache_size or 0,
         "max_steps_per_epoch": args.iters if args.iters > 0 else None,
         "val": args.test or not args.noeval,
+        "augmentation": Augmentation(args.trivial_augment, args.random_erase),
+        "stages": tuple(map(Stage, args.train_sizes[::2], args.train_sizes[1::2])),
     }
     with start_run(settings) as run, cli.open_images(args, run, args.arch, **loading) as data:
         precision = Precision(args.precision, run.world.device, None if args.dynamic_loss_scale else args.loss_scale)
         model = build_model(args, run, data)
         run.register(model=model)
+        recipe = build_recipe(args, model, args.classes or len(data.classes))
+        if recipe.ema:
+            run.register(ema=recipe.ema)
         if args.evaluate:
             run.begin(data.describe())
-            figures = validate(model, run.stoppable(data.val), run.world, precision)
+            figures = validate_models(run, data.val, model, precision, recipe)
             run.log_validation(figures)
         else:
-            train(args, run, data, model, precision)
+            train(args, run, data, model, precision, recipe)
             figures = run.progress.last_val or {"top1": math.nan, "top5": math.nan}
             if args.test:
                 top1 = validate(model, run.stoppable(data.val), run.world, precision)["top1"]

@@ -1,11 +1,14 @@
-"""Validation of a classifier."""
+"""Validation: the model's mode for it, and a classifier's figures."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
 
+from common.data.loader import Batch
 from common.distributed import World
+from common.errors import UserError
 from common.precision import Precision
 
 
@@ -16,24 +19,30 @@ def count_correct(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     return torch.stack([hits[:, 0].sum(), hits.sum()])
 
 
-@torch.no_grad()
-def validate(
-    model: nn.Module, batches: Iterable[tuple[torch.Tensor, torch.Tensor]], world: World, precision: Precision
-) -> dict[str, float]:
-    """Loss and accuracy over all ranks' `batches`. Pass the bare model: ranks may have unequal shares."""
+@contextmanager
+def evaluating(model: nn.Module, world: World) -> Iterator[None]:
     world.copy_from_main(model.buffers())  # so that the figures are those of the model that is saved
     was_training = model.training
     model.eval()
+    with torch.no_grad():
+        yield
+    model.train(was_training)
+
+
+def validate(model: nn.Module, batches: Iterable[Batch], world: World, precision: Precision) -> dict[str, float]:
+    """Loss and accuracy over all ranks' `batches`. Pass the bare model: ranks may have unequal shares."""
     totals = torch.zeros(3, dtype=torch.float64, device=world.device)
     count = 0
-    for images, labels in batches:
-        with precision.autocast():
-            logits = model(images).float()
-        totals[0] += nn.functional.cross_entropy(logits, labels, reduction="sum")
-        totals[1:] += count_correct(logits, labels)
-        count += len(labels)
-    model.train(was_training)
+    with evaluating(model, world):
+        for images, labels in batches:
+            with precision.autocast():
+                logits = model(images).float()
+            totals[0] += nn.functional.cross_entropy(logits, labels, reduction="sum")
+            totals[1:] += count_correct(logits, labels)
+            count += len(labels)
     loss, top1, top5, samples = world.sum(torch.cat([totals, totals.new_tensor([count])])).tolist()
+    if not samples:
+        raise UserError("No validation image can be read. Check them with `python -m common.tools.check_data DIR`.")
     return {
         "samples": int(samples),
         "loss": loss / samples,

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 
 from common.checkpoint.pacer import SavePolicy
+from common.data.bad_files import MAX_BAD_SHARE
 from common.data.crops import Preprocessing
 from common.data.images import ImageData, LoaderOptions, open_image_data
+from common.data.splits import Validation
 from common.data.synthetic import generated_image_folders
 from common.distributed import PEER_TIMEOUT
 from common.parser import (
@@ -22,6 +24,7 @@ from common.parser import (
     path,
     positive_float,
     positive_int,
+    probability,
 )
 from common.precision import DTYPES
 from common.run import Run
@@ -44,6 +47,14 @@ def add_common_flags(parser: Parser, *, seed: int = 0) -> None:
         help="share of the image in a training crop")
     add("--crop-ratio", type=float, nargs=2, default=Preprocessing.crop_ratio, metavar=("MIN", "MAX"),
         help="its width over its height")
+    add("--exif-rotate", action="store_true", help="turn photos upright by their EXIF tag")
+    add("--val-split", type=fraction, metavar="P", help="validate on this share of each class's training images")
+    add("--split-seed", type=int, default=0, metavar="N", help="decides which; apart from --seed, so that runs compare")
+
+    add = parser.group("reading images", may_change=True).add_argument
+    add("--val-labels", type=path, metavar="FILE", help="rows of file and class, for a val/ without class folders")
+    add("--max-bad-share", type=probability, default=MAX_BAD_SHARE, metavar="P",
+        help="pass over unreadable images, up to this share of them")
 
     add = parser.group("run folder and checkpoints", may_change=True).add_argument
     add("--output-dir", type=path, metavar="DIR", help="the run folder (default: runs/SCRIPT/MODEL-HASH)")
@@ -80,6 +91,8 @@ def run_settings(parser: Parser, args: argparse.Namespace, model_name: str, **ch
         warnings.append("--chk-freq fixes the interval, so --checkfreq has no effect.")
     if args.init_from and getattr(args, "pretrained", False):
         parser.error("--pretrained and --init-from both set the first weights: give one")
+    if args.val_split and args.val_labels:
+        parser.error("--val-split and --val-labels both choose the validation images: give one")
     settings = RunSettings(
         script=parser.script,
         model_name=model_name,
@@ -100,6 +113,7 @@ def run_settings(parser: Parser, args: argparse.Namespace, model_name: str, **ch
         max_steps=args.max_steps,
         print_freq=args.print_freq,
         tensorboard=args.tensorboard,
+        faster_loading=_faster_loading(args),
         saving=save_policy(args),
     )
     return replace(settings, **changes)
@@ -109,26 +123,51 @@ def save_policy(args: argparse.Namespace) -> SavePolicy:
     return SavePolicy(args.chk_freq, args.chk_overhead, 0 if args.checkfreq else args.chk_min_seconds)
 
 
-def preprocessing(args: argparse.Namespace, model_name: str) -> Preprocessing:
-    size = args.image_size or (299 if model_name == "inception_v3" else 224)
+def preprocessing(args: argparse.Namespace, model_name: str, usual_size: int = 224) -> Preprocessing:
+    size = args.image_size or (299 if model_name == "inception_v3" else usual_size)
     val_resize = args.val_resize or (320 if size == 299 else size * 256 // 224)
-    return Preprocessing(size, val_resize, tuple(args.crop_area), tuple(args.crop_ratio))
+    return Preprocessing(size, val_resize, tuple(args.crop_area), tuple(args.crop_ratio), exif_rotate=args.exif_rotate)
 
 
 def uses_channels_last(args: argparse.Namespace, device: torch.device) -> bool:
     return device.type == "cuda" if args.channels_last is None else args.channels_last
 
 
+def loader_options(args: argparse.Namespace, run: Run, **changes: Any) -> LoaderOptions:
+    """`changes` set the fields that only some scripts have flags for."""
+    options = LoaderOptions(
+        args.batch_size,
+        args.workers,
+        args.dali,
+        args.dali_cpu,
+        uses_channels_last(args, run.world.device),
+        train=not args.evaluate,
+        validation=Validation(args.val_labels, args.val_split, args.split_seed),
+        max_bad_share=args.max_bad_share,
+        last_epoch=args.epochs - 1,
+    )
+    return replace(options, **changes)
+
+
 def open_images(
     args: argparse.Namespace, run: Run, model_name: str, **changes: Any
 ) -> AbstractContextManager[ImageData]:
-    """The loaders that the flags ask for. `changes` set the `LoaderOptions` that only some scripts have flags for."""
-    channels_last = uses_channels_last(args, run.world.device)
-    options = LoaderOptions(
-        args.batch_size, args.workers, args.dali, args.dali_cpu, channels_last, train=not args.evaluate
-    )
+    """The loaders that the flags ask for. `changes` go to `loader_options`."""
     paths = args.data or [generated_image_folders(run.folder.path / "test-data", run.world) if args.test else Path()]
-    return open_image_data(paths, preprocessing(args, model_name), replace(options, **changes), run.world, args.seed)
+    options = loader_options(args, run, **changes)
+    return open_image_data(paths, preprocessing(args, model_name), options, run.world, args.seed)
+
+
+def _faster_loading(args: argparse.Namespace) -> str:
+    if args.test:
+        return ""
+    flags = {
+        f"more --workers than {args.workers}": True,
+        "--dali": not (args.dali or args.dali_cpu) and getattr(args, "dataset", "imagenet") == "imagenet",
+        "--dali in place of --dali-cpu": args.dali_cpu,
+        "--mint --cache-size N": not getattr(args, "mint", True),
+    }
+    return f"Try {', '.join(flag for flag, helps in flags.items() if helps)}, or a copy of the data on a local disk."
 
 
 def _resume_path(text: str) -> Path | None:

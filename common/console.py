@@ -8,14 +8,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PROGRESS = {"is_progress": True}  # `extra` for a line that the next one may replace
+EVERY_RANK = {"is_from_any_rank": True}  # `extra` for what only this rank knows
 _CLEAR_LINE = "\r\x1b[K"
 
 
 class Console(logging.Handler):
-    """Shows the records of the `common` logger. Ranks other than 0 show only errors."""
+    """Shows the records of the `common` logger. Ranks other than 0 show only errors, and what is for `EVERY_RANK`."""
 
     def __init__(self, is_main: bool) -> None:
-        super().__init__(logging.INFO if is_main else logging.ERROR)
+        super().__init__()
+        self.addFilter(lambda record: is_main or record.levelno >= logging.ERROR or hasattr(record, "is_from_any_rank"))
         self._file: Path | None = None
         self._earlier: list[str] = []
         self._progress_is_shown = False

@@ -6,7 +6,7 @@ import socket
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -231,3 +231,8 @@ def data_parallel(
         )
     # With dynamic shapes, the kernels would depend on whether this launch has met a short batch yet.
     return torch.compile(model, dynamic=False) if compile else model
+
+
+def averaging_gradients(model: Any, now: bool) -> AbstractContextManager[Any]:
+    """Unless `now`, a forward and backward pass in this block only adds to the rank's own gradients."""
+    return nullcontext() if now or not hasattr(model, "no_sync") else model.no_sync()

@@ -1,29 +1,63 @@
-"""torch's fused SGD, set up so that it is safe under loss scaling."""
+"""torch's fused optimizers, set up so that they are safe under loss scaling, and SGD with normalised gradients."""
 
 from typing import Any
 
 import torch
 from torch import nn
 
+Groups = list[dict[str, Any]]
+_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
-def parameter_groups(model: nn.Module, *, decay_1d: bool = True) -> list[dict[str, Any]]:
-    """Without `decay_1d`, biases and the scales of norms get no weight decay."""
+
+def parameter_groups(model: nn.Module, *, decay_1d: bool = True, decay_norms: bool = True) -> Groups:
+    """Without `decay_1d`, biases and norms get no weight decay. Without `decay_norms`, only norms get none."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if decay_1d:
+    if decay_1d and decay_norms:
         return [{"params": parameters}]
+    in_norms = {parameter for layer in model.modules() if isinstance(layer, _NORMS) for parameter in layer.parameters()}
+    spared = in_norms if decay_1d else {parameter for parameter in parameters if parameter.ndim <= 1}
     return [
-        {"params": [parameter for parameter in parameters if parameter.ndim > 1]},
-        {"params": [parameter for parameter in parameters if parameter.ndim <= 1], "weight_decay": 0.0},
+        {"params": [parameter for parameter in parameters if parameter not in spared]},
+        {"params": [parameter for parameter in parameters if parameter in spared], "weight_decay": 0.0},
     ]
 
 
 def sgd(
     model: nn.Module, lr: float, momentum: float, weight_decay: float, *, decay_1d: bool = True, nesterov: bool = False
 ) -> torch.optim.SGD:
-    groups = parameter_groups(model, decay_1d=decay_1d)
+    return fused_sgd(parameter_groups(model, decay_1d=decay_1d), lr, momentum, weight_decay, nesterov=nesterov)
+
+
+def fused_sgd(
+    groups: Groups, lr: float, momentum: float, weight_decay: float, *, nesterov: bool = False
+) -> torch.optim.SGD:
     optimizer = torch.optim.SGD(groups, lr, momentum, weight_decay=weight_decay, nesterov=nesterov, fused=True)
     if momentum:
         # The fused kernel leaves these uninitialised if fp16 skips the first step. Zeros give the same steps.
         for parameter in (parameter for group in groups for parameter in group["params"]):
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
+
+
+def adamw(groups: Groups, lr: float, weight_decay: float) -> torch.optim.AdamW:
+    return torch.optim.AdamW(groups, lr, weight_decay=weight_decay, fused=True)
+
+
+class NormalizedSGD(torch.optim.SGD):
+    """Divides the gradient, with its weight decay, by its norm over all parameters before momentum."""
+
+    def __init__(self, groups: Groups, lr: float, momentum: float, weight_decay: float) -> None:
+        # The decay has a name of its own, or SGD would add it once more.
+        groups = [{**group, "decay": group.get("weight_decay", weight_decay), "weight_decay": 0.0} for group in groups]
+        super().__init__(groups, lr, momentum, foreach=True)
+        self.register_step_pre_hook(lambda optimizer, *_: _normalize_gradients(optimizer.param_groups))
+
+
+@torch.no_grad()
+def _normalize_gradients(groups: Groups) -> None:
+    gradients = []
+    for group in groups:
+        if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
+            gradients += [parameter.grad for parameter in parameters]
+            torch._foreach_add_(gradients[-len(parameters) :], parameters, alpha=group["decay"])
+    torch._foreach_div_(gradients, nn.utils.get_total_norm(gradients).clamp(min=1e-20))

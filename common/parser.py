@@ -4,11 +4,14 @@ import argparse
 import difflib
 import json
 import math
+import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from common.data.rows import read_lines
+from common.errors import UserError
 from common.launchers import exit_before_joining
 
 
@@ -16,6 +19,7 @@ class Parser(argparse.ArgumentParser):
     """`-` and `_` are interchangeable, nothing may be abbreviated, and the help shows defaults.
 
     A flag defines the run, so that changing it takes a new run folder, unless its group `may_change`.
+    `@FILE` stands for the flags in that file.
     """
 
     def __init__(self, script: str, description: str | None, test_preset: Mapping[str, Any]) -> None:
@@ -54,14 +58,17 @@ class Parser(argparse.ArgumentParser):
             )
             self._ignored[action.dest] = f"{name} has no effect: {because}."
 
-    def parse(self, argv: Sequence[str] | None = None) -> argparse.Namespace:
-        """The flags. Under --test the preset takes the place of the defaults."""
+    def parse(
+        self,
+        argv: Sequence[str] | None = None,
+        defaults: Callable[[argparse.Namespace], Mapping[str, Any]] = lambda _: {},
+    ) -> argparse.Namespace:
+        """The flags. `defaults` makes some depend on those that are given. Under --test the preset wins."""
         argv = sys.argv[1:] if argv is None else argv
         self.command = (self.prog, *argv)
-        spelled = [self._respell(word) for word in argv]
+        spelled = self._spelled_out(argv)
         args = self._parse(spelled, {})
-        if getattr(args, "test", False):
-            args = self._parse(spelled, self._test_preset)
+        args = self._parse(spelled, {**defaults(args), **(self._test_preset if getattr(args, "test", False) else {})})
         self.warnings = [warning for name, warning in self._ignored.items() if vars(args).pop(name, None) is not None]
         return args
 
@@ -86,6 +93,24 @@ class Parser(argparse.ArgumentParser):
             close = difflib.get_close_matches(unknown[0].partition("=")[0], self._option_string_actions, 1, 0.7)
             self.error(f"unknown argument {unknown[0]}" + (f" (did you mean {close[0]}?)" if close else ""))
         return args
+
+    def _spelled_out(self, argv: Sequence[str], open_files: tuple[Path, ...] = ()) -> list[str]:
+        words: list[str] = []
+        for word in argv:
+            flag = self._option_string_actions.get(words[-1]) if words else None
+            if not word.startswith("@") or (flag and flag.nargs in (None, "+")):  # then it is that flag's value
+                words.append(self._respell(word))
+                continue
+            file = Path(word[1:]).expanduser()
+            if file.resolve() in open_files:
+                self.error(f"{file} includes itself")
+            try:
+                text = "\n".join(line.removesuffix("\\") for _, line in read_lines(file))
+                inner = shlex.split(text, comments=True)
+            except (UserError, ValueError) as error:
+                self.error(f"{word}: {error}")
+            words += self._spelled_out(inner, (*open_files, file.resolve()))
+        return words
 
     def _respell(self, word: str) -> str:
         name, equals, value = word.partition("=")
@@ -140,3 +165,4 @@ non_negative_int = _number(int, lambda value: value >= 0, "a whole number, 0 or 
 positive_float = _number(float, lambda value: value > 0, "a number above 0")
 non_negative_float = _number(float, lambda value: value >= 0, "a number, 0 or more")
 fraction = _number(float, lambda value: 0 < value < 1, "a fraction between 0 and 1, such as 0.02")
+probability = _number(float, lambda value: 0 <= value <= 1, "a number from 0 to 1")

@@ -31,10 +31,20 @@ class Precision:
     def backward(self, loss: torch.Tensor) -> None:
         self.scaler.scale(loss).backward()
 
-    def update(self, optimizer: torch.optim.Optimizer) -> None:
-        """Take the optimizer's step, unless fp16 overflowed, and clear the gradients."""
+    def unscale(self, optimizer: torch.optim.Optimizer, max_norm: float | None = None) -> None:
+        """Give the gradients their true values before the update, and clip their joint norm to `max_norm`."""
+        self.scaler.unscale_(optimizer)
+        if max_norm:
+            torch.nn.utils.clip_grad_norm_([p for group in optimizer.param_groups for p in group["params"]], max_norm)
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Take the optimizer's step, unless fp16 overflowed."""
         self.scaler.step(optimizer)
         self.scaler.update(self._fixed_scale)
+
+    def update(self, optimizer: torch.optim.Optimizer) -> None:
+        """`step`, and clear the gradients."""
+        self.step(optimizer)
         optimizer.zero_grad()
 
     def state_dict(self) -> dict[str, Any]:

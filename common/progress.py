@@ -1,21 +1,30 @@
 """How far a run has come, which is all of the loop's own state."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
+from common.data.sampler import Sampler
+
 # The first of these that validation reports decides which model is best. The sign makes higher better.
-_SCORES = {"top1": 1, "perplexity": -1, "wer": -1, "loss": -1}
+SCORES = {"top1": 1, "perplexity": -1, "wer": -1, "loss": -1}
 
 
 class Step(NamedTuple):
+    """A batch, and the update that it is part of. `index`, `per_epoch` and `is_last` count updates."""
+
     epoch: int
     index: int  # type: ignore[assignment]  # within the epoch
     per_epoch: int
     samples: int  # on all ranks together
-    weight: float  # for this rank's mean loss; not 1 where a short last batch gives the ranks unequal shares
+    weight: float  # for this rank's mean loss, so that an update's gradient is the mean over all its samples
     is_last: bool = False  # of its epoch
     data_wait: float = 0.0  # seconds
+    part: float = 1.0  # this batch's share of the update's samples
+    updates: bool = True  # False while gradients accumulate
+    is_logged: bool = False  # a line follows this update, so figures for it are worth computing
 
 
 @dataclass
@@ -36,8 +45,30 @@ class Progress:
     def record_validation(self, figures: Mapping[str, float]) -> bool:
         """Returns whether these are the best figures so far."""
         self.last_val = dict(figures)
-        name = next(name for name in _SCORES if name in figures)
-        is_best = self.best_val is None or _SCORES[name] * (figures[name] - self.best_val[name]) > 0
+        name = next(name for name in SCORES if name in figures)
+        is_best = self.best_val is None or SCORES[name] * (figures[name] - self.best_val[name]) > 0
         if is_best:
             self.best_val = self.last_val
         return is_best
+
+
+def plan_steps(sampler: Sampler, progress: Progress, batches_per_update: int, print_freq: int) -> Iterator[Step]:
+    """A step for each batch that is left of the epoch. The last update may have fewer batches."""
+    per_epoch, spans = math.ceil(sampler.steps_per_epoch / batches_per_update), sampler.spans(progress.position)
+    update = list(islice(spans, batches_per_update))
+    while update:
+        following, samples = list(islice(spans, batches_per_update)), sum(map(len, update))
+        index = sampler.step_at(update[0].start) // batches_per_update
+        for span in update:
+            yield Step(
+                epoch=progress.epoch,
+                index=index,
+                per_epoch=per_epoch,
+                samples=len(span),
+                weight=len(sampler.share(span)) * sampler.world_size / samples,
+                is_last=not following,
+                part=len(span) / samples,
+                updates=span is update[-1],
+                is_logged=span is update[-1] and (not following or (index + 1) % print_freq == 0),
+            )
+        update = following

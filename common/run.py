@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim.swa_utils import AveragedModel
 
 from common.checkpoint.checkpointer import require_finite
 from common.checkpoint.keeper import Keeper
@@ -20,9 +21,9 @@ from common.checkpoint.store import Restored, restore, set_aside_newer
 from common.console import format_duration, format_figures
 from common.data.loader import Batch, Loader
 from common.distributed import World
-from common.errors import UserError
+from common.errors import UserError, first_few, writing
 from common.metrics import MetricsLog
-from common.progress import Progress, Step
+from common.progress import Progress, Step, plan_steps
 from common.runfolder import RunFolder
 from common.runlog import RunLog
 from common.seeding import Stream, derive, seed_generators
@@ -52,7 +53,7 @@ class Run:
         self.is_resumed = restored is not None
         self.has_rank_state = restored is not None and restored.own is not None
         self.progress = Progress(**restored.shared["progress"]) if restored else Progress(epoch=settings.start_epoch)
-        self._log = RunLog(world, self.progress, settings.epochs)
+        self._log = RunLog(world, self.progress, settings.epochs, settings.faster_loading)
         companion = folder.metrics if self._writes else None
         report = partial(self._log.write, "checkpoint")
         self._keeper = Keeper(folder.checkpoints, world, settings.saving, stops, report, companion)
@@ -61,6 +62,7 @@ class Run:
         self._steps_this_launch = 0
         self._step = Step(0, 0, 0, 0, 1.0)
         self._last_loss: torch.Tensor | None = None
+        self._left_out: list[str] = []  # of the last validation
 
     def say(self, message: str) -> None:
         """Print from rank 0, and into train.log."""
@@ -72,7 +74,8 @@ class Run:
     def register(self, **objects: Stateful) -> None:
         """Put objects that are equal on all ranks in every checkpoint, and restore them if the run resumes.
 
-        The one named `model` also becomes weights.pt and best.pt. A name given again replaces its object.
+        The one named `model` also becomes weights.pt and best.pt, and an `AveragedModel` named `ema` becomes ema.pt.
+        A name given again replaces its object.
         """
         self._keeper.register(objects, per_rank=False)
 
@@ -110,38 +113,41 @@ class Run:
         if progress.epoch >= self.settings.epochs:
             log.info(f"This run is finished: it has {progress.epoch} epochs. Raise --epochs to train on.")
             if self.world.from_main(lambda: not self.folder.weights.exists()):
-                self._save_weights(self.folder.weights)
+                self._save_final_weights()
             return
         if restored:
             self._announce_resume(restored)
         log.info(self.settings.saving.describe())
 
+    def keep_copy(self, script: str) -> None:
+        """Put the script's file in the run folder, as a record of what ran."""
+        if self._writes:
+            with writing(self.folder.script_copy):
+                self.folder.script_copy.mkdir(exist_ok=True)
+                (self.folder.script_copy / Path(script).name).write_bytes(Path(script).read_bytes())
+
     def epochs(self, until: int | None = None) -> range:
         """The epochs that are left, up to `until`. Each must end with `end_epoch`."""
         return range(self.progress.epoch, self.settings.epochs if until is None else min(until, self.settings.epochs))
 
-    def steps(self, loader: Loader) -> Iterator[tuple[Step, Batch]]:
-        """What is left of this epoch. Seeds the generators for each step, which must end with `end_step`."""
+    def steps(self, loader: Loader, batches_per_update: int = 1) -> Iterator[tuple[Step, Batch]]:
+        """What is left of this epoch. Seeds the generators for each update. Each batch must end with `end_step`."""
         self._keeper.restored = None  # frees its memory
-        sampler, progress, world = loader.sampler, self.progress, self.world
+        progress = self.progress
         self._log.meter.restart_clock()
         with closing(loader.epoch(progress.epoch, progress.position)) as batches:
-            for span in sampler.spans(progress.position):
+            for step in plan_steps(loader.sampler, progress, batches_per_update, self.settings.print_freq):
                 asked = time.perf_counter()
                 batch = next(batches)
-                self._step = Step(
-                    epoch=progress.epoch,
-                    index=sampler.step_at(span.start),
-                    per_epoch=sampler.steps_per_epoch,
-                    samples=len(span),
-                    weight=len(sampler.share(span)) * world.size / len(span),
-                    is_last=next(sampler.spans(span.stop), None) is None,
-                    data_wait=time.perf_counter() - asked,
-                )
-                self.reseed()
+                begins_update, self._step = self._step.updates, step._replace(data_wait=time.perf_counter() - asked)
+                if begins_update:
+                    self.reseed()
                 yield self._step, batch
         self._log.flush()
         self._keeper.pacer.steps_paused()
+        if bad := self._bad_files(loader):
+            self._log.write("skipped", progress.epoch, progress.global_step, {"files": len(bad)})
+            log.warning(f"Other images stood in for {len(bad)} unreadable one(s) in this epoch: {first_few(bad, 3)}.")
 
     def reseed(self) -> None:
         """Make the generators depend on the rank and the step alone, not on what this launch has drawn before."""
@@ -152,10 +158,16 @@ class Run:
         """Call before the step changes a parameter: a snapshot may still be reading the last step's values."""
         self._keeper.checkpointer.wait_for_snapshot()
 
-    def end_step(self, loss: torch.Tensor, lr: float) -> None:
-        """Advance, log, and save or stop if it is time. `loss` is this rank's mean, without `step.weight`."""
+    def end_step(self, loss: torch.Tensor, lr: float, figures: Mapping[str, float] | None = None) -> None:
+        """Advance, log, and save or stop if it is time. `loss` is this rank's mean, without `step.weight`.
+
+        `figures` join the line that follows a step that `is_logged`.
+        """
         progress, step, pacer = self.progress, self._step, self._keeper.pacer
         progress.position += step.samples
+        if not step.updates:
+            self._log.step_ended(step, loss, lr, ends_line=False)
+            return
         progress.global_step += 1
         self._steps_this_launch += 1
         self._last_loss = loss.detach()
@@ -165,8 +177,7 @@ class Run:
         if progress.global_step % self.settings.saving.agree_every == 0:
             stop, tuned_save = self._keeper.poll(may_save=not step.is_last)
         is_stopping = bool(stop) or self._steps_this_launch == self.settings.max_steps
-        ends_line = is_stopping or step.is_last or (step.index + 1) % self.settings.print_freq == 0
-        self._log.step_ended(step, loss, lr, ends_line=ends_line)
+        self._log.step_ended(step, loss, lr, ends_line=is_stopping or step.is_logged, figures=figures)
         if is_stopping:
             self._stop(stop)
         if tuned_save or pacer.is_fixed_save(progress.global_step):
@@ -178,8 +189,9 @@ class Run:
             for span in loader.sampler.spans():
                 if stop := self._keeper.poll(may_save=False)[0]:
                     self._stop(stop)
-                if loader.sampler.share(span):
-                    yield next(batches)
+                if loader.sampler.share(span) and len((batch := next(batches))[0]):
+                    yield batch
+        self._left_out = self._bad_files(loader)
 
     def log(self, event: str, figures: Mapping[str, float]) -> None:
         """Add a line of the script's own to metrics.jsonl, between two epochs. It is enough that rank 0 calls this."""
@@ -188,6 +200,9 @@ class Run:
 
     def log_validation(self, figures: Mapping[str, float]) -> None:
         progress = self.progress
+        if self._left_out:
+            figures = {**figures, "left_out": len(self._left_out)}
+            log.warning(f"Validation left out {len(self._left_out)} image(s): {first_few(self._left_out, 3)}.")
         self._log.write("val", progress.epoch, progress.global_step, figures)
         where = "" if self.settings.evaluate else f" after epoch {progress.epoch + 1}"
         log.info(f"Validation{where}: {format_figures(figures)}")
@@ -203,7 +218,7 @@ class Run:
         progress.epoch += 1
         progress.position = 0
         if progress.epoch == self.settings.epochs:
-            self._save_weights(self.folder.weights)  # before the checkpoint that marks the run as finished
+            self._save_final_weights()  # before the checkpoint that marks the run as finished
         self._save(mid_epoch=False)
         if progress.epoch == self.settings.epochs:
             self._keeper.finish()
@@ -250,8 +265,16 @@ class Run:
         header = {"script": self.settings.script, "progress": asdict(progress), "training": self._training}
         self._keeper.save(progress, header, self._last_loss, mid_epoch=mid_epoch)
 
-    def _save_weights(self, path: Path) -> None:
-        state = self._keeper.checkpointer.shared["model"].state_dict()
+    def _bad_files(self, loader: Loader) -> list[str]:
+        return loader.bad_files.tally(self.world) if hasattr(loader, "bad_files") else []
+
+    def _save_final_weights(self) -> None:
+        if isinstance(ema := self._keeper.checkpointer.shared.get("ema"), AveragedModel):
+            self._save_weights(self.folder.ema, ema.module)
+        self._save_weights(self.folder.weights)
+
+    def _save_weights(self, path: Path, model: Stateful | None = None) -> None:
+        state = (self._keeper.checkpointer.shared["model"] if model is None else model).state_dict()
         if self._writes:
             require_finite(non_finite_tensors(state))
             save_weights(path, state)

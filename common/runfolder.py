@@ -46,6 +46,8 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.weights = path / "weights.pt"
         self.best = path / "best.pt"
+        self.ema = path / "ema.pt"
+        self.script_copy = path / "script-copy"
         self._lock: int | None = None
 
     def holds_training(self) -> bool:
@@ -88,6 +90,8 @@ class RunFolder:
                 self.checkpoints,
                 self.weights,
                 self.best,
+                self.ema,
+                self.script_copy,
                 self.metrics,
                 self.log,
                 self.path / "tensorboard",

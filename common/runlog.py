@@ -17,13 +17,36 @@ from common.progress import Progress, Step
 log = logging.getLogger(__name__)
 
 
+class DataWaitWatch:
+    """Says once that a run waits for its data, and what to try."""
+
+    SHARE = 0.1
+    AFTER_SECONDS = 10.0
+
+    def __init__(self, advice: str) -> None:
+        self._advice = advice
+        self._waited = self._seconds = 0.0
+        self._is_first_line = True
+
+    def add(self, waited: float, seconds: float) -> None:
+        if self._is_first_line:  # it includes starting the workers
+            self._is_first_line = False
+            return
+        self._waited, self._seconds = self._waited + waited, self._seconds + seconds
+        if self._advice and self._seconds >= self.AFTER_SECONDS and self._waited > self.SHARE * self._seconds:
+            log.warning(f"The run waits for data {self._waited / self._seconds:.0%} of the time. {self._advice}")
+            self._advice = ""
+
+
 class RunLog:
-    def __init__(self, world: World, progress: Progress, epochs: int) -> None:
+    def __init__(self, world: World, progress: Progress, epochs: int, faster_loading: str = "") -> None:
         self.metrics: MetricsLog | None = None  # only where this rank writes
         self.meter = TrainMeter(world)
         self._progress, self._epochs = progress, epochs
         self._clock_zero = time.perf_counter() - progress.elapsed
-        self._pending: tuple[Reading, Step, int, float] | None = None
+        self._pending: tuple[Reading, Step, int, dict[str, float]] | None = None
+        self._updates = self._updates_in_line = 0
+        self._wait_watch = DataWaitWatch(faster_loading)
 
     @property
     def elapsed(self) -> float:
@@ -33,11 +56,15 @@ class RunLog:
         if self.metrics:
             self.metrics.write(event, epoch, global_step, self.elapsed, figures)
 
-    def step_ended(self, step: Step, loss: torch.Tensor, lr: float, *, ends_line: bool) -> None:
-        self.meter.add(loss, step.weight, step.samples, step.data_wait)
+    def step_ended(
+        self, step: Step, loss: torch.Tensor, lr: float, *, ends_line: bool, figures: Mapping[str, float] | None = None
+    ) -> None:
+        self.meter.add(loss, step.weight / step.part, step.samples, step.data_wait)
+        self._updates += step.updates
         if ends_line:
             self.flush()
-            self._pending = (self.meter.read(), step, self._progress.global_step, lr)
+            self._pending = (self.meter.read(), step, self._progress.global_step, {"lr": lr, **(figures or {})})
+            self._updates_in_line, self._updates = self._updates, 0
         if self._pending and self._pending[0].is_ready:
             self.flush()
 
@@ -45,19 +72,20 @@ class RunLog:
         """Write the training line that is still waiting for other ranks, if there is one."""
         if self._pending is None:
             return
-        (reading, step, global_step, lr), self._pending = self._pending, None
-        figures = self.meter.figures(reading) | {"lr": lr}
+        (reading, step, global_step, more), self._pending = self._pending, None
+        figures = self.meter.figures(reading) | more
         self._progress.samples_seen += reading.samples
         self._progress.train_seconds += reading.seconds
         self.write("train", step.epoch, global_step, figures)
         steps_left = (self._epochs - step.epoch) * step.per_epoch - step.index - 1
         log.info(
             f"Epoch {step.epoch + 1}/{self._epochs}  step {step.index + 1}/{step.per_epoch}  "
-            f"loss {figures['loss']:.4f}  lr {lr:.3g}  {figures['samples_per_s']:,.0f} samples/s  "
+            f"loss {figures['loss']:.4f}  lr {more['lr']:.3g}  {figures['samples_per_s']:,.0f} samples/s  "
             f"data wait {figures['data_wait_s'] / reading.seconds:.0%}  "
-            f"{format_duration(steps_left * reading.seconds / reading.steps)} left",
+            f"{format_duration(steps_left * reading.seconds / self._updates_in_line)} left",
             extra=PROGRESS,
         )
+        self._wait_watch.add(figures["data_wait_s"], reading.seconds)
         if self.meter.has_diverged:
             raise UserError(
                 f"Training has diverged: the loss was not finite for {DIVERGED_AFTER_STEPS} steps. {DIVERGED}"

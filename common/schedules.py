@@ -1,5 +1,6 @@
 """Learning rates as pure functions of the position in the run."""
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -21,6 +22,11 @@ def warmup_fraction(epoch: int, step: int, steps_per_epoch: int, warmup_epochs: 
 
 def step_decay(epoch: int, milestones: Iterable[int], factor: float = 0.1) -> float:
     return factor ** sum(epoch >= milestone for milestone in milestones)
+
+
+def cosine(first: float, last: float, done: float) -> float:
+    """Half a cosine from `first` to `last`, as `done` goes from 0 to 1."""
+    return last + (first - last) * (1 + math.cos(math.pi * min(max(done, 0), 1))) / 2
 
 
 def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:

@@ -17,6 +17,10 @@ class Stream(IntEnum):
     ORDER = 1
     AUGMENTATION = 2
     STEP = 3
+    EXTRA_AUGMENTATION = 4
+    STAND_IN = 5
+    SPLIT = 6
+    BLOCK_ORDER = 7
 
 
 def derive(*counters: int) -> int:
@@ -32,9 +36,11 @@ def random_bits(key: int | np.ndarray, counters: np.ndarray) -> np.ndarray:
     return _scramble(np.uint64(key) + (counters.astype(np.uint64) + np.uint64(1)) * np.uint64(_GOLDEN))
 
 
-def sample_draws(seed: int, epoch: int, samples: np.ndarray, count: int) -> np.ndarray:
+def sample_draws(
+    seed: int, epoch: int, samples: np.ndarray, count: int, stream: Stream = Stream.AUGMENTATION
+) -> np.ndarray:
     """`count` uniform numbers in [0, 1) for each sample. Asking for more leaves the first ones unchanged."""
-    keys = random_bits(derive(seed, Stream.AUGMENTATION, epoch), samples)
+    keys = random_bits(derive(seed, stream, epoch), samples)
     return (random_bits(keys[:, None], np.arange(count)) >> np.uint64(11)) * 2.0**-53
 
 

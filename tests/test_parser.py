@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.helpers import SAVED_FORMS
 from train_imagenet import build_parser, parse_args
 
 
@@ -75,3 +76,21 @@ def test_default_folder_follows_the_training_flags_alone():
 def test_help_shows_groups_defaults_and_aliases():
     text = " ".join(build_parser().format_help().split())
     assert all(words in text for words in ("model and optimizer:", "(default: resnet18)", "--chk-prefix"))
+
+
+@pytest.mark.parametrize("form", SAVED_FORMS)
+def test_argument_files(tmp_path, form):
+    (tmp_path / "inner.args").write_bytes(SAVED_FORMS[form]("# it's a note\n--label_smoothing=0.1 \\\n--epochs 7\n"))
+    (tmp_path / "outer.args").write_text(f"@{tmp_path}/inner.args\n--data 'my photos'  # here\n--lr 0.3\n")
+    args, _ = parse_args(["--dali", f"@{tmp_path}/outer.args", "--lr", "0.5", "--output-dir", "@home"])
+    assert (args.label_smoothing, args.epochs, args.lr) == (0.1, 7, 0.5)
+    assert (str(args.data[0]), str(args.output_dir)) == ("my photos", "@home")
+
+
+@pytest.mark.parametrize(("text", "words"), [(None, "No such file"), ("--data 'x", "No closing"), ("@{}", "itself")])
+def test_bad_argument_files(tmp_path, capsys, text, words):
+    if text:
+        (tmp_path / "a.args").write_text(text.format(tmp_path / "a.args"))
+    with pytest.raises(SystemExit, match="2"):
+        parse_args([f"@{tmp_path}/a.args"])
+    assert words in capsys.readouterr().err

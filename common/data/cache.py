@@ -9,13 +9,17 @@ import mmap
 import os
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from common.data.folders import ImageFolder
 from common.distributed import World
 from common.errors import UserError
+
+if TYPE_CHECKING:
+    from common.data.feeder import ImageSource
 
 
 class FileCache:
@@ -74,13 +78,15 @@ class FileCache:
         os.close(self._descriptor)
 
 
-def open_cache(folder: ImageFolder, capacity: int, world: World) -> FileCache:
+def open_cache(folder: "ImageSource", capacity: int, world: World) -> FileCache:
     """A cache for `capacity` files of `folder`, if they look like they fit in this node's memory."""
     if sys.platform != "linux":
         raise UserError("--mint works only on Linux. Leave it out.")
-    samples = len(folder.index)
-    probes = [folder.path(sample) for sample in range(0, samples, max(1, samples // 100))]
-    file_bytes = sum(path.stat().st_size for path in probes if path.exists()) / len(probes)
+    samples, sizes = len(folder.labels), []
+    for sample in range(0, samples, max(1, samples // 100)):
+        with suppress(OSError, ValueError):  # the loader reports bad files
+            sizes.append(len(folder.read(sample)))
+    file_bytes = sum(sizes) / max(1, len(sizes))
     available = int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) * 1024
     if (needed := min(capacity, samples) * file_bytes) > available:
         raise UserError(

@@ -20,8 +20,9 @@ class Preprocessing:
     val_resize: int = 256  # the shorter side, before validation's centre crop
     crop_area: tuple[float, float] = (0.08, 1.0)
     crop_ratio: tuple[float, float] = (3 / 4, 4 / 3)
-    mean: tuple[float, float, float] = IMAGENET_MEAN
-    std: tuple[float, float, float] = IMAGENET_STD
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
+    exif_rotate: bool = False  # off, as in torchvision, whose published figures depend on it
 
     def __post_init__(self) -> None:
         if self.val_resize < self.size:

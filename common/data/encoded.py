@@ -1,39 +1,80 @@
 """Image files as bytes: their sizes without decoding, and their pixels through Pillow."""
 
 import io
+import re
 import struct
+from contextlib import suppress
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
-_JPEG_START = b"\xff\xd8"
-_PNG_START = b"\x89PNG\r\n\x1a\n"
+MAX_PIXELS = 178_956_970  # Pillow's own limit
+MAX_ASPECT_RATIO = 500  # validation enlarges an image until its shorter side fits
+
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+_PNG_START, _PNG_END = b"\x89PNG\r\n\x1a\n", b"IEND\xaeB`\x82"
+_PPM_HEADER = re.compile(rb"P6\n(\d{1,6}) (\d{1,6})\n255\n")
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
 _START_OF_SCAN = 0xDA
 _PNG_GREY, _PNG_RGB = 0, 2
+_TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+Shape = tuple[int, int]  # height and width
 
 
-def plain_image(content: bytes) -> tuple[bytes, tuple[int, int]]:
-    """The file in a form that every decoder reads alike, with its height and width.
+def plain_image(content: bytes, exif_rotate: bool = False) -> tuple[bytes, Shape]:
+    """The file in a form that every decoder reads alike, and the shape that it decodes to.
 
-    Ordinary JPEG and PNG files pass through. The rare others (CMYK, alpha, 16 bits, GIF, ...) become bitmaps.
+    Ordinary, whole JPEG and PNG files pass through. The rare others (CMYK, alpha, 16 bits, GIF, ...) become bitmaps.
     """
-    if shape := _jpeg_shape(content) or _png_shape(content):
-        return content, shape
-    image, bitmap = decode_with_pillow(content), io.BytesIO()
-    image.save(bitmap, "BMP")
-    return bitmap.getvalue(), (image.height, image.width)
+    if shape := _jpeg_shape(content):
+        is_sideways = exif_rotate and orientation(Image.open(io.BytesIO(content))) >= 5
+        return content, _checked(*(shape[::-1] if is_sideways else shape))
+    if (shape := _png_shape(content) or _ppm_shape(content)) and not (exif_rotate and b"eXIf" in content):
+        return content, _checked(*shape)
+    return as_bitmap(content, exif_rotate)
 
 
-def decode_with_pillow(content: bytes) -> Image.Image:
-    image = Image.open(io.BytesIO(content))
-    if image.mode.startswith("I;16"):  # `convert` would clip these to white
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
+def as_bitmap(content: bytes, exif_rotate: bool = False) -> tuple[bytes, Shape]:
+    pixels = np.asarray(decode_with_pillow(content, exif_rotate))
+    return bitmap(pixels), (pixels.shape[0], pixels.shape[1])
+
+
+def bitmap(pixels: np.ndarray) -> bytes:
+    """A PPM file of rows of RGB bytes."""
+    return b"P6\n%d %d\n255\n" % (pixels.shape[1], pixels.shape[0]) + pixels.tobytes()
+
+
+def decode_with_pillow(content: bytes, exif_rotate: bool = False) -> Image.Image:
+    image: Image.Image = Image.open(io.BytesIO(content))
+    _checked(image.height, image.width)
     image.load()
-    return image if image.mode == "RGB" else image.convert("RGB")
+    turn = _TURNS.get(orientation(image)) if exif_rotate else None
+    if image.mode.startswith("I;16"):  # `convert` would clip these to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    return image if turn is None else image.transpose(turn)
 
 
-def _jpeg_shape(content: bytes) -> tuple[int, int] | None:
+def orientation(image: Image.Image) -> int:
+    """EXIF's, where 1 is upright. Pillow's `getexif` would also read XMP, which DALI does not."""
+    exif = Image.Exif()
+    with suppress(Exception):  # damaged metadata is no reason to lose the photo
+        exif.load(image.info["exif"])
+        if exif[ExifTags.Base.Orientation] in _TURNS:
+            return int(exif[ExifTags.Base.Orientation])
+    return 1
+
+
+def _jpeg_shape(content: bytes) -> Shape | None:
     if not content.startswith(_JPEG_START):
         return None
     position = 2
@@ -43,18 +84,30 @@ def _jpeg_shape(content: bytes) -> tuple[int, int] | None:
             break
         if marker in _HUFFMAN_FRAMES:
             bits, height, width, channels = struct.unpack_from(">BHHB", content, position + 4)
-            return _checked(height, width) if bits == 8 and channels in (1, 3) else None
+            # A decoder of the crop alone may not notice that the file is cut short.
+            is_whole = content.rfind(_JPEG_END, position) > 0
+            return (height, width) if is_whole and bits == 8 and channels in (1, 3) else None
         position += 2 + length
     return None
 
 
-def _png_shape(content: bytes) -> tuple[int, int] | None:
-    if not content.startswith(_PNG_START) or len(content) < 26:
+def _png_shape(content: bytes) -> Shape | None:
+    if not (content.startswith(_PNG_START) and content.endswith(_PNG_END)) or len(content) < 26:
         return None
     width, height, bits, colour = struct.unpack_from(">IIBB", content, 16)
-    return _checked(height, width) if bits == 8 and colour in (_PNG_GREY, _PNG_RGB) else None
+    return (height, width) if bits == 8 and colour in (_PNG_GREY, _PNG_RGB) else None
 
 
-def _checked(height: int, width: int) -> tuple[int, int] | None:
-    """Leave empty and huge images to Pillow, which refuses those above 179 million pixels."""
-    return (height, width) if 0 < height * width <= 89_000_000 else None
+def _ppm_shape(content: bytes) -> Shape | None:
+    header = _PPM_HEADER.match(content)
+    if header and len(content) == header.end() + 3 * int(header[1]) * int(header[2]):
+        return int(header[2]), int(header[1])
+    return None
+
+
+def _checked(height: int, width: int) -> Shape:
+    if not 0 < height * width <= MAX_PIXELS or max(height, width) > MAX_ASPECT_RATIO * min(height, width):
+        raise ValueError(
+            f"it has {width} x {height} pixels, and the limits are {MAX_PIXELS:,} pixels and {MAX_ASPECT_RATIO} to 1"
+        )
+    return height, width

@@ -1,27 +1,36 @@
 """From folders of images to a pair of loaders."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, dataclass
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
+from PIL import Image
 
+from common.data.augment import Augmentation
+from common.data.bad_files import MAX_BAD_SHARE, BadFiles
 from common.data.cache import open_cache
 from common.data.crops import Preprocessing
 from common.data.dali import DaliLoader
-from common.data.feeder import Feeder
-from common.data.folders import find_splits, open_train_folder, open_val_folder, read_classes
+from common.data.encoded import orientation
+from common.data.feeder import Feeder, ImageSource
+from common.data.folders import ImageFolder, find_splits
 from common.data.loader import Loader
 from common.data.native import NativeLoader
 from common.data.sampler import Sampler
+from common.data.splits import Splits, Validation, open_splits
+from common.data.stages import Stage, from_first_epoch, stage_at
 from common.distributed import World
-from common.errors import first_few
+from common.errors import UserError
 
 log = logging.getLogger(__name__)
+
+_PROBED_FOR_ROTATION = 50
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,15 @@ class LoaderOptions:
     train: bool = True  # a split that is not needed does not have to exist
     val: bool = True
     whole_val: bool = False  # one more loader, which gives every rank all validation images
+    validation: Validation = field(default_factory=Validation)
+    augmentation: Augmentation = field(default_factory=Augmentation)
+    max_bad_share: float = MAX_BAD_SHARE
+    stages: tuple[Stage, ...] = ()  # by rising epoch
+    last_epoch: int = 0  # the loaders start in its stage, which is that of the final model
+
+    @property
+    def largest_batch(self) -> int:
+        return max(stage.batch_size or self.batch_size for stage in from_first_epoch(self.stages))
 
 
 @dataclass(frozen=True)
@@ -45,6 +63,7 @@ class ImageData:
     preprocessing: Preprocessing
     fingerprint: str | None  # of the training files
     loaders: dict[str, Loader]
+    begin_epoch: Callable[[int], None] = lambda _: None  # gives the loaders the sizes of that epoch's stage
 
     @property
     def train(self) -> Loader:
@@ -56,17 +75,25 @@ class ImageData:
 
     def example(self, device: torch.device) -> torch.Tensor:
         """An input of the right shape."""
-        return torch.zeros(1, 3, self.preprocessing.size, self.preprocessing.size, device=device)
+        size = self.preprocessing.size
+        return torch.zeros(1, len(self.preprocessing.mean), size, size, device=device)
 
     def describe(self) -> dict[str, Any]:
         """What someone needs to know to use the trained model."""
         return {"classes": self.classes, "preprocessing": asdict(self.preprocessing)}
 
 
-def image_loader(feeder: Feeder, world: World, options: LoaderOptions) -> Loader:
+def image_loader(feeder: Feeder, world: World, options: LoaderOptions) -> DaliLoader | NativeLoader:
     device, workers, channels_last = world.device, options.workers, options.channels_last
     if options.dali or options.dali_cpu:
-        return DaliLoader(feeder, device, workers, channels_last=channels_last, decode_on_cpu=options.dali_cpu)
+        return DaliLoader(
+            feeder,
+            device,
+            workers,
+            channels_last=channels_last,
+            decode_on_cpu=options.dali_cpu,
+            largest_batch=options.largest_batch,
+        )
     return NativeLoader(feeder, device, workers, channels_last=channels_last, pin=options.pin_memory)
 
 
@@ -78,35 +105,84 @@ def open_image_data(
     world: World,
     seed: int,
 ) -> Iterator[ImageData]:
-    """`paths` is a folder that holds `train/` and `val/`, or those two."""
-    train_root, val_root = find_splits(paths)
-    train_folder = open_train_folder(train_root, world) if options.train else None
-    classes = train_folder.index.classes if train_folder else read_classes(train_root, world)
-    val_folder = open_val_folder(val_root, classes, world) if options.val else None
-    dealing = (options.batch_size, world.rank, world.size, seed)
-    loaders = {}
+    """`paths` is a folder that holds `train/` and `val/`, or those two, or an HDF5 file."""
+
+    @cache
+    def splits_of(train_suffix: str, val_suffix: str) -> Splits:
+        roots = _with_suffixes(paths, train_suffix, val_suffix)
+        return open_splits(roots, options.validation, world, train=options.train, val=options.val)
+
+    @cache
+    def bad_files_of(source: ImageSource) -> BadFiles:
+        return BadFiles(len(source.labels), options.max_bad_share)
+
+    def feeders_of(stage: Stage) -> dict[str, Feeder]:
+        stage_classes, train, val = splits_of(stage.train_suffix, stage.val_suffix)
+        if stage_classes != splits.classes:
+            raise UserError(
+                f"The folders for epoch {stage.epoch} have other classes than the last ones. Even them out."
+            )
+        dealing, feeders = (stage.batch_size or options.batch_size, world.rank, world.size, seed), {}
+        if train:
+            sampler = Sampler(len(train.labels), *dealing, max_steps=options.max_steps_per_epoch)
+            files = file_cache if train is splits.train else None
+            training = stage.for_training(preprocessing)
+            feeders["train"] = Feeder(train, sampler, training, files, options.augmentation, bad_files_of(train))
+        if val:
+            sampler = Sampler(len(val.labels), *dealing, train=False)
+            feeders["val"] = Feeder(val, sampler, stage.for_validation(preprocessing), bad_files=bad_files_of(val))
+            if options.whole_val:
+                feeders["whole_val"] = replace(feeders["val"], sampler=replace(sampler, rank=0, world_size=1))
+        return feeders
+
+    def begin_epoch(epoch: int) -> None:
+        for name, feeder in feeders[stage_at(options.stages, epoch)].items():
+            loaders[name].use(feeder)
+
+    final = stage_at(options.stages, options.last_epoch)
+    splits = splits_of(final.train_suffix, final.val_suffix)
     with ExitStack() as stack:
-        if train_folder:
-            counts = np.bincount(train_folder.index.labels, minlength=len(classes))
-            if empty := [classes[label] for label in np.flatnonzero(counts == 0)]:
-                log.warning(f"These classes have no training images, but keep their labels: {first_few(empty)}.")
-            cache = None
-            if options.cached_files:
-                cache = stack.enter_context(closing(open_cache(train_folder, options.cached_files, world)))
-            sampler = Sampler(len(train_folder.index), *dealing, max_steps=options.max_steps_per_epoch)
-            feeder = Feeder(train_folder, sampler, preprocessing, cache)
-            loaders["train"] = stack.enter_context(closing(image_loader(feeder, world, options)))
-        if val_folder:
-            feeder = Feeder(val_folder, Sampler(len(val_folder.index), *dealing, train=False), preprocessing)
-            loaders["val"] = stack.enter_context(closing(image_loader(feeder, world, options)))
-        if val_folder and options.whole_val:
-            feeder = Feeder(val_folder, Sampler(len(val_folder.index), options.batch_size, train=False), preprocessing)
-            loaders["whole_val"] = stack.enter_context(closing(image_loader(feeder, world, options)))
-        splits = {"training": train_folder, "validation": val_folder}
-        sizes = " and ".join(f"{len(folder.index):,} {name}" for name, folder in splits.items() if folder)
-        log.info(f"Data: {sizes} images in {len(classes)} classes, {_loader_name(options, world)}.")
-        fingerprint = train_folder.index.fingerprint() if train_folder else None
-        yield ImageData(classes, preprocessing, fingerprint, loaders)
+        file_cache = None
+        if options.cached_files and splits.train:
+            file_cache = stack.enter_context(closing(open_cache(splits.train, options.cached_files, world)))
+        feeders = {stage: feeders_of(stage) for stage in from_first_epoch(options.stages)}  # checks every stage now
+        loaders = {
+            name: stack.enter_context(closing(image_loader(feeder, world, options)))
+            for name, feeder in feeders[final].items()
+        }
+        named = {"training": splits.train, "validation": splits.val}
+        sizes = " and ".join(f"{len(source.labels):,} {name}" for name, source in named.items() if source)
+        log.info(f"Data: {sizes} images in {len(splits.classes)} classes, {_loader_name(options, world)}.")
+        if world.is_main and not preprocessing.exif_rotate:
+            _mention_rotated_photos(splits.train or splits.val)
+        sources = dict.fromkeys(stage["train"].folder for stage in feeders.values() if "train" in stage)
+        fingerprint = "".join(source.fingerprint() for source in sources) or None
+        yield ImageData(splits.classes, final.for_validation(preprocessing), fingerprint, {**loaders}, begin_epoch)
+
+
+def _with_suffixes(paths: Sequence[Path], train_suffix: str, val_suffix: str) -> Sequence[Path]:
+    def extended(path: Path, suffix: str) -> Path:
+        """`-sz/160` lengthens the folder's name, and `160` is a folder inside it."""
+        return Path(f"{path}{suffix}") if os.path.isdir(f"{path}{suffix}") else path / suffix.lstrip("/")
+
+    if not (train_suffix or val_suffix):
+        return paths
+    train_paths, val_paths = ([extended(path, suffix) for path in paths] for suffix in (train_suffix, val_suffix))
+    return [find_splits(train_paths)[0], find_splits(val_paths)[1]]
+
+
+def _mention_rotated_photos(source: ImageSource | None) -> None:
+    if not isinstance(source, ImageFolder):
+        return
+    probes, rotated = range(0, len(source.labels), max(1, len(source.labels) // _PROBED_FOR_ROTATION)), 0
+    for sample in probes:
+        with suppress(Exception), Image.open(source.path(sample)) as image:  # the loader reports bad files
+            rotated += orientation(image) > 1
+    if rotated > 1:
+        log.warning(
+            f"{rotated} of {len(probes)} images looked at are stored on their side, as phones do. "
+            "Add --exif-rotate to turn them upright."
+        )
 
 
 def _loader_name(options: LoaderOptions, world: World) -> str:

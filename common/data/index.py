@@ -33,6 +33,13 @@ class FolderIndex:
     names: np.ndarray  # the bytes of all relative paths, end to end
     offsets: np.ndarray  # where each path starts in `names`, and where the last one ends
 
+    @classmethod
+    def of(cls, classes: list[str], labels: np.ndarray, names: list[bytes]) -> "FolderIndex":
+        return cls(classes, labels, np.frombuffer(b"".join(names), np.uint8), np.cumsum([0, *map(len, names)]))
+
+    def subset(self, samples: np.ndarray) -> "FolderIndex":
+        return FolderIndex.of(self.classes, self.labels[samples], [self.name(sample) for sample in samples.tolist()])
+
     def __len__(self) -> int:
         return len(self.labels)
 
@@ -48,6 +55,11 @@ class FolderIndex:
 
 def class_names(root: Path) -> list[str]:
     return [entry.name for entry in _entries(str(root)) if entry.is_dir()]
+
+
+def image_names(folder: Path) -> list[str]:
+    """Of the images that lie directly in `folder`."""
+    return [entry.name for entry in _entries(str(folder)) if entry.name.lower().endswith(EXTENSIONS)]
 
 
 def load_index(root: Path) -> FolderIndex:

@@ -15,12 +15,15 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from common.checkpoint.signals import STOP_SIGNALS
+from common.data.augment import augment
+from common.data.crops import Preprocessing
 from common.data.encoded import decode_with_pillow
-from common.data.feeder import EncodedBatch, Feeder
+from common.data.feeder import Care, EncodedBatch, Feeder
 from common.data.loader import Batch
 from common.errors import UserError
 
 Job = tuple[int, np.ndarray]  # an epoch, and the samples of one batch
+Decoded = tuple[torch.Tensor, torch.Tensor, dict[int, str]]  # uint8 images, labels, and the bad files met
 _PR_SET_PDEATHSIG = 1
 
 
@@ -34,16 +37,15 @@ class NativeLoader:
         channels_last: bool = False,
         pin: bool = True,
     ) -> None:
-        self.sampler = feeder.sampler
+        self.sampler, self.bad_files, self._decoder = feeder.sampler, feeder.bad_files, _Decoder(feeder)
         self._device = device
         self._layout = torch.channels_last if channels_last else torch.contiguous_format
         mean, std = torch.tensor([feeder.preprocessing.mean, feeder.preprocessing.std]).view(2, 3, 1, 1)
         self._scale, self._shift = (1 / (255 * std)).to(device), (-mean / std).to(device)
         self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._jobs: list[Job] = []
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # it is only read
         self._loader = DataLoader(
-            _Decoder(feeder),
+            self._decoder,
             batch_size=None,
             sampler=self._jobs,
             num_workers=workers,
@@ -53,10 +55,17 @@ class NativeLoader:
             worker_init_fn=_die_with_parent,
             generator=torch.Generator(),  # or it would draw from the model's generator
         )
-        atexit.register(self.close)  # Python's own way to end workers is a SIGTERM, which these block
+
+    def use(self, feeder: Feeder) -> None:
+        """Go on with other files or sizes, between two epochs."""
+        if feeder is not self._decoder.feeder:
+            self.close()  # the workers have copies of the old one
+            self.sampler, self.bad_files, self._decoder.feeder = feeder.sampler, feeder.bad_files, feeder
 
     def epoch(self, epoch: int, start: int = 0) -> Generator[Batch, None, None]:
         self._jobs[:] = [(epoch, samples) for samples in self.sampler.batches(epoch, start)]
+        if self._loader._iterator is None:
+            atexit.register(self.close)  # Python's own way to end workers is a SIGTERM, which these block
         with _forking_workers():
             decoded = iter(self._loader)
         for pixels, labels in self._on_device(decoded):
@@ -70,7 +79,7 @@ class NativeLoader:
             workers._shutdown_workers()
             self._loader._iterator = None
 
-    def _on_device(self, decoded: Iterator[Batch | UserError]) -> Iterator[Batch]:
+    def _on_device(self, decoded: Iterator[Decoded | UserError]) -> Iterator[Batch]:
         """Copy each batch on a side stream, while the model works on the one before."""
         upcoming = self._start_copy(next(decoded, None))
         while batch := upcoming:
@@ -82,44 +91,54 @@ class NativeLoader:
             upcoming = self._start_copy(next(decoded, None))
             yield batch
 
-    def _start_copy(self, batch: Batch | UserError | None) -> Batch | None:
+    def _start_copy(self, batch: Decoded | UserError | None) -> Batch | None:
         if isinstance(batch, UserError):
             raise batch
         if batch is None:
             return None
+        self.bad_files.add(batch[2])
         with torch.cuda.stream(self._copy_stream):
             return batch[0].to(self._device, non_blocking=True), batch[1].to(self._device, non_blocking=True)
 
 
-class _Decoder(Dataset[Batch | UserError]):
+class _Decoder(Dataset[Decoded | UserError]):
     def __init__(self, feeder: Feeder) -> None:
-        self._feeder = feeder
+        self.feeder = feeder
 
-    def __getitem__(self, job: Job) -> Batch | UserError:
+    def __getitem__(self, job: Job) -> Decoded | UserError:
         try:
-            batch = self._feeder.read(*job)
-            return self._pixels(batch), torch.from_numpy(batch.labels)
+            return decode_batch(self.feeder, *job)
         except UserError as error:
             return error  # raised here, DataLoader would wrap it in a traceback
 
-    def _pixels(self, batch: EncodedBatch) -> torch.Tensor:
-        size = self._feeder.preprocessing.size
-        shape = (len(batch.files), 3, size, size)
-        pixels = torch.empty(shape, dtype=torch.uint8, memory_format=torch.channels_last)
-        plans = zip(*(column.tolist() for column in batch.plan), strict=True)
-        for row, ((top, left), (height, width), resized, (y, x), flip) in enumerate(plans):
-            try:
-                image = decode_with_pillow(batch.files[row])
-            except Exception as error:
-                raise self._feeder.unreadable(batch.samples[row], error) from error
-            if (width, height) != image.size:
-                image = image.crop((left, top, left + width, top + height))
-            box = torch.from_numpy(np.asarray(image))[None].permute(0, 3, 1, 2)
-            # torch's uint8 resize is several times faster than Pillow's.
-            box = torch.nn.functional.interpolate(box, resized, mode="bilinear", antialias=True)
-            square = box[0, :, y : y + size, x : x + size]
-            pixels[row] = square.flip(2) if flip else square
-        return pixels
+
+def decode_batch(feeder: Feeder, epoch: int, samples: np.ndarray) -> Decoded:
+    batch = feeder.read(epoch, samples)
+    try:
+        pixels = _pixels(batch, feeder.preprocessing)
+    except Exception:  # a file that is damaged behind a sound header
+        batch = feeder.read(epoch, samples, Care.DECODE)
+        pixels = _pixels(batch, feeder.preprocessing)
+    return pixels, torch.from_numpy(batch.labels), batch.bad
+
+
+def _pixels(batch: EncodedBatch, preprocessing: Preprocessing) -> torch.Tensor:
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # it is only read
+    size = preprocessing.size
+    pixels = torch.empty((len(batch.files), 3, size, size), dtype=torch.uint8, memory_format=torch.channels_last)
+    plans = zip(*(column.tolist() for column in batch.plan), strict=True)
+    for row, ((top, left), (height, width), resized, (y, x), flip) in enumerate(plans):
+        image = decode_with_pillow(batch.files[row], preprocessing.exif_rotate)
+        if (width, height) != image.size:
+            image = image.crop((left, top, left + width, top + height))
+        box = torch.from_numpy(np.asarray(image))[None].permute(0, 3, 1, 2)
+        # torch's uint8 resize is several times faster than Pillow's.
+        box = torch.nn.functional.interpolate(box, resized, mode="bilinear", antialias=True)
+        square = box[0, :, y : y + size, x : x + size]
+        if batch.augment:
+            square = augment(square, batch.augment, row, preprocessing.mean)
+        pixels[row] = square.flip(2) if flip else square
+    return pixels
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import colorsys
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +17,16 @@ IMAGES_PER_CLASS = {"train": 80, "val": 10}
 
 
 def generated_image_folders(root: Path, world: World) -> Path:
-    """Write the data set to `root` on each node, unless it is there already."""
+    return generated(root, world, write_image_folders)
+
+
+def generated(root: Path, world: World, write: Callable[[Path], None]) -> Path:
+    """Write a data set to `root` on each node, unless it is there already."""
     if world.node_leader() == world.rank and not root.exists():
         with writing(root):
             root.parent.mkdir(parents=True, exist_ok=True)
             draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=root.parent))
-            write_image_folders(draft)
+            write(draft)
             try:
                 draft.rename(root)
             except OSError:  # a node that shares this disk was faster

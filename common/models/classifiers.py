@@ -2,7 +2,8 @@
 
 import difflib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -42,19 +43,31 @@ def build_classifier(name: str, classes: int, image_size: int, *, for_pretrained
         options = {"aux_logits": False, "init_weights": True, "transform_input": for_pretrained}
     elif name.startswith("vit_"):
         options = {"image_size": image_size}
+    with suiting_size(name, image_size):
+        model = (
+            OWN_MODELS[name](classes) if name in OWN_MODELS else models.get_model(name, num_classes=classes, **options)
+        )
+    require_image_sizes(model, name, [image_size])
+    return model
+
+
+@contextmanager
+def suiting_size(name: str, image_size: int, flag: str = "--image-size") -> Iterator[None]:
     try:
-        if name in OWN_MODELS:
-            model = OWN_MODELS[name](classes)
-        else:
-            model = models.get_model(name, num_classes=classes, **options)
-        with torch.no_grad():
-            model.eval()(torch.zeros(1, 3, image_size, image_size))
+        yield
     except (RuntimeError, AssertionError) as error:
         raise UserError(
-            f"{name} cannot take images of {image_size} pixels ({str(error).splitlines()[0]}). "
-            "Choose another --image-size."
+            f"{name} cannot take images of {image_size} pixels ({str(error).splitlines()[0]}). Choose another {flag}."
         ) from error
-    return model.train()
+
+
+def require_image_sizes(
+    model: nn.Module, name: str, sizes: Iterable[int], flag: str = "--image-size", channels: int = 3
+) -> None:
+    for size in set(sizes):
+        with suiting_size(name, size, flag), torch.no_grad():
+            model.eval()(torch.zeros(1, channels, size, size))
+    model.train()
 
 
 def zero_residual_branches(model: nn.Module) -> None:
@@ -80,10 +93,16 @@ def pretrained_weights(name: str) -> Weights:
         ) from error
 
 
-def load_initial_weights(model: nn.Module, world: World, init_from: Path | None, pretrained: str | None) -> None:
+def load_initial_weights(
+    model: nn.Module,
+    world: World,
+    init_from: Path | None,
+    pretrained: str | None,
+    adapt: Callable[[Weights], Weights] = dict,
+) -> None:
     """Load a file, or torchvision's weights for the model named `pretrained`. Only rank 0 reads them."""
     if world.is_main and init_from:
-        load_weights(model, read_weights(init_from), init_from)
+        load_weights(model, adapt(read_weights(init_from)), init_from)
     elif world.is_main and pretrained:
         load_weights(model, pretrained_weights(pretrained), f"torchvision's {pretrained}")
     if init_from or pretrained:

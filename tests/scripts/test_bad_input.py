@@ -36,10 +36,10 @@ def test_a_class_that_only_validation_has(images, tmp_path):
     assert "training folder lacks: purple" in only_error(job)
 
 
-def test_a_bad_image_on_one_rank(images, tmp_path):
+def test_a_bad_image_on_one_rank_where_none_is_allowed(images, tmp_path):
     data = shutil.copytree(images, tmp_path / "data")
     (data / "train/hue3/007.jpg").write_text("not found")
-    assert "hue3/007.jpg" in only_error(start(data, tmp_path / "run", "-j", 1, ranks=3))
+    assert "hue3/007.jpg" in only_error(start(data, tmp_path / "run", "-j", 1, "--max-bad-share", 0, ranks=3))
 
 
 @pytest.mark.parametrize(
