@@ -1,0 +1,1 @@
+"""Programs around a run: python -m common.tools.NAME."""

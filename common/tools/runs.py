@@ -1,0 +1,109 @@
+"""Run folders, read for comparison."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from common.errors import UserError
+from common.metrics import read_metrics
+from common.progress import SCORES
+from common.runfolder import RunFolder
+
+# Flags that may change within a run, but change its result. The others of that kind do not tell runs apart.
+_SETTINGS = ("data", "epochs", "batch_size")
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    path: Path
+    config: dict[str, Any]
+    lines: list[dict[str, Any]]
+
+    def events(self, event: str) -> list[dict[str, Any]]:
+        return [line for line in self.lines if line["event"] == event]
+
+    @property
+    def metric(self) -> str:
+        """The one that picks best.pt."""
+        return next((name for line in self.events("val") for name in SCORES if name in line), "")
+
+    def summary(self) -> dict[str, float]:
+        """A figure that the run does not have is NaN."""
+        scores = [math.nan if line[self.metric] is None else line[self.metric] for line in self.events("val")]
+        finite = [score for score in scores if math.isfinite(score)]
+        rates = [line["samples_per_s"] for line in self.events("train") if line["samples_per_s"]]
+        seconds = max((line["elapsed"] for line in self.lines), default=0) or math.nan
+        return {
+            "epochs": max((line["epoch"] + 1 for line in self.events("val") or self.events("train")), default=0),
+            "best": max(finite, key=lambda score: SCORES[self.metric] * score, default=math.nan),
+            "last": scores[-1] if scores else math.nan,
+            "seconds": seconds,
+            "samples_per_s": sorted(rates)[len(rates) // 2] if rates else math.nan,
+            "data_wait_percent": 100 * sum(line["data_wait_s"] for line in self.events("train")) / seconds,
+            "checkpoint_percent": 100 * sum(line["stall_s"] for line in self.events("checkpoint")) / seconds,
+        }
+
+    def losses_by_epoch(self) -> list[dict[str, float]]:
+        """The mean of each epoch's training lines, at the time of its last."""
+        epochs: dict[int, list[dict[str, Any]]] = {}
+        for line in self.events("train"):
+            if line["loss"] is not None:
+                epochs.setdefault(line["epoch"], []).append(line)
+        return [{**lines[-1], "loss": fmean(line["loss"] for line in lines)} for lines in epochs.values()]
+
+
+def read_runs(paths: Sequence[Path]) -> list[RunRecord]:
+    """Each path is a run, or a folder with runs somewhere in it. Files, which a shell's * brings, are ignored."""
+    folders: dict[Path, Path] = {}
+    for path in paths:
+        found = (
+            [path]
+            if (path / "metrics.jsonl").exists()
+            else sorted(file.parent for file in path.glob("**/metrics.jsonl"))
+        )
+        if not found and not path.is_file():
+            problem = "holds no run" if path.exists() else "does not exist"
+            raise UserError(f"{path} {problem}. Name folders that have a metrics.jsonl, or a folder above them.")
+        # What --fresh has moved aside counts only when it is named.
+        folders |= {folder.resolve(): folder for folder in found if folder.parent not in found}
+    if not folders:
+        raise UserError("These are files. Name the folders of runs.")
+    return [_read_run(RunFolder(folder)) for folder in folders.values()]
+
+
+def differing_flags(runs: Sequence[RunRecord]) -> list[dict[str, str]]:
+    """For each run, its values of the flags in which the runs differ."""
+    names = dict.fromkeys(name for run in runs for name in (*run.config["training_flags"], *_SETTINGS))
+    values = [
+        {"script": run.config["script"], "ranks": str(run.config["world_size"])}
+        | {name: _as_text(run.config["flags"][name]) for name in names if name in run.config["flags"]}
+        for run in runs
+    ]
+    differing = [name for name in ("script", "ranks", *names) if len({own[name] for own in values if name in own}) > 1]
+    # A flag that only some of the scripts have counts where it is given.
+    rare = [name for name in names if not all(name in own for own in values)]
+    return [
+        {
+            name: own[name]
+            for name in own
+            if name in differing or (name in rare and name in run.config["training_flags"])
+        }
+        for run, own in zip(runs, values, strict=True)
+    ]
+
+
+def _read_run(folder: RunFolder) -> RunRecord:
+    config = folder.read_config()
+    if config is None:
+        raise UserError(f"{folder.path} has no config.json, so it is no run of these scripts. Leave it out.")
+    return RunRecord(folder.path, config, read_metrics(folder.metrics))
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(_as_text, value))
+    return value if isinstance(value, str) else json.dumps(value)
