@@ -90,15 +90,16 @@ def calibrate(run: Run) -> tuple[int, float]:
 
 
 def on_a_node(args: argparse.Namespace) -> None:
+    # Nodes would have cores of their own. Left to the scheduler, three can end up on one core while another idles.
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[int(os.environ["RANK"]) % len(cores) :: NODES])
     with scratch_run(device="cpu", saving=replace(SavePolicy(every=0), agree_every=AGREE_EVERY)) as run:
         batch_size, all_reduce = (args.batch_size, 0.0) if args.batch_size else calibrate(run)
         modes = ["ddp", "overlap", "overlap_bf16"] + ["none", "ddp_fp16", "push"] * (args.rate != UNSHAPED)
         times = interleaved_medians({mode: stepper(mode, run, batch_size, args.steps) for mode in modes}, args.rounds)
         if args.rate != UNSHAPED:
             stall = STALL_STEPS * times["none"]
-            stalled = {
-                mode: stepper(mode, run, batch_size, 2 * args.steps, stall) for mode in ("ddp", "overlap", "stale")
-            }
+            stalled = {mode: stepper(mode, run, batch_size, args.steps, stall) for mode in ("ddp", "overlap", "stale")}
             times |= {f"stalled_{mode}": took for mode, took in interleaved_medians(stalled, 3).items()}
         if run.world.is_main:
             print(json.dumps({"batch_size": batch_size, "all_reduce": all_reduce, "times": times}))
@@ -108,7 +109,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rate", default="200mbit", help="of the links, as tc spells it")
     parser.add_argument("--batch-size", type=int, help="sets the compute (default: a little less than an all-reduce)")
-    parser.add_argument("--steps", type=int, default=8, help="in one measurement")
+    parser.add_argument("--steps", type=int, default=16, help="in one measurement")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     if "RANK" in os.environ:

@@ -1,0 +1,65 @@
+"""The image models of trainer_multi.py: which there are for each data set, and at what size."""
+
+from collections.abc import Callable
+from functools import partial
+
+from torch import nn
+from torchvision import models
+
+from common.errors import UserError
+from common.models import small
+from common.models.classifiers import OWN_MODELS, build_classifier, suiting_size
+from common.models.deit import deit_tiny
+from common.models.inception_v4 import inception_v4
+
+_MNIST = {"lr": small.logistic_regression, "fcn5net": small.fcn5net, "lenet": small.lenet, "mnistnet": small.mnistnet}
+_CIFAR: dict[str, Callable[[int], nn.Module]] = {
+    **{f"resnet{depth}": partial(small.cifar_resnet, depth) for depth in (20, 56, 110)},
+    **{f"vgg{depth}": partial(small.cifar_vgg, depth) for depth in (16, 19)},
+    **{name: partial(small.small_stem_resnet, name) for name in ("resnet18", "resnet50")},
+    **OWN_MODELS,
+}
+_TORCHVISION_NAMES = {"vgg16i": "vgg16", "inceptionv3": "inception_v3"}
+MODELS = {
+    "mnist": [*_MNIST],
+    "cifar10": ["deit", *_CIFAR],
+    "cifar100": ["deit", *_CIFAR],
+    "imagenet": [
+        "resnet18",
+        "resnet50",
+        "alexnet",
+        "googlenet",
+        *_TORCHVISION_NAMES,
+        "inceptionv4",
+        "deit",
+        *OWN_MODELS,
+    ],
+    "ptb": ["lstm"],
+    "an4": ["lstman4"],
+}
+
+
+def check_model_fits(name: str, dataset: str) -> None:
+    if name not in MODELS[dataset] and not (dataset == "imagenet" and name in models.list_models(models)):
+        more = ", or any other classifier of torchvision" if dataset == "imagenet" else ""
+        raise UserError(
+            f"The model {name} does not fit {dataset}. Give --dnn one of: {', '.join(MODELS[dataset])}{more}."
+        )
+
+
+def usual_image_size(name: str, dataset: str) -> int:
+    if dataset == "imagenet":
+        return 299 if name.startswith("inception") else 224
+    return 28 if dataset == "mnist" and name != "lenet" else 32
+
+
+def build_image_model(name: str, dataset: str, classes: int, image_size: int) -> nn.Module:
+    check_model_fits(name, dataset)
+    if name == "deit":
+        with suiting_size(name, image_size):
+            return deit_tiny(classes, image_size)
+    if name == "inceptionv4":
+        return inception_v4(classes)
+    if dataset == "imagenet":
+        return build_classifier(_TORCHVISION_NAMES.get(name, name), classes, image_size)
+    return (_MNIST if dataset == "mnist" else _CIFAR)[name](classes)

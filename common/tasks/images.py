@@ -1,0 +1,38 @@
+"""Classifying images."""
+
+import torch
+from torch import nn
+
+from common import selftest
+from common.accuracy import validate
+from common.data.images import ImageData
+from common.data.loader import Batch
+from common.precision import Precision
+from common.run import Run
+
+_CLASSES_IN_TEST_DATA = 10  # at most
+
+
+class ImageTask:
+    def __init__(self, data: ImageData, model: nn.Module, device: torch.device) -> None:
+        self.train, self.held_out = data.train, {"val": data.val}
+        self.fingerprint, self.details = data.fingerprint, data.describe()
+        self.model = model
+        self.example: Batch = (data.example(device),)
+        self._data = data
+
+    def register(self, run: Run) -> None:
+        pass
+
+    def begin_epoch(self, epoch: int) -> None:
+        self._data.begin_epoch(epoch)
+
+    def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
+        images, labels = batch
+        return nn.functional.cross_entropy(model(images), labels)
+
+    def evaluate(self, run: Run, precision: Precision, split: str = "val") -> dict[str, float]:
+        return validate(self.model, run.stoppable(self.held_out[split]), run.world, precision)
+
+    def verdict(self, figures: dict[str, float]) -> str:
+        return selftest.verdict(figures["top1"], min(len(self._data.classes), _CLASSES_IN_TEST_DATA))

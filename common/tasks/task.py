@@ -1,0 +1,31 @@
+"""What trainer_multi.py's one loop expects of images, text and speech."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from common.data.loader import Batch, Loader
+from common.precision import Precision
+from common.run import Run
+
+
+class Task(Protocol):
+    train: Loader
+    held_out: dict[str, Loader]  # `val`, and `test` if there is one
+    fingerprint: str | None  # of the training data
+    details: dict[str, Any]  # for config.json
+    model: nn.Module  # bare, and on the device
+    example: Batch  # the model's arguments for one sample
+
+    def register(self, run: Run) -> None:
+        """Put what is carried from step to step in the checkpoints."""
+
+    def begin_epoch(self, epoch: int) -> None: ...
+
+    def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor: ...
+
+    def evaluate(self, run: Run, precision: Precision, split: str = "val") -> dict[str, float]: ...
+
+    def verdict(self, figures: dict[str, float]) -> str:
+        """Whether --test has learnt. Raises if not."""

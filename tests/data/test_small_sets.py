@@ -1,0 +1,133 @@
+import gzip
+import os
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision import datasets
+from torchvision.transforms import functional
+
+from common.data.crops import Preprocessing
+from common.data.images import LoaderOptions
+from common.data.resident import CIFAR_STATISTICS, MNIST_STATISTICS, ResidentImages, open_small_images
+from common.data.sampler import Sampler
+from common.data.small_files import LabelledImages, read_cifar, read_mnist
+from common.data.synthetic_sets import write_cifar, write_mnist
+from common.distributed import World
+from common.errors import UserError
+
+CIFAR_PREPROCESSING = Preprocessing(32, 32, mean=CIFAR_STATISTICS[0], std=CIFAR_STATISTICS[1])
+
+
+def whole_epoch(loader, *position):
+    return [torch.cat(parts) for parts in zip(*loader.epoch(*position), strict=True)]
+
+
+def test_mnist_equals_torchvisions_packed_or_not(tmp_path):
+    write_mnist(tmp_path)
+    (raw := tmp_path / "other/MNIST/raw").mkdir(parents=True)
+    for file in tmp_path.glob("*.gz"):
+        (raw / file.stem).write_bytes(gzip.decompress(file.read_bytes()))
+    theirs = datasets.MNIST(tmp_path / "other", train=False)
+    expected = torch.stack([functional.to_tensor(functional.resize(image, [32])) for image, _ in theirs])
+    for root in (tmp_path, tmp_path / "other"):
+        preprocessing = Preprocessing(32, 32, mean=MNIST_STATISTICS[0], std=MNIST_STATISTICS[1])
+        images, labels = whole_epoch(
+            open_small_images("mnist", [root], preprocessing, LoaderOptions(64), World(), 0).val, 0
+        )
+        assert torch.equal(labels, theirs.targets)
+        torch.testing.assert_close(images * 0.3081 + 0.1307, expected, rtol=0, atol=1.01 / 255)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda packed: packed[:-20],
+        lambda packed: gzip.decompress(packed)[:-1],
+        lambda packed: gzip.decompress(packed) + b"\0",
+        lambda packed: b"\0\0\x08\x03" + b"\xff" * 12,
+        lambda packed: b"<html>",
+    ],
+)
+def test_a_damaged_idx_file_is_named(tmp_path, damage):
+    write_mnist(tmp_path)
+    file = tmp_path / "t10k-images-idx3-ubyte.gz"
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(UserError, match=r"t10k-images-idx3-ubyte\.gz is missing, cut short or damaged"):
+        read_mnist(tmp_path, World())
+
+
+@pytest.mark.parametrize("name", ["cifar10", "cifar100"])
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_cifar_equals_torchvisions(tmp_path, monkeypatch, name, protocol):
+    write_cifar(name, tmp_path)
+    for file in tmp_path.glob("*/*"):
+        file.write_bytes(pickle.dumps(pickle.loads(file.read_bytes()), protocol))
+    monkeypatch.setattr(datasets.cifar, "check_integrity", lambda *_: True)  # it knows the real files' checksums
+    theirs, ours = getattr(datasets, name.upper())(tmp_path), read_cifar(name, tmp_path, World())
+    assert (ours.classes, ours.train.labels.tolist()) == (theirs.classes, theirs.targets)
+    assert np.array_equal(ours.train.pixels, theirs.data.transpose(0, 3, 1, 2))
+
+
+def test_a_batch_as_python_2_pickled_it(tmp_path):
+    write_cifar("cifar10", tmp_path)
+    pixels = bytes(range(256)) * 12
+    array = (
+        b"cnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85U\x01b\x87R(K\x01K\x01M\x00\x0c\x86"
+        b"cnumpy\ndtype\nU\x02u1K\x00K\x01\x87R(K\x03U\x01|NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb"
+        b"\x89T\x00\x0c\x00\x00" + pixels + b"tb"
+    )
+    content = b"\x80\x02}(U\x04data" + array + b"U\x06labels]K\x07au."
+    assert pickle.loads(content, encoding="latin1")["data"].tobytes() == pixels
+    (tmp_path / "cifar-10-batches-py/test_batch").write_bytes(content)
+    val = read_cifar("cifar10", tmp_path, World()).val
+    assert (val.pixels.tobytes(), val.labels.tolist()) == (pixels, [7])
+
+
+def test_a_batch_cannot_run_code(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    write_cifar("cifar10", tmp_path)
+    (tmp_path / "cifar-10-batches-py/data_batch_2").write_bytes(pickle.dumps({"data": MakesAFolder()}))
+    with pytest.raises(UserError, match=r"data_batch_2.*asks to run posix\.mkdir"):
+        read_cifar("cifar10", tmp_path, World())
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_training_image_is_one_of_torchvisions_crops_whatever_its_batch(device):
+    pixels = np.random.RandomState(0).randint(0, 256, (1, 3, 32, 32), np.uint8).repeat(3000, axis=0)
+    images = LabelledImages(pixels, np.arange(3000))
+
+    def loader(*dealing, **options):
+        return ResidentImages(
+            images, Sampler(3000, *dealing), CIFAR_PREPROCESSING, torch.device(device), padding=4, **options
+        )
+
+    augmented, labels = whole_epoch(loader(100), 1)
+    assert sorted(labels.tolist()) == list(range(3000))
+    assert torch.equal(whole_epoch(loader(7, 1, 2, channels_last=True), 1, 200)[0], augmented[201::2])
+    padded = functional.normalize(functional.pad(torch.from_numpy(pixels[0]), [4]) / 255, *CIFAR_STATISTICS)
+    crops = [functional.crop(padded, top, left, 32, 32) for top in range(9) for left in range(9)]
+    possible = torch.stack([*crops, *map(functional.hflip, crops)]).flatten(1)
+    nearest = torch.cdist(augmented.cpu().flatten(1), possible).argmin(dim=1)
+    torch.testing.assert_close(augmented.cpu().flatten(1), possible[nearest])
+    assert len(nearest.unique()) == 2 * 81
+
+
+def test_cifar_from_folders_leaves_out_a_bad_file(images, tmp_path, caplog):
+    for split, name in (("train", "Train"), ("val", "test")):
+        shutil.copytree(images / split, tmp_path / name)
+    Image.new("RGB", (32, 32), (10, 20, 30)).save(tmp_path / "test/hue0/000.jpg", "PNG")
+    (tmp_path / "test/hue7/009.jpg").write_text("not found")
+    data = open_small_images(
+        "cifar10", [tmp_path], Preprocessing(32, 32, mean=(0, 0, 0), std=(1, 1, 1)), LoaderOptions(9), World(), 0
+    )
+    pixels, labels = whole_epoch(data.val, 0)
+    assert labels.bincount().tolist() == [10] * 7 + [9] and "hue7/009.jpg" in caplog.text
+    assert (255 * pixels[0, :, 5, 5]).round().tolist() == [10, 20, 30]
