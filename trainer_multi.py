@@ -166,6 +166,10 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Phases, 
         parser.error(f"--normalize-grad is for SGD, not for {args.optimizer}: leave it out")
     if phases.ramps and args.lr_schedule != "phases":
         parser.warnings.append(f"The rates in --phases need --lr-schedule phases; this run's is {args.lr_schedule}.")
+    if args.optimizer == "SLIMBLOCK" and args.grad_clip != parser.get_default("grad_clip"):
+        parser.warnings.append("--grad-clip has no effect under SLIMBLOCK, whose directions have length 1.")
+    if phases.stages and not args.test and (args.image_size or args.batch_size != parser.get_default("batch_size")):
+        parser.warnings.append("Where --phases sets a size, it wins over --image-size and --batch-size.")
     if unused := flags_without_effect(args, phases.stages):
         parser.warnings.append(f"On {args.dataset} these have no effect: {', '.join(unused)}.")
     if args.fp16 and args.precision == "fp32":

@@ -14,8 +14,8 @@ DIVERGED_AFTER_STEPS = 10
 class Reading:
     """Figures on their way through an all-reduce. No rank has to wait for a slower one just to log."""
 
-    def __init__(self, totals: torch.Tensor, samples: int, seconds: float, world: World) -> None:
-        self.samples, self.seconds, self.steps = samples, seconds, len(totals) - 1
+    def __init__(self, totals: torch.Tensor, samples: int, seconds: float, world: World, steps: int = 0) -> None:
+        self.samples, self.seconds, self.steps = samples, seconds, steps or len(totals) - 1
         self._totals, self._ranks = totals, world.size
         self._work = dist.all_reduce(totals, group=world.control, async_op=True) if world.size > 1 else None
 
@@ -39,6 +39,7 @@ class TrainMeter:
         self._losses: list[torch.Tensor] = []
         self._shares: list[float] = []  # the samples that each of this rank's losses stands for
         self._samples = 0  # on all ranks
+        self._updates = 0
         self._data_wait = 0.0
         self._started = time.perf_counter()
         self._non_finite_steps = 0
@@ -51,7 +52,8 @@ class TrainMeter:
     def restart_clock(self) -> None:
         self._started = time.perf_counter()
 
-    def add(self, loss: torch.Tensor, weight: float, samples: int, data_wait: float) -> None:
+    def add(self, loss: torch.Tensor, weight: float, samples: int, data_wait: float, updates: bool = True) -> None:
+        self._updates += updates
         self._losses.append(loss.detach())
         self._shares.append(weight * samples / self._world.size)
         self._samples += samples
@@ -61,8 +63,8 @@ class TrainMeter:
         """Start afresh. This is where the host waits for the device."""
         local = torch.stack(self._losses).cpu().double() * torch.tensor(self._shares, dtype=torch.float64)
         totals = torch.cat([local, local.new_tensor([self._data_wait])])
-        reading = Reading(totals, self._samples, time.perf_counter() - self._started, self._world)
-        self._losses, self._shares, self._samples, self._data_wait = [], [], 0, 0.0
+        reading = Reading(totals, self._samples, time.perf_counter() - self._started, self._world, self._updates)
+        self._losses, self._shares, self._samples, self._updates, self._data_wait = [], [], 0, 0, 0.0
         self.restart_clock()
         return reading
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
@@ -37,6 +37,7 @@ class Progress:
     train_seconds: float = 0.0
     last_val: dict[str, float] | None = None
     best_val: dict[str, float] | None = None
+    skipped: list[str] = field(default_factory=list)  # the unreadable files that this epoch has met
 
     @property
     def samples_per_s(self) -> float:

@@ -62,6 +62,7 @@ class Run:
         self._steps_this_launch = 0
         self._step = Step(0, 0, 0, 0, 1.0)
         self._last_loss: torch.Tensor | None = None
+        self._loader: Loader | None = None  # of the epoch's steps
         self._left_out: list[str] = []  # of the last validation
 
     def say(self, message: str) -> None:
@@ -133,7 +134,7 @@ class Run:
     def steps(self, loader: Loader, batches_per_update: int = 1) -> Iterator[tuple[Step, Batch]]:
         """What is left of this epoch. Seeds the generators for each update. Each batch must end with `end_step`."""
         self._keeper.restored = None  # frees its memory
-        progress = self.progress
+        progress, self._loader = self.progress, loader
         self._log.meter.restart_clock()
         with closing(loader.epoch(progress.epoch, progress.position)) as batches:
             for step in plan_steps(loader.sampler, progress, batches_per_update, self.settings.print_freq):
@@ -145,7 +146,8 @@ class Run:
                 yield self._step, batch
         self._log.flush()
         self._keeper.pacer.steps_paused()
-        if bad := self._bad_files(loader):
+        self._count_skipped()
+        if bad := progress.skipped:
             self._log.write("skipped", progress.epoch, progress.global_step, {"files": len(bad)})
             log.warning(f"Other images stood in for {len(bad)} unreadable one(s) in this epoch: {first_few(bad, 3)}.")
 
@@ -216,7 +218,7 @@ class Run:
                 self._save_weights(self.folder.best)
             progress.last_val = dict(validation)
         progress.epoch += 1
-        progress.position = 0
+        progress.position, progress.skipped = 0, []
         if progress.epoch == self.settings.epochs:
             self._save_final_weights()  # before the checkpoint that marks the run as finished
         self._save(mid_epoch=False)
@@ -261,12 +263,17 @@ class Run:
     def _save(self, *, mid_epoch: bool) -> None:
         progress = self.progress
         self._log.flush()
+        self._count_skipped()
         progress.elapsed = self._log.elapsed
         header = {"script": self.settings.script, "progress": asdict(progress), "training": self._training}
         self._keeper.save(progress, header, self._last_loss, mid_epoch=mid_epoch)
 
-    def _bad_files(self, loader: Loader) -> list[str]:
-        return loader.bad_files.tally(self.world) if hasattr(loader, "bad_files") else []
+    def _bad_files(self, loader: Loader | None) -> list[str]:
+        bad_files = getattr(loader, "bad_files", None)
+        return bad_files.tally(self.world) if bad_files else []
+
+    def _count_skipped(self) -> None:
+        self.progress.skipped = sorted({*self.progress.skipped, *self._bad_files(self._loader)})
 
     def _save_final_weights(self) -> None:
         if isinstance(ema := self._keeper.checkpointer.shared.get("ema"), AveragedModel):

@@ -45,7 +45,6 @@ class RunLog:
         self._progress, self._epochs = progress, epochs
         self._clock_zero = time.perf_counter() - progress.elapsed
         self._pending: tuple[Reading, Step, int, dict[str, float]] | None = None
-        self._updates = self._updates_in_line = 0
         self._wait_watch = DataWaitWatch(faster_loading)
 
     @property
@@ -59,12 +58,10 @@ class RunLog:
     def step_ended(
         self, step: Step, loss: torch.Tensor, lr: float, *, ends_line: bool, figures: Mapping[str, float] | None = None
     ) -> None:
-        self.meter.add(loss, step.weight / step.part, step.samples, step.data_wait)
-        self._updates += step.updates
+        self.meter.add(loss, step.weight / step.part, step.samples, step.data_wait, step.updates)
         if ends_line:
             self.flush()
             self._pending = (self.meter.read(), step, self._progress.global_step, {"lr": lr, **(figures or {})})
-            self._updates_in_line, self._updates = self._updates, 0
         if self._pending and self._pending[0].is_ready:
             self.flush()
 
@@ -82,7 +79,7 @@ class RunLog:
             f"Epoch {step.epoch + 1}/{self._epochs}  step {step.index + 1}/{step.per_epoch}  "
             f"loss {figures['loss']:.4f}  lr {more['lr']:.3g}  {figures['samples_per_s']:,.0f} samples/s  "
             f"data wait {figures['data_wait_s'] / reading.seconds:.0%}  "
-            f"{format_duration(steps_left * reading.seconds / self._updates_in_line)} left",
+            f"{format_duration(steps_left * reading.seconds / reading.steps)} left",
             extra=PROGRESS,
         )
         self._wait_watch.add(figures["data_wait_s"], reading.seconds)

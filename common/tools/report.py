@@ -78,6 +78,7 @@ def rows_of(label: str, runs: list[RunRecord]) -> list[Row]:
             "run": str(run.path),
             "metric": run.metric,
             **summary,
+            "classes": run.classes,
             "flags": f"{label} seed={seed}".strip() if len(set(seeds)) > 1 else label,
         }
         for run, summary, seed in zip(runs, summaries, seeds, strict=True)
@@ -102,7 +103,7 @@ def print_table(rows: list[Row]) -> None:
 
 
 def write_csv(rows: list[Row], file: Path) -> None:
-    names = [*_HEADINGS, "best_std", "last_std"]
+    names = [*_HEADINGS, "best_std", "last_std", "classes"]
     # The byte-order mark makes Excel read UTF-8.
     with file.open("w", newline="", encoding="utf-8-sig", errors="backslashreplace") as output:
         writer = csv.writer(output)
@@ -159,7 +160,7 @@ def _csv_cell(value: Any, column: str) -> Any:
     if not isinstance(value, str):
         return round(value, 4) if math.isfinite(value) else ""
     if column != "run":
-        return value  # it starts with the name of a metric or a flag
+        return value  # it starts with words of ours
     # A spreadsheet would run `=x`, and take `007` or `mar-1` for a number or a date. `./007` is still the run's path.
     return value if value.startswith(("/", "./", "../", "mean of ")) else f"./{value}"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from common.errors import UserError
+from common.errors import UserError, first_few
 from common.metrics import read_metrics
 from common.progress import SCORES
 from common.runfolder import RunFolder
@@ -30,6 +30,11 @@ class RunRecord:
     def metric(self) -> str:
         """The one that picks best.pt."""
         return next((name for line in self.events("val") for name in SCORES if name in line), "")
+
+    @property
+    def classes(self) -> str:
+        names = self.config.get("classes")
+        return f"{len(names)} classes: {first_few(names, 20)}" if names else ""
 
     def summary(self) -> dict[str, float]:
         """A figure that the run does not have is NaN."""

@@ -23,6 +23,7 @@ def test_runs_side_by_side(images, tmp_path, monkeypatch, capsys):
         rows = list(csv.DictReader(file))
     assert [row["run"] for row in rows] == ["./=1+1", "./007", "mean of 2", "./café $x"]
     assert [row["flags"] for row in rows] == ["lr=0.1 seed=1", "lr=0.1 seed=2", "lr=0.1", "lr=0.5"]
+    assert rows[0]["classes"].startswith("8 classes: hue0, hue1")
     last = [events(tmp_path / name, "val")[-1]["top1"] for name in ("=1+1", "007")]
     assert [float(rows[2][name]) for name in ("last", "last_std")] == pytest.approx(
         [statistics.mean(last), statistics.stdev(last)], abs=1e-3
