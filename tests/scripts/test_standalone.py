@@ -1,5 +1,7 @@
 """The scripts work away from the checkout: copied, or installed."""
 
+import ast
+import re
 import shutil
 import site
 import subprocess
@@ -8,9 +10,11 @@ import venv
 from pathlib import Path
 
 import pytest
+import torch
 
-from benchmarks.jobs import ROOT
-from tests.helpers import Torchrun
+from benchmarks.jobs import ROOT, Job
+from common.checkpoint.store import list_checkpoints
+from tests.helpers import Torchrun, assert_same_weights, imagenet_flags, train, weights
 
 SCRIPTS = sorted(path.name for path in ROOT.glob("train*.py"))
 
@@ -56,3 +60,40 @@ def test_installed(tmp_path, python, source):
     shutil.rmtree(checkout)
     assert sorted(path.name for path in Path(python).parents[1].glob("lib/*/site-packages/train*.py")) == SCRIPTS
     assert "The test passed" in Torchrun(["-m"], "train_imagenet", ["--test"], cwd=tmp_path, python=python).succeed()
+
+
+def imports(path):
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    plain = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    froms = (node for node in nodes if isinstance(node, ast.ImportFrom))
+    return plain | {f"{node.module}.{alias.name}" for node in froms for alias in node.names}
+
+
+def packages(path):
+    return {name.partition(".")[0] for name in imports(path)} - sys.stdlib_module_names
+
+
+def test_what_imports_what():
+    allowed = {"common", "torch", "torchvision", "nvidia", "numpy", "PIL", "h5py", "matplotlib"}
+    for path in [*ROOT.glob("common/**/*.py"), *(ROOT / script for script in SCRIPTS)]:
+        assert packages(path) <= allowed, path
+        if path.parent not in (ROOT, ROOT / "common/methods"):
+            assert not any(name.startswith("common.methods") for name in imports(path)), path
+    assert packages(ROOT / "common/methods/kfac.py") == packages(ROOT / "common/methods/mlbfgs.py") == {"torch"}
+
+
+def test_the_manuals_example_of_a_new_loss(images, tmp_path):
+    source = (ROOT / "train_imagenet.py").read_text()
+    for change in re.findall(r"```diff\n(.*?)```", (ROOT / "docs/your-paper.md").read_text(), re.DOTALL):
+        lines = change.splitlines(keepends=True)
+        old, new = ("".join(line[1:] for line in lines if line[0] != other) for other in "+-")
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    (script := tmp_path / "train_paper.py").write_text(source)
+    for name, stop in (("unbroken", []), ("run", ["--max-steps", 7]), ("run", [])):
+        Job(script, imagenet_flags(images, tmp_path / name, "--deterministic", *stop), 2).succeed()
+    assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
+    own = torch.load(list_checkpoints(tmp_path / "run/checkpoints")[0].with_suffix(".rank1.pt"))
+    assert own["state"]["criterion"]["difficulty"].std() > 0
+    train(images, tmp_path / "original", "--deterministic", ranks=2)
+    assert not torch.equal(weights(tmp_path / "run")["0.weight"], weights(tmp_path / "original")["0.weight"])
