@@ -217,9 +217,9 @@ class KFAC:
             for layer, (rows, samples) in zip(self.layers, counts, strict=True):
                 if samples:
                     new = [layer.sums[0] / rows, layer.sums[1] / samples]
-                    if layer.factors:
-                        torch._foreach_lerp_(layer.factors, new, 1 - self._stat_decay)
-                    layer.factors = layer.factors or new
+                    # From the identity, so that the first steps, which have seen little, stay close to SGD's.
+                    layer.factors = layer.factors or [torch.eye(side, device=self._device) for side in layer.sides]
+                    torch._foreach_lerp_(layer.factors, new, 1 - self._stat_decay)
             if is_first and (unseen := [layer.name for layer in self.layers if not layer.factors]):
                 log.info(f"K-FAC has no statistics of these layers, and leaves them as they are: {', '.join(unseen)}")
         self._sums.zero_()

@@ -74,10 +74,13 @@ def test_it_equals_a_dense_kronecker_solve(build, shape, use_inverse, device, mo
             layer(inputs).detach().cos().movedim(1, -1).flatten(0, -2).double()
         )  # of each sample's sum of sines
         factors.append((rows.T @ rows / len(rows), own_gradients.T @ own_gradients / 7))
-    a, g = (0.9 * first + 0.1 * second for first, second in zip(*factors, strict=True))
+    a, g = (
+        0.04 * torch.eye(len(first), device=device) + 0.16 * first + 0.8 * second
+        for first, second in zip(*factors, strict=True)
+    )
 
     kfac = KFAC(
-        layer, damping=DAMPING, factor_every=1, decompose_every=1, stat_decay=0.9, kl_clip=1e-4, use_inverse=use_inverse
+        layer, damping=DAMPING, factor_every=1, decompose_every=1, stat_decay=0.2, kl_clip=1e-4, use_inverse=use_inverse
     )
     for inputs in batches:
         layer.zero_grad()
