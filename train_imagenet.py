@@ -285,7 +285,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     loading = {
         "pin_memory": not args.nopin,
         "cached_files": args.cache_size or 0,
-        "max_steps_per_epoch": args.iters if args.iters > 0 else None,
+        "max_steps_per_epoch": args.iters * args.accum_steps if args.iters > 0 else None,
         "val": args.test or not args.noeval,
         "augmentation": Augmentation(args.trivial_augment, args.random_erase),
         "stages": tuple(map(Stage, args.train_sizes[::2], args.train_sizes[1::2])),

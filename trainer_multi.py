@@ -21,7 +21,14 @@ from common import cli, selftest
 from common.distributed import averaging_gradients, data_parallel
 from common.errors import UserError
 from common.methods.kfac import KFAC
-from common.methods.second_order import build_kfac, build_optimizer, diagnostics, gradient_norm, schedule_kfac
+from common.methods.second_order import (
+    build_kfac,
+    build_optimizer,
+    diagnostics,
+    flags_of_other_optimizers,
+    gradient_norm,
+    schedule_kfac,
+)
 from common.models.by_dataset import MODELS, check_model_fits
 from common.models.size import count_flops, count_parameters
 from common.parser import (
@@ -41,7 +48,7 @@ from common.run import Run
 from common.schedules import cosine, set_lr, step_decay, warmup_fraction
 from common.settings import RunSettings
 from common.startup import start_run
-from common.tasks.from_flags import flags_without_effect, open_task
+from common.tasks.from_flags import flags_of_other_datasets, open_task
 from common.tasks.task import Task
 
 COSINE_FLOOR = 1e-4
@@ -164,20 +171,28 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Phases, 
         parser.error(f"the sizes in --phases are for images: leave them out, and give {args.dataset} a --batch-size")
     if args.normalize_grad and args.optimizer not in ("SGD", "KFAC"):
         parser.error(f"--normalize-grad is for SGD, not for {args.optimizer}: leave it out")
-    if phases.ramps and args.lr_schedule != "phases":
-        parser.warnings.append(f"The rates in --phases need --lr-schedule phases; this run's is {args.lr_schedule}.")
-    if args.optimizer == "SLIMBLOCK" and args.grad_clip != parser.get_default("grad_clip"):
-        parser.warnings.append("--grad-clip has no effect under SLIMBLOCK, whose directions have length 1.")
-    if phases.stages and not args.test and (args.image_size or args.batch_size != parser.get_default("batch_size")):
-        parser.warnings.append("Where --phases sets a size, it wins over --image-size and --batch-size.")
-    if unused := flags_without_effect(args, phases.stages):
-        parser.warnings.append(f"On {args.dataset} these have no effect: {', '.join(unused)}.")
+    if args.logdir and args.output_dir:
+        parser.error("--logdir and --output-dir both name the run folder: give one")
+    warn_of_unused_flags(parser, args, phases)
     if args.fp16 and args.precision == "fp32":
         args.precision = "fp16"
     if args.logdir:
         args.output_dir, args.tensorboard = args.logdir, args.tensorboard or find_spec("tensorboard") is not None
     changes = {"start_epoch": args.start_epoch, "backend": args.dist_backend}
     return args, phases, cli.run_settings(parser, args, args.dnn, **changes)
+
+
+def warn_of_unused_flags(parser: Parser, args: argparse.Namespace, phases: Phases) -> None:
+    parser.warn_if_given(flags_of_other_datasets(args.dataset), f"on {args.dataset}")
+    parser.warn_if_given(flags_of_other_optimizers(args.optimizer), f"under {args.optimizer}")
+    if args.lr_schedule != "step":
+        parser.warn_if_given(["lr_decay", "decay_steps", "decay_period"], "without --lr-schedule step")
+    if phases.stages:
+        parser.warn_if_given(["image_size", "batch_size"], "where --phases sets that size")
+    if phases.ramps and args.lr_schedule != "phases":
+        parser.warnings.append(f"The rates in --phases need --lr-schedule phases; this run's is {args.lr_schedule}.")
+    if args.compile and args.dataset == "an4":
+        parser.warnings.append("--compile starts over for each length of audio, so it is unlikely to pay.")
 
 
 def learning_rate(args: argparse.Namespace, phases: Phases, step: Step) -> float:
@@ -229,7 +244,7 @@ def train_one_epoch(
 
 def train(args: argparse.Namespace, phases: Phases, run: Run, task: Task, precision: Precision) -> None:
     model, is_mlbfgs_recipe = task.model, args.recipe == "mlbfgs"
-    flops = f" and {count_flops(model, *task.example):,} FLOPs a sample" if is_mlbfgs_recipe else ""
+    flops = f" and {count_flops(model, *task.example):,} FLOPs an image" if is_mlbfgs_recipe and task.example else ""
     run.say(f"{args.dnn} has {count_parameters(model):,} parameters{flops}.")
     optimizer, kfac = build_optimizer(args, model), build_kfac(args, model, precision)
     run.register(optimizer=optimizer, precision=precision, **({"kfac": kfac} if kfac else {}))

@@ -22,6 +22,7 @@ from common.data.synthetic_sets import write_mnist
 
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS_IN_ALL = 570
+LEAST_SECONDS = 45  # that the earlier checks leave for each later one
 
 
 def write_photos(folder: Path) -> None:
@@ -83,9 +84,10 @@ def main() -> None:
     )
     deadline, verdicts = time.monotonic() + SECONDS_IN_ALL, []
     with tempfile.TemporaryDirectory() as scratch:
-        for name, arguments in checks(Path(scratch), not torch.cuda.is_available()).items():
+        planned = checks(Path(scratch), not torch.cuda.is_available())
+        for number, (name, arguments) in enumerate(planned.items(), 1):
             started = time.monotonic()
-            verdict, output = run_check(arguments, deadline - started)
+            verdict, output = run_check(arguments, deadline - started - LEAST_SECONDS * (len(planned) - number))
             shown = "\n".join(output.splitlines()[-1 if verdict == "ok" else -30 :])
             print(f"{name:17} {verdict} in {time.monotonic() - started:.0f} s: {shown}", flush=True)
             verdicts.append(verdict)

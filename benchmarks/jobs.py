@@ -18,6 +18,8 @@ from pathlib import Path
 
 import torch
 
+from common.data.native import die_with_parent
+
 ROOT = Path(__file__).resolve().parents[1]
 _PRELOADED = ["common.cli", "common.startup", "torch._inductor.config", "nvidia.dali"]
 
@@ -107,6 +109,7 @@ def _run_rank(
     prepare: Callable[[int], object] | None,
 ) -> None:
     os.setsid()
+    die_with_parent(rank)  # in a session of its own, it would outlive a test run that is killed
     os.environ.clear()
     os.environ.update({name: str(value) for name, value in env.items()})
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)

@@ -11,10 +11,12 @@ import torch
 from common.checkpoint.pacer import SavePolicy
 from common.data.bad_files import MAX_BAD_SHARE
 from common.data.crops import Preprocessing
+from common.data.folders import has_bare_classes
 from common.data.images import ImageData, LoaderOptions, open_image_data
 from common.data.splits import Validation
 from common.data.synthetic import generated_image_folders
 from common.distributed import PEER_TIMEOUT
+from common.errors import UserError
 from common.parser import (
     Parser,
     boolean,
@@ -135,6 +137,17 @@ def uses_channels_last(args: argparse.Namespace, device: torch.device) -> bool:
 
 def loader_options(args: argparse.Namespace, run: Run, **changes: Any) -> LoaderOptions:
     """`changes` set the fields that only some scripts have flags for."""
+    data = args.data or [Path()]
+    if (
+        args.val_split
+        and not args.test
+        and has_bare_classes(data)
+        and data[0].resolve() in run.folder.path.resolve().parents
+    ):
+        raise UserError(
+            f"The run folder {run.folder.path} lies among the class folders, and would count as a class. "
+            f"Remove it, and give an --output-dir outside {data[0].absolute()}."
+        )
     options = LoaderOptions(
         args.batch_size,
         args.workers,

@@ -4,15 +4,18 @@ import argparse
 import difflib
 import json
 import math
+import re
 import shlex
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from common.data.rows import read_lines
 from common.errors import UserError
 from common.launchers import exit_before_joining
+
+_COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?:^|\s)#.*""")  # shlex would also cut `run#2` short
 
 
 class Parser(argparse.ArgumentParser):
@@ -27,6 +30,7 @@ class Parser(argparse.ArgumentParser):
         self.script = script
         self.command: tuple[str, ...] = ()
         self.warnings: list[str] = []
+        self.given: set[str] = set()  # the names in `args` of the flags on the command line
         self._test_preset = test_preset
         self._changeable_groups: list[argparse._ArgumentGroup] = []
         self._ignored: dict[str, str] = {}
@@ -67,10 +71,17 @@ class Parser(argparse.ArgumentParser):
         argv = sys.argv[1:] if argv is None else argv
         self.command = (self.prog, *argv)
         spelled = self._spelled_out(argv)
+        actions = (self._option_string_actions.get(word.partition("=")[0]) for word in spelled)
+        self.given = {action.dest for action in actions if action}
         args = self._parse(spelled, {})
         args = self._parse(spelled, {**defaults(args), **(self._test_preset if getattr(args, "test", False) else {})})
         self.warnings = [warning for name, warning in self._ignored.items() if vars(args).pop(name, None) is not None]
         return args
+
+    def warn_if_given(self, names: Iterable[str], where: str) -> None:
+        """For flags that this run has no use for."""
+        if given := sorted(f"--{name.replace('_', '-')}" for name in self.given.intersection(names)):
+            self.warnings.append(f"No effect {where}: {', '.join(given)}.")
 
     def resolved_flags(self, args: argparse.Namespace) -> dict[str, Any]:
         return _as_json(vars(args))
@@ -105,8 +116,8 @@ class Parser(argparse.ArgumentParser):
             if file.resolve() in open_files:
                 self.error(f"{file} includes itself")
             try:
-                text = "\n".join(line.removesuffix("\\") for _, line in read_lines(file))
-                inner = shlex.split(text, comments=True)
+                text = "\n".join(_COMMENT.sub(r"\1", line).rstrip().removesuffix("\\") for _, line in read_lines(file))
+                inner = shlex.split(text)
             except (UserError, ValueError) as error:
                 self.error(f"{word}: {error}")
             words += self._spelled_out(inner, (*open_files, file.resolve()))

@@ -10,6 +10,7 @@ from common.errors import UserError
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+OVERFLOWS_IN_A_ROW = 50
 
 
 class Precision:
@@ -24,6 +25,8 @@ class Precision:
         self.scaler = torch.amp.GradScaler(device.type, loss_scale or 2.0**16, enabled=name == "fp16")
         self._device_type = device.type
         self._fixed_scale = None if loss_scale is None else float(loss_scale)
+        self._one, self._steps = torch.ones((), device=device), 0
+        self._has_stepped = torch.zeros((), dtype=torch.bool, device=device)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self._device_type, self.dtype, enabled=self.dtype != torch.float32)
@@ -40,7 +43,10 @@ class Precision:
     def step(self, optimizer: torch.optim.Optimizer) -> None:
         """Take the optimizer's step, unless fp16 overflowed."""
         self.scaler.step(optimizer)
-        self.scaler.update(self._fixed_scale)
+        self.scaler.update()
+        if self._fixed_scale is not None and self.scaler.is_enabled():
+            self._watch_overflows(self._fixed_scale)
+            self.scaler.update(self._fixed_scale)
 
     def update(self, optimizer: torch.optim.Optimizer) -> None:
         """`step`, and clear the gradients."""
@@ -53,3 +59,15 @@ class Precision:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state and self._fixed_scale is None:  # empty if the checkpoint was not trained in fp16
             self.scaler.load_state_dict(state)
+
+    def _watch_overflows(self, fixed_scale: float) -> None:
+        """A scale that cannot adapt may skip every step. The scaler's wish to halve it gives a skipped one away."""
+        self._has_stepped |= self.scaler.scale(self._one) > 0.75 * fixed_scale
+        self._steps += 1
+        if self._steps % OVERFLOWS_IN_A_ROW == 0:
+            if not self._has_stepped:
+                raise UserError(
+                    f"fp16 overflowed in {OVERFLOWS_IN_A_ROW} steps in a row at a loss scale of {fixed_scale:g}, so "
+                    "nothing is learnt. Lower --loss-scale, or use --precision bf16."
+                )
+            self._has_stepped.zero_()

@@ -101,6 +101,8 @@ class Run:
             self._check_resume(restored)
         elif self.settings.evaluate and not any(map(self.settings.flags.get, ("init_from", "pretrained"))):
             log.warning("Found no checkpoint, so the weights are random. Give --init-from, --resume or --output-dir.")
+        elif not self.settings.evaluate and progress.epoch >= self.settings.epochs:
+            raise UserError(f"A run that starts at epoch {progress.epoch} has nothing to do. Lower --start-epoch.")
         if self._writes:
             self.folder.write_config(self.settings, self.world.size, dict(details))
             self._log.metrics = MetricsLog(

@@ -40,8 +40,8 @@ class RunSettings:
     print_freq: int = 10
     tensorboard: bool = False
     profile: bool = False
-    faster_loading: str = ""  # what to try if the run waits for data
     saving: SavePolicy = field(default_factory=SavePolicy)
+    faster_loading: str = ""  # what to try if the run waits for data
 
     @property
     def default_output_dir(self) -> Path:

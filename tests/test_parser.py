@@ -81,10 +81,10 @@ def test_help_shows_groups_defaults_and_aliases():
 @pytest.mark.parametrize("form", SAVED_FORMS)
 def test_argument_files(tmp_path, form):
     (tmp_path / "inner.args").write_bytes(SAVED_FORMS[form]("# it's a note\n--label_smoothing=0.1 \\\n--epochs 7\n"))
-    (tmp_path / "outer.args").write_text(f"@{tmp_path}/inner.args\n--data 'my photos'  # here\n--lr 0.3\n")
+    (tmp_path / "outer.args").write_text(f"@{tmp_path}/inner.args\n--data 'my # photos' run#2  # here\n--lr 0.3\n")
     args, _ = parse_args(["--dali", f"@{tmp_path}/outer.args", "--lr", "0.5", "--output-dir", "@home"])
     assert (args.label_smoothing, args.epochs, args.lr) == (0.1, 7, 0.5)
-    assert (str(args.data[0]), str(args.output_dir)) == ("my photos", "@home")
+    assert list(map(str, [*args.data, args.output_dir])) == ["my # photos", "run#2", "@home"]
 
 
 @pytest.mark.parametrize(("text", "words"), [(None, "No such file"), ("--data 'x", "No closing"), ("@{}", "itself")])

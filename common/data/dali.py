@@ -1,8 +1,8 @@
 """The DALI loader. It takes files and draws from our feeder, so it resumes like the native loader."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from common.data.augment import MAGNITUDES, OPERATIONS, Augmentation, erased_colour
 from common.data.crops import Preprocessing
 from common.data.feeder import Care, EncodedBatch, Feeder
-from common.data.loader import Batch, map_ahead
+from common.data.loader import Batch, map_ahead, threads_on
 from common.errors import UserError
 
 _BATCHES_AHEAD = 2
@@ -47,7 +47,7 @@ class DaliLoader:
         )
         self._build()
         self._readers = ThreadPoolExecutor(self._threads, "dali-reader")  # several, to hide a disk's latency
-        self._runner = ThreadPoolExecutor(1, "dali-runner")
+        self._runner = threads_on(device, 1, "dali-runner")
         self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def use(self, feeder: Feeder) -> None:
@@ -83,18 +83,32 @@ class DaliLoader:
             raise pipeline_error(error, self._on_gpu) from error
 
     def _decode(self, epoch: int, batch: EncodedBatch) -> tuple[Batch, dict[int, str]]:
-        bad = batch.bad
-        for more_care in (Care.DECODE, Care.CONVERT, None):
+        try:
+            return self._run(batch), batch.bad
+        except RuntimeError:
+            self._build()  # a damaged file ends the pipeline, and DALI does not say which one it was
+        # One at a time, so that a sample's fate never depends on the others in its batch.
+        decoded, bad = zip(*(self._decode_alone(epoch, sample) for sample in batch.samples[:, None]), strict=True)
+        with self._copying():
+            joined = tuple(map(torch.cat, zip(*decoded, strict=True)))
+        return joined, {sample: reason for reasons in (batch.bad, *bad) for sample, reason in reasons.items()}
+
+    def _decode_alone(self, epoch: int, sample: np.ndarray) -> tuple[Batch, dict[int, str]]:
+        for care in Care:
+            batch = self._feeder.read(epoch, sample, care)
             try:
-                return self._run(batch), bad
+                return self._run(batch), batch.bad
             except RuntimeError as error:
-                if more_care is None:
-                    raise pipeline_error(error, self._on_gpu) from error
-            # A damaged file has ended the pipeline, and DALI does not say which one it was.
-            self._build()
-            batch = self._feeder.read(epoch, batch.samples, more_care)
-            bad = bad | batch.bad
-        raise AssertionError("unreachable")
+                self._build()
+                failure = error
+        raise pipeline_error(failure, self._on_gpu) from failure
+
+    @contextmanager
+    def _copying(self) -> Iterator[None]:
+        with torch.cuda.stream(self._copy_stream):
+            yield
+        if self._copy_stream is not None:
+            self._copy_stream.synchronize()  # only this thread waits
 
     def _run(self, batch: EncodedBatch) -> Batch:
         plan, size = batch.plan, self._feeder.preprocessing.size
@@ -112,11 +126,9 @@ class DaliLoader:
             flip=plan.flip,
             **(batch.augment._asdict() if batch.augment else {}),
         )
-        with torch.cuda.stream(self._copy_stream):
+        with self._copying():
             images = torch.from_dlpack(output.as_tensor()).to(self._device)
             labels = torch.from_numpy(batch.labels).to(self._device)
-        if self._copy_stream is not None:
-            self._copy_stream.synchronize()  # only this thread waits
         return images.permute(0, 3, 1, 2) if self._channels_last else images, labels
 
 

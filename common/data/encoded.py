@@ -58,7 +58,9 @@ def decode_with_pillow(content: bytes, exif_rotate: bool = False) -> Image.Image
     _checked(image.height, image.width)
     image.load()
     turn = _TURNS.get(orientation(image)) if exif_rotate else None
-    if image.mode.startswith("I;16"):  # `convert` would clip these to white
+    if image.mode[0] in "IF":  # `convert` would clip these to white or black
+        if not (image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))):
+            raise ValueError("it has 32 bits a value, and no known range; save it with 8 or 16")
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     image = image if image.mode == "RGB" else image.convert("RGB")
     return image if turn is None else image.transpose(turn)

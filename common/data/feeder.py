@@ -34,7 +34,7 @@ class ImageSource(Hashable, Protocol):
 
 
 class Care(Enum):
-    """How closely files are looked at. A loader whose decoder fails reads the batch again with more care."""
+    """How closely files are looked at. A loader whose decoder fails reads the files again with more care."""
 
     HEADERS = auto()
     DECODE = auto()
@@ -88,15 +88,12 @@ class Feeder:
     ) -> tuple[int, bytes, Shape] | None:
         source = sample
         for attempt in range(_STAND_INS):
-            if source in self.bad_files.reasons:
-                bad[source] = self.bad_files.reasons[source]
-            else:
-                try:
-                    return source, *self._image(source, care)
-                except Exception as error:  # Pillow raises many kinds
-                    if isinstance(error, MemoryError) or getattr(error, "errno", None) not in _LASTING_ERRORS:
-                        raise self.unreadable(source, error) from error
-                    bad[source] = f"{self.folder.path(source)} ({reason_of(error)})"
+            try:
+                return source, *self._image(source, care)
+            except Exception as error:  # Pillow raises many kinds
+                if isinstance(error, MemoryError) or getattr(error, "errno", None) not in _LASTING_ERRORS:
+                    raise self.unreadable(source, error) from error
+                bad[source] = f"{self.folder.path(source)} ({reason_of(error)})"
             if not self.sampler.train:
                 return None
             source = derive(self.sampler.seed, Stream.STAND_IN, epoch, sample, attempt) % self.sampler.size

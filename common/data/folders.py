@@ -1,5 +1,6 @@
 """A data set as `train/` and `val/` folders: finding them, and checking them against each other."""
 
+import logging
 import os
 import unicodedata
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ from common.data.labels_file import index_flat_folder
 from common.distributed import World
 from common.errors import UserError, first_few
 from common.seeding import Stream, derive, random_bits
+
+log = logging.getLogger(__name__)
 
 TRAIN_NAMES = ("train", "training")
 VAL_NAMES = ("val", "valid", "validation", "test")
@@ -61,6 +64,12 @@ def find_splits(data: Sequence[Path]) -> tuple[Path, Path]:
     if len(data) == 2:
         return data[0], data[1]
     return _subfolder(data[0], TRAIN_NAMES), _subfolder(data[0], VAL_NAMES)
+
+
+def has_bare_classes(data: Sequence[Path]) -> bool:
+    """Whether the class folders lie directly in the one path. A `train` with images but no folders is a class."""
+    train_root = find_splits(data)[0]
+    return len(data) == 1 and not (os.path.isdir(train_root) and class_names(train_root))
 
 
 def open_train_folder(root: Path, world: World) -> ImageFolder:
@@ -126,4 +135,8 @@ def _with_images(index: FolderIndex, root: Path) -> FolderIndex:
     if not len(index):
         kinds = " ".join(EXTENSIONS)
         raise UserError(f"Found no images ({kinds}) in class folders under {root.absolute()}.\n{LAYOUT}")
+    if loose := image_names(root):
+        log.warning(
+            f"{len(loose):,} image(s) in {root} are in no class folder, and are not used: {first_few(loose, 3)}."
+        )
     return index

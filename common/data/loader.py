@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import Protocol, TypeVar
 
 import torch
@@ -24,6 +25,11 @@ class Loader(Protocol):
         """This rank's batches on the device, after the epoch's first `start` samples."""
 
     def close(self) -> None: ...
+
+
+def threads_on(device: torch.device, count: int, name: str) -> ThreadPoolExecutor:
+    """A new thread's own GPU is number 0, where every rank would then take memory."""
+    return ThreadPoolExecutor(count, name, partial(torch.cuda.set_device, device) if device.type == "cuda" else None)
 
 
 def map_ahead(

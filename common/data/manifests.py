@@ -17,6 +17,7 @@ from common.models.recurrent import output_frames
 LABELS = ["_", "'", *string.ascii_uppercase, " "]  # the first is CTC's blank
 LAYOUT = """--data-dir takes a folder with an4_train_manifest.csv and an4_val_manifest.csv, whose rows are the paths
 of a WAV file and of its transcript, or with CMU's etc/ and wav/. To try the script without data, add --test."""
+_AUDIO = (".wav", ".wave", ".flac", ".sph", ".raw", ".mp3", ".ogg", ".opus", ".m4a")  # a row of these is no header
 _CMU_LINE = re.compile(r"(.*?)\(([^()]+)\)")
 
 
@@ -67,7 +68,7 @@ def read_utterances(root: Path, split: str, labels: list[str]) -> list[Utterance
 
 
 def _manifest_rows(manifest: Path) -> Iterator[tuple[str, Path, Path | str]]:
-    for where, cells in read_rows(manifest, lambda cells: cells[0].lower().endswith(".wav")):
+    for where, cells in read_rows(manifest, lambda cells: cells[0].lower().endswith(_AUDIO)):
         if len(cells) < 2:
             raise UserError(f"{where}: expected the paths of a WAV file and of its transcript, with a comma between.")
         wav, transcript = (manifest.parent / os.path.expanduser(cell.replace("\\", "/")) for cell in cells[:2])

@@ -52,7 +52,7 @@ class NativeLoader:
             pin_memory=pin and device.type == "cuda",
             persistent_workers=workers > 0,
             multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
-            worker_init_fn=_die_with_parent,
+            worker_init_fn=die_with_parent,
             generator=torch.Generator(),  # or it would draw from the model's generator
         )
 
@@ -153,7 +153,7 @@ def _forking_workers() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
-def _die_with_parent(_worker: int) -> None:
+def die_with_parent(_worker: int) -> None:
     """A worker that outlived its rank would hold the rank's sockets open, and hide its death from its peers."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

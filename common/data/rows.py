@@ -51,16 +51,22 @@ def read_rows(path: Path, is_data: Callable[[list[str]], bool]) -> list[Row]:
     they are all returned, for the caller to explain the first.
     """
     lines = [(where, line) for where, line in read_lines(path) if line.strip(',;|\t" ') and line[0] != "#"]
-    for number, (_, line) in enumerate(lines[: _HEADER_ROWS + 1]):
-        for delimiter in _DELIMITERS:
-            if len(cells := _cells(line, delimiter)) > 1 and is_data(cells):
-                return [Row(where, _cells(line, delimiter)) for where, line in lines[number:]]
-    return [Row(where, max((_cells(line, mark) for mark in _DELIMITERS[:-1]), key=len)) for where, line in lines]
+    readings = [
+        (number, delimiter, len(cells))
+        for number, (_, line) in enumerate(lines[: _HEADER_ROWS + 1])
+        for delimiter in _DELIMITERS
+        if (cells := _cells(line, delimiter)) and is_data(cells)
+    ]
+    first = readings[0][0] if readings else 0
+    delimiter = next((delimiter for _, delimiter, columns in readings if columns > 1), ",")
+    return [Row(where, _cells(line, delimiter) or [line]) for where, line in lines[first:]]
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
+    """Spaces part only the first cell from the second, which may have spaces of its own."""
     try:
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     except csv.Error:
         return [line[:200]]
+    cells = [cells[0], " ".join(cells[1:])] if delimiter == " " else cells
     return [cell.strip() for cell in cells if cell.strip()]

@@ -1,7 +1,6 @@
 """Batches of spectrograms of similar length, computed by threads ahead of the model."""
 
 from collections.abc import Generator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +11,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from common.data.audio import HOP, read_wav, spectrogram
-from common.data.loader import Batch, map_ahead
+from common.data.loader import Batch, map_ahead, threads_on
 from common.data.manifests import Utterance
 from common.data.sampler import Sampler
 from common.distributed import World
@@ -72,7 +71,7 @@ class SpeechLoader:
         self._utterances, self._device = utterances, world.device
         self._label_of = {character: label for label, character in enumerate(labels)}
         self._threads = max(1, workers)
-        self._pool = ThreadPoolExecutor(self._threads, "spectrograms")
+        self._pool = threads_on(world.device, self._threads, "spectrograms")
 
     def epoch(self, epoch: int, start: int = 0) -> Generator[Batch, None, None]:
         if start == 0:
@@ -109,7 +108,6 @@ class SpeechLoader:
             targets.append(torch.tensor([self._label_of[character] for character in utterance.text], dtype=torch.int64))
         padded = [pad_sequence(features, batch_first=True).mT.contiguous(), pad_sequence(targets, batch_first=True)]
         if self._device.type == "cuda":
-            with torch.cuda.device(self._device):  # a new thread would pin through GPU 0
-                padded = [tensor.pin_memory() for tensor in padded]
+            padded = [tensor.pin_memory() for tensor in padded]
         frames, characters = (torch.tensor([len(item) for item in items]) for items in (features, targets))
         return padded[0], frames, padded[1], characters

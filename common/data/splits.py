@@ -10,8 +10,16 @@ from typing import NamedTuple
 import numpy as np
 
 from common.data.feeder import ImageSource
-from common.data.folders import find_splits, hold_out, open_train_folder, open_val_folder, read_classes
+from common.data.folders import (
+    find_splits,
+    has_bare_classes,
+    hold_out,
+    open_train_folder,
+    open_val_folder,
+    read_classes,
+)
 from common.data.hdf5 import Hdf5Images, find_hdf5
+from common.data.index import class_names
 from common.distributed import World
 from common.errors import UserError, first_few
 
@@ -46,10 +54,12 @@ def open_splits(
 
     train_root, val_root = find_splits(paths)
     if validation.split:
-        if os.path.isdir(val_root):
-            log.warning(f"--val-split holds out training images, so {val_root} is not used.")
-        elif len(paths) == 1 and not os.path.isdir(train_root):
+        if has_bare_classes(paths):
             train_root = paths[0]
+        elif os.path.isdir(val_root):
+            log.warning(f"--val-split holds out training images, so {val_root} is not used.")
+        elif len(paths) == 1 and (others := [name for name in class_names(paths[0]) if name != train_root.name]):
+            log.warning(f"The classes are those in {train_root}, so these folders are not used: {first_few(others)}.")
         train_folder, val_folder = hold_out(
             open_train_folder(train_root, world), validation.split, validation.split_seed
         )

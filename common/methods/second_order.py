@@ -18,6 +18,18 @@ from common.schedules import step_decay
 log = logging.getLogger(__name__)
 
 RESNET_STAGES = ("layer1", "layer2", "layer3", "layer4")
+_FLAGS_BY_OPTIMIZERS = {
+    ("SGD", "SLIM", "SLIMBLOCK", "KFAC"): "momentum",
+    ("SLIM", "SLIMBLOCK"): "update_freq hist_sz mm_p mm_g lbfgs_damping",
+    ("SLIM",): "grad_clip",
+    ("SLIMBLOCK",): "mmm blocks",
+    ("KFAC",): "kfac_cov_update_freq stat_decay kfac_update_freq kfac_update_freq_alpha kfac_update_freq_decay damping "
+    "damping_alpha damping_decay kl_clip use_inv_kfac skip_layers kfac_comm_method kfac_grad_worker_fraction",
+}
+
+
+def flags_of_other_optimizers(optimizer: str) -> list[str]:
+    return [name for users, names in _FLAGS_BY_OPTIMIZERS.items() if optimizer not in users for name in names.split()]
 
 
 def build_optimizer(args: argparse.Namespace, model: nn.Module) -> torch.optim.Optimizer:

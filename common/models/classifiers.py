@@ -47,8 +47,17 @@ def build_classifier(name: str, classes: int, image_size: int, *, for_pretrained
         model = (
             OWN_MODELS[name](classes) if name in OWN_MODELS else models.get_model(name, num_classes=classes, **options)
         )
+    if name.startswith(("alexnet", "vgg")):
+        model.avgpool = _PoolUnlessFitting((6, 6) if name == "alexnet" else (7, 7))
     require_image_sizes(model, name, [image_size])
     return model
+
+
+class _PoolUnlessFitting(nn.AdaptiveAvgPool2d):
+    """At 224 pixels the pool changes nothing, and on CUDA its backward pass would rule out --deterministic."""
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return features if features.shape[2:] == self.output_size else super().forward(features)
 
 
 @contextmanager

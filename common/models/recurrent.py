@@ -3,6 +3,7 @@
 Both stack LSTMs of one layer, because cuDNN hides the dropout state of a deeper one from torch's seed.
 """
 
+from contextlib import nullcontext
 from typing import TypeVar
 
 import torch
@@ -72,5 +73,7 @@ class DeepSpeech(nn.Module):
 def _run_lstm(
     lstm: nn.Module, features: torch.Tensor, state: tuple[torch.Tensor, torch.Tensor] | None
 ) -> tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor]]:
-    with torch.autocast("cpu", enabled=False):  # most CPUs have no 16-bit kernel for it
+    # Most CPUs have no 16-bit kernel for it. For cuDNN, autocast may turn bf16 into fp16, with no loss scale.
+    is_cuda_fp16 = features.is_cuda and torch.get_autocast_dtype("cuda") == torch.float16
+    with nullcontext() if is_cuda_fp16 else torch.autocast(features.device.type, enabled=False):
         return lstm(features.float(), state)

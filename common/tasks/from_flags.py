@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from common import cli
 from common.data.crops import Preprocessing
 from common.data.images import open_image_data
@@ -24,21 +26,17 @@ from common.tasks.speech import SpeechTask
 from common.tasks.task import Task
 from common.tasks.text import TextTask
 
-_FOLDER_FLAGS = {"dali": False, "dali_cpu": False, "val_resize": None}
-_CROP_FLAGS = {"crop_area": Preprocessing.crop_area, "crop_ratio": Preprocessing.crop_ratio}
-_IMAGE_FLAGS = {"image_size": None, "val_split": None, "val_labels": None, "exif_rotate": False, "init_bn0": False}
-_RECURRENT_FLAGS = {"hidden_size": None, "hidden_layers": None}
+_FLAGS_BY_DATASETS = {
+    ("imagenet",): ("dali", "dali_cpu", "val_resize", "crop_area", "crop_ratio"),
+    ("imagenet", "cifar10", "cifar100"): ("val_split", "val_labels", "exif_rotate", "max_bad_share", "init_bn0"),
+    ("imagenet", "cifar10", "cifar100", "mnist"): ("image_size", "channels_last"),
+    ("ptb", "an4"): ("hidden_size", "hidden_layers"),
+    ("ptb",): ("num_steps",),
+}
 
 
-def flags_without_effect(args: argparse.Namespace, stages: Sequence[Stage]) -> list[str]:
-    """Those that are given, though the data set has no use for them."""
-    unused: dict[str, object] = {**_IMAGE_FLAGS} if args.dataset in ("ptb", "an4") else {**_RECURRENT_FLAGS}
-    if args.dataset != "imagenet":
-        unused |= _FOLDER_FLAGS | _CROP_FLAGS
-    given = [f"--{name.replace('_', '-')}" for name, default in unused.items() if getattr(args, name) != default]
-    if args.dataset != "imagenet" and any(s.min_crop_area or s.train_suffix or s.val_suffix for s in stages):
-        given.append("min_scale, trndir and valdir in --phases")
-    return given
+def flags_of_other_datasets(dataset: str) -> list[str]:
+    return [name for datasets, names in _FLAGS_BY_DATASETS.items() if dataset not in datasets for name in names]
 
 
 @contextmanager
@@ -54,6 +52,7 @@ def open_task(args: argparse.Namespace, run: Run, stages: Sequence[Stage]) -> It
         if args.dataset == "ptb":
             task = TextTask(paths[0], args.batch_size, args.num_steps, args.hidden_size, args.hidden_layers, world)
         elif args.dataset == "an4":
+            torch.backends.cudnn.benchmark = False  # it would tune again for nearly every batch's length
             task = SpeechTask(
                 paths[0], args.batch_size, args.workers, args.hidden_size, args.hidden_layers, world, args.seed
             )
@@ -76,6 +75,8 @@ def _image_task(
         preprocessing = cli.preprocessing(args, args.dnn, size)
         data = stack.enter_context(open_image_data(paths, preprocessing, options, world, args.seed))
     else:
+        if any(stage.min_crop_area or stage.train_suffix or stage.val_suffix for stage in stages):
+            run.warn(f"No effect on {args.dataset}: min_scale, trndir and valdir in --phases.")
         preprocessing = Preprocessing(size, size, exif_rotate=args.exif_rotate)
         if args.dataset == "mnist" or args.recipe == "mgwfbp":  # mL-BFGS normalises CIFAR like ImageNet
             mean, std = MNIST_STATISTICS if args.dataset == "mnist" else CIFAR_STATISTICS

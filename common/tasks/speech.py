@@ -38,8 +38,7 @@ class SpeechTask:
         self.fingerprint: str | None = hashlib.sha256(content.encode()).hexdigest()[:16]
         self.details: dict[str, Any] = {"labels": labels, "preprocessing": {"rate": RATE, "window": WINDOW, "hop": HOP}}
         self.model: nn.Module = DeepSpeech(len(labels), width, layers).to(world.device)
-        second = RATE // HOP
-        self.example: Batch = (torch.zeros(1, WINDOW // 2 + 1, second, device=world.device), torch.tensor([second]))
+        self.example: Batch = ()
         minutes = sum(utterance.samples for utterance in train) / RATE / 60
         log.info(f"Data: {len(train):,} training utterances of {minutes:.1f} minutes, and {len(val):,} for validation.")
 

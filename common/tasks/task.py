@@ -16,7 +16,7 @@ class Task(Protocol):
     fingerprint: str | None  # of the training data
     details: dict[str, Any]  # for config.json
     model: nn.Module  # bare, and on the device
-    example: Batch  # the model's arguments for one sample
+    example: Batch  # an input for counting FLOPs; none for an LSTM, which torch's counter leaves out
 
     def register(self, run: Run) -> None:
         """Put what is carried from step to step in the checkpoints."""

@@ -35,7 +35,7 @@ class TextTask:
         self.fingerprint: str | None = hashlib.sha256(tokens["train"].numpy().data).hexdigest()[:16]
         self.details: dict[str, Any] = {"vocabulary": vocabulary}
         self.model: nn.Module = LanguageModel(len(vocabulary), width, layers).to(world.device)
-        self.example: Batch = (torch.zeros(1, 1, dtype=torch.int64, device=world.device),)
+        self.example: Batch = ()
         self._batch_size, self._device = batch_size, world.device
         self._hidden: Hidden = []
         self._epoch = -1  # that the hidden state is from

@@ -7,6 +7,7 @@ The exit status is 1 if training would stop or pass over a file.
 
 import argparse
 import io
+import logging
 import os
 import sys
 import time
@@ -14,6 +15,7 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +23,7 @@ from PIL import Image
 
 from common.data.encoded import decode_with_pillow, orientation
 from common.data.feeder import reason_of
-from common.data.folders import ImageFolder, find_splits, open_train_folder, open_val_folder
+from common.data.folders import ImageFolder, find_splits, has_bare_classes, open_train_folder, open_val_folder
 from common.data.index import EXTENSIONS, class_names
 from common.data.loader import map_ahead
 from common.distributed import World
@@ -40,10 +42,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--all-classes", action="store_true", help=f"list them even if there are over {_CLASSES_SHOWN}")
     args = parser.parse_args(argv)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # names need not be valid UTF-8
+    warnings = BufferingHandler(capacity=1000)  # what training would warn of, such as images outside the classes
+    logging.getLogger("common").addHandler(warnings)
     try:
         folders, problems = open_folders(args.data, args.val_labels)
     except UserError as error:
         raise SystemExit(f"error: {error}") from None
+    finally:
+        logging.getLogger("common").removeHandler(warnings)
+    problems += [record.getMessage() for record in warnings.buffer if record.name == "common.data.folders"]
     print_classes(folders, args.all_classes)
     for folder in folders.values():
         print_ignored_files(folder.root)
@@ -54,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def open_folders(data: Sequence[Path], labels_file: Path | None) -> tuple[dict[str, ImageFolder], list[str]]:
     train_root, val_root = find_splits(data)
-    if len(data) == 1 and not os.path.isdir(train_root) and not os.path.isdir(val_root):
+    if has_bare_classes(data) and not os.path.isdir(val_root):
         train_root = data[0]
     folders = {"train": open_train_folder(train_root, World())}
     problems: list[str] = []

@@ -83,9 +83,12 @@ def rows_of(label: str, runs: list[RunRecord]) -> list[Row]:
         }
         for run, summary, seed in zip(runs, summaries, seeds, strict=True)
     ]
-    # A run that is still on its way would pull the mean down.
-    furthest = [summary for summary in summaries if summary["epochs"] == max(other["epochs"] for other in summaries)]
-    if len(set(seeds)) > 1 and len(furthest) > 1:
+    # A run that is still on its way would pull the mean down, and a seed's second run would count it twice.
+    most_epochs = max(summary["epochs"] for summary in summaries)
+    furthest = list(
+        {seed: one for seed, one in zip(seeds, summaries, strict=True) if one["epochs"] == most_epochs}.values()
+    )
+    if len(furthest) > 1:
         columns = {name: [summary[name] for summary in furthest] for name in furthest[0]}
         spreads = {
             f"{name}_std": stdev(columns[name]) for name in ("best", "last") if all(map(math.isfinite, columns[name]))

@@ -13,8 +13,8 @@ from common.metrics import read_metrics
 from common.progress import SCORES
 from common.runfolder import RunFolder
 
-# Flags that may change within a run, but change its result. The others of that kind do not tell runs apart.
-_SETTINGS = ("data", "epochs", "batch_size")
+# Flags that may change within a run, but change its result or its speed. Others, such as --output-dir, say nothing.
+_SETTINGS = ("data", "epochs", "batch_size", "dali", "dali_cpu", "workers", "compile", "checkfreq", "chk_freq")
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ from PIL import Image, ImageOps
 
 from common.data.bad_files import BadFiles
 from common.data.crops import Preprocessing
+from common.data.dali import DaliLoader
+from common.data.encoded import decode_with_pillow
 from common.data.folders import ImageFolder, find_splits, hold_out, open_val_folder
 from common.data.images import LoaderOptions, open_image_data
 from common.data.index import FolderIndex
@@ -166,6 +168,7 @@ LABELS = {
     "kaggle": "ImageId,PredictionString\nv_2,n01 1 2 3 4 n01 5 6 7 8\nv_1,n02 9 9 9 9\nv_3,n02 1 1 1 1\n",
     "names": "val/v_1.JPEG;n02\nval/v_2.JPEG;n01\nval/v_3.JPEG;n02\n",
     "positions": "v_1.JPEG 1\nv_2.JPEG 0\nv_3.JPEG 1\n",
+    "pandas": ",file,label\n0,v_1.JPEG,n02\n1,v_2.JPEG,n01\n2,v_3.JPEG,n02\n",
     "quoted": '"file"\t"class"\n"v_1.JPEG"\t"n02"\n"v_2.JPEG"\t"n01"\n"v_3.JPEG"\t"n02"\n',
 }
 
@@ -195,6 +198,8 @@ def test_a_flat_folder_with_labels(tmp_path, flat, layout):
         ("v_9.JPEG,n01\nv_1.JPEG,n01", "line 1: expected the name of an image"),
         ("490\n361\n171\n", "line 1: expected the name of an image"),
         ("v_1,n01\nv_2,n01", r"no row for v_3\.JPEG"),
+        ("file,n01,n02\nv_1,1,0\nv_2,0,1\nv_3,1,0", "line 2: '1' is not a class"),
+        ("v_1 n01 toy\nv_2 n01\nv_3 n02", "line 1: 'n01 toy' is not a class"),
         ("v_1,n01\nv_1,n02", "line 2: an earlier row"),
     ],
 )
@@ -279,3 +284,39 @@ def test_sixteen_bits_and_data_after_the_image(tmp_path, kind):
     (tmp_path / "a/2.jpg").write_bytes(motion_photo.getvalue() + b"a phone's video")
     with closing(kind(feeder_for(tmp_path, size=7, train=False), CPU, 0)) as loader:
         assert levels(loader.epoch(0))[0][:, 1, 3, 3].tolist() == [100, 200]
+
+
+@pytest.mark.parametrize(
+    ("classes", "names"), [(["oak", "oak leaf"], ["oak leaf", "oak", "oak"]), (["01", "02", "03"], "211")]
+)
+def test_class_names_with_spaces_or_zeros_in_front(flat, classes, names):
+    (flat / "val_labels.txt").write_text("".join(f"v_{number}.JPEG {name}\n" for number, name in enumerate(names, 1)))
+    assert open_val_folder(flat, classes, World()).labels.tolist() == [1, 0, 0]
+
+
+def test_a_class_named_train_and_images_outside_the_classes(tmp_path, caplog):
+    for name in ("bus/1", "bus/2", "train/1", "train/2", "loose"):
+        save(tmp_path / f"{name}.jpg")
+    with opened(tmp_path, validation=Validation(split=0.5)) as data:
+        assert data.classes == ["bus", "train"] and "no class folder, and are not used: loose.jpg" in caplog.text
+
+
+def test_deep_grey_is_scaled_or_refused():
+    assert decode_with_pillow(b"P5 1 1 65535 " + bytes([100, 0])).getpixel((0, 0)) == (100, 100, 100)
+    for kind in (np.int32, np.float32):
+        Image.fromarray(np.ones((2, 2), kind)).save(file := io.BytesIO(), "TIFF")
+        with pytest.raises(ValueError, match="32 bits"):
+            decode_with_pillow(file.getvalue())
+
+
+@needs_dali
+def test_a_files_fate_under_dali_does_not_depend_on_its_batch(with_bad_files, tmp_path):
+    for name in ("00", "01", "02", "16"):
+        shutil.copytree(with_bad_files / name, tmp_path / name)
+    content = (tmp_path / "01/x.jpg").read_bytes()
+    (tmp_path / "01/x.jpg").write_bytes(content[:-2] + b"\xff\xc4\x00\x03\xff" + content[-2:])  # decoders differ on it
+    results = []
+    for batch_size in (1, 4):
+        with closing(DaliLoader(tolerant(feeder_for(tmp_path, batch_size, 28, train=False)), CPU, 1)) as loader:
+            results.append(levels(loader.epoch(0)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -136,3 +136,10 @@ def test_another_batch_size_goes_on_with_the_utterances_not_yet_seen(clips):
         second.load_state_dict(first.state_dict())
         seen = torch.cat([batch[2] for batch in (*before, *second.epoch(0, 8))])
     assert sorted(seen.flatten().tolist()) == list(range(2, 22))
+
+
+@pytest.mark.parametrize("row", ["b.wav,", "b.flac,b.txt"])
+def test_a_bad_first_row_is_not_taken_for_a_header(clips, row):
+    (clips / "an4_train_manifest.csv").write_text(f"{row}\n{CLEAN}")
+    with pytest.raises(UserError, match="line 1: "):
+        read_utterances(clips, "train", LABELS)

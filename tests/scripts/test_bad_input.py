@@ -25,6 +25,11 @@ def test_no_data(tmp_path):
     assert all(words in message for words in (str(tmp_path / "train"), "DIR/train/cat/001.jpg", "--test"))
 
 
+def test_a_run_folder_among_the_classes(images, tmp_path):
+    data = shutil.copytree(images / "val", tmp_path / "data")
+    assert "would count as a class" in only_error(start(data, data / "runs/a", "--val-split", 0.2))
+
+
 def test_no_images(tmp_path):
     (tmp_path / "train/cat").mkdir(parents=True)
     assert "Found no images" in only_error(start(tmp_path, tmp_path / "run", ranks=2))
@@ -49,6 +54,8 @@ def test_a_bad_image_on_one_rank_where_none_is_allowed(images, tmp_path):
         (["-a", "resnet51"], "Did you mean resnet"),
         (["-a", "squeezenet1_1", "--image-size", 8], "another --image-size"),
         (["--image-size", 8, "-b", 1], "Raise the batch size"),
+        (["--start-epoch", 2], "Lower --start-epoch"),
+        (["--amp", "--loss-scale", 1e12, "-b", 4], "Lower --loss-scale"),
         (["--classes", 3], "the data has 8"),
         (["--init-from", "nowhere.pt"], "no file nowhere.pt"),
         (["--resume", "nowhere.pt"], "does not exist"),

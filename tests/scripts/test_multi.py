@@ -245,6 +245,18 @@ def test_explicit_flags_win_over_the_recipe():
     assert resolved("--dataset ptb --momentum 0.9", "momentum", "clip_grad_norm") == [0.9, 0.25]
 
 
+def test_flags_without_effect_are_named():
+    def warnings(flags):
+        return trainer_multi.parse_args(flags.split())[2].warnings
+
+    assert warnings("--dataset ptb --optimizer KFAC --damping 0.1 --decay-steps 3 --num-steps 9") == ()
+    assert warnings("--recipe mlbfgs --optimizer SLIM --damping=0.5 --dali --decay_steps 3") == (
+        "No effect on cifar10: --dali.",
+        "No effect under SLIM: --damping.",
+        "No effect without --lr-schedule step: --decay-steps.",
+    )
+
+
 def test_normalised_sgd():
     model = logistic_regression(2)
     x, buffer = nn.utils.parameters_to_vector(model.parameters()).detach(), 0

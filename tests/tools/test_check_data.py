@@ -23,6 +23,7 @@ def test_every_problem_is_reported_and_nothing_changes(images, tmp_path, capsys)
     data = shutil.copytree(images, tmp_path / "data")
     (data / "val/hue7").rename(data / "val/Hue 7")
     (data / "train/empty").mkdir()
+    shutil.copy(data / "train/hue0/000.jpg", data / "train/loose.jpg")
     (data / "train/hue0/IMG_1.HEIC").write_text("a phone's own format")
     for name in ("train/hue1/003.jpg", "val/hue2/004.jpg"):
         (data / name).write_bytes((data / name).read_bytes()[:-300])
@@ -34,7 +35,7 @@ def test_every_problem_is_reported_and_nothing_changes(images, tmp_path, capsys)
         "1 .heic",
         "hue1/003.jpg",
         "hue2/004.jpg",
-        "3 problem(s).",
+        "4 problem(s).",
     )
     assert status and all(words in report for words in expected), report
     assert file_contents(tmp_path) == before
