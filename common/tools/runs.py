@@ -81,24 +81,18 @@ def read_runs(paths: Sequence[Path]) -> list[RunRecord]:
 
 
 def differing_flags(runs: Sequence[RunRecord]) -> list[dict[str, str]]:
-    """For each run, its values of the flags in which the runs differ."""
-    names = dict.fromkeys(name for run in runs for name in (*run.config["training_flags"], *_SETTINGS))
-    values = [
-        {"script": run.config["script"], "ranks": str(run.config["world_size"])}
-        | {name: _as_text(run.config["flags"][name]) for name in names if name in run.config["flags"]}
-        for run in runs
-    ]
-    differing = [name for name in ("script", "ranks", *names) if len({own[name] for own in values if name in own}) > 1]
-    # A flag that only some of the scripts have counts where it is given.
-    rare = [name for name in names if not all(name in own for own in values)]
-    return [
-        {
-            name: own[name]
-            for name in own
-            if name in differing or (name in rare and name in run.config["training_flags"])
-        }
-        for run, own in zip(runs, values, strict=True)
-    ]
+    """For each run, its values of the flags in which the runs of its script differ."""
+    scripts, telling = {run.config["script"] for run in runs}, {}
+    for script in scripts:
+        configs = [run.config for run in runs if run.config["script"] == script]
+        names = dict.fromkeys(name for config in configs for name in (*config["training_flags"], *_SETTINGS, "ranks"))
+        telling[script] = [name for name in names if len({_flag(config, name) for config in configs}) > 1]
+    first = ["script"] if len(scripts) > 1 else []
+    return [{name: _flag(run.config, name) for name in (*first, *telling[run.config["script"]])} for run in runs]
+
+
+def _flag(config: dict[str, Any], name: str) -> str:
+    return _as_text({"script": config["script"], "ranks": config["world_size"], **config["flags"]}.get(name))
 
 
 def _read_run(folder: RunFolder) -> RunRecord:
