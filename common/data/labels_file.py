@@ -31,6 +31,8 @@ def index_flat_folder(root: Path, classes: list[str], labels_file: Path | None) 
     rows = read_rows(labels_file, lambda cells: _key(cells[0]) in sample_of or any(map(is_image, cells[:2])))
     if rows and all(cells[0].isdecimal() and len(cells) > 2 and is_image(cells[1]) for _, cells in rows):
         rows = [Row(where, cells[1:]) for where, cells in rows]  # without pandas' column of row numbers
+    elif all(len(cells) == 2 and is_image(cells[1]) and not is_image(cells[0]) for _, cells in rows):
+        rows = [Row(where, cells[::-1]) for where, cells in rows]
     named = [_BOXES.sub("", unicodedata.normalize("NFC", cells[1])) if len(cells) > 1 else "" for _, cells in rows]
     label_of, meaning = {unicodedata.normalize("NFC", name): label for label, name in enumerate(classes)}, "names"
     if all(name.isdecimal() for name in named) and not all(name in label_of for name in named):

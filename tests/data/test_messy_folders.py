@@ -169,6 +169,7 @@ LABELS = {
     "names": "val/v_1.JPEG;n02\nval/v_2.JPEG;n01\nval/v_3.JPEG;n02\n",
     "positions": "v_1.JPEG 1\nv_2.JPEG 0\nv_3.JPEG 1\n",
     "pandas": ",file,label\n0,v_1.JPEG,n02\n1,v_2.JPEG,n01\n2,v_3.JPEG,n02\n",
+    "class first": "label,file\nn02,v_1.JPEG\nn01,v_2.JPEG\nn02,v_3.JPEG\n",
     "quoted": '"file"\t"class"\n"v_1.JPEG"\t"n02"\n"v_2.JPEG"\t"n01"\n"v_3.JPEG"\t"n02"\n',
 }
 
