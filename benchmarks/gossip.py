@@ -81,12 +81,12 @@ def stepper(mode: str, run: Run, batch_size: int, steps: int, stall_seconds: flo
 def calibrate(run: Run) -> tuple[int, float]:
     """The batch size at which an all-reduce takes a little longer than the compute, and the all-reduce's seconds."""
     gradients = torch.zeros(4 * WIDTH * (WIDTH + 1))
-    timings = interleaved_medians(
-        {"all_reduce": partial(seconds, partial(dist.all_reduce, gradients)), "compute": stepper("none", run, 1024, 5)},
-        3,
-    )
-    wanted = timings["all_reduce"] / ALL_REDUCE_OVER_COMPUTE
-    return run.world.from_main(lambda: (round(1024 * wanted / timings["compute"]), timings["all_reduce"]))
+    all_reduce = interleaved_medians({"": partial(seconds, partial(dist.all_reduce, gradients))}, 3)[""]
+    batch_size = 1024
+    for _ in range(2):  # the compute is not quite proportional to the batch
+        compute = interleaved_medians({"": stepper("none", run, batch_size, 8)}, 2)[""]
+        batch_size = run.world.gather(round(batch_size * all_reduce / ALL_REDUCE_OVER_COMPUTE / compute))[0]
+    return batch_size, all_reduce
 
 
 def on_a_node(args: argparse.Namespace) -> None:

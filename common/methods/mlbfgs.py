@@ -8,7 +8,7 @@ which is two matrix-vector products. Only a step that forms a pair makes the hos
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ class MLBFGS(torch.optim.Optimizer):
     """
 
     highest_curvature = 1.0
+    _vectors: Sequence[torch.Tensor] = ()  # what a step works in, kept because new memory is slow
 
     def __init__(
         self,
@@ -64,7 +65,7 @@ class MLBFGS(torch.optim.Optimizer):
 
     def diagnostics(self) -> dict[str, float]:
         """The norm of the last direction, and for each block's newest pair s·y, H₀, and μ before and after damping."""
-        figures = {"direction_norm": float(getattr(self, "_direction_norm", math.nan))}
+        figures = {"direction_norm": float(_norm(self._vectors)) if self._vectors else math.nan}
         for number, block in enumerate(self.blocks):
             suffix = f"_{number}" if len(self.blocks) > 1 else ""
             figures |= {name + suffix: value for name, value in self.state[block[0]].get("figures", {}).items()}
@@ -79,12 +80,7 @@ class MLBFGS(torch.optim.Optimizer):
         blocks = self.blocks
         in_blocks = {parameter for block in blocks for parameter in block}
         outside = [parameter for parameter in self._parameters() if parameter not in in_blocks]
-        vectors = [_flat_gradient(parameters) for parameters in (*blocks, outside) if parameters]
-        directions = {
-            parameter: view
-            for parameters, vector in zip((*blocks, outside), vectors, strict=False)
-            for parameter, view in zip(parameters, _views(vector, parameters), strict=True)
-        }
+        vectors, directions = self._flat_gradients([*blocks, outside] if outside else blocks)
         states = [self._track(block, vector) for block, vector in zip(blocks, vectors, strict=False)]
 
         groups = [
@@ -98,7 +94,6 @@ class MLBFGS(torch.optim.Optimizer):
             for state, vector in zip(states, vectors, strict=False):
                 apply_inverse_hessian(state, vector)
             torch._foreach_mul_(vectors, self._scale(vectors, directions))
-        self._direction_norm = _norm(vectors)
 
         for group, parameters in groups:
             for parameter in parameters:
@@ -116,6 +111,19 @@ class MLBFGS(torch.optim.Optimizer):
 
     def _parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"] if parameter.requires_grad]
+
+    def _flat_gradients(
+        self, parts: list[list[torch.Tensor]]
+    ) -> tuple[list[torch.Tensor], dict[torch.Tensor, torch.Tensor]]:
+        """A vector for each part, and each parameter's view of it."""
+        sizes = [sum(parameter.numel() for parameter in part) for part in parts]
+        if sizes != [len(vector) for vector in self._vectors]:
+            self._vectors = [part[0].new_empty(size) for part, size in zip(parts, sizes, strict=True)]
+        views: dict[torch.Tensor, torch.Tensor] = {}
+        for part, vector in zip(parts, self._vectors, strict=True):
+            views.update(zip(part, _views(vector, part), strict=True))
+        torch._foreach_copy_(list(views.values()), [torch.zeros_like(p) if p.grad is None else p.grad for p in views])
+        return list(self._vectors), views
 
     def _track(self, block: list[torch.Tensor], gradient: torch.Tensor) -> State:
         """Update a block's running means, and its pairs if it is time. Its state is that of its first parameter."""
@@ -262,14 +270,10 @@ def _rows(state: State) -> torch.Tensor:
     return state["history"][: state["pairs"]].flatten(0, 1)
 
 
-def _flat_gradient(parameters: list[torch.Tensor]) -> torch.Tensor:
-    return torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters])
-
-
 def _views(vector: torch.Tensor, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
     pieces = vector.split([parameter.numel() for parameter in parameters])
     return [piece.view(parameter.shape) for piece, parameter in zip(pieces, parameters, strict=True)]
 
 
-def _norm(vectors: list[torch.Tensor]) -> torch.Tensor:
+def _norm(vectors: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.stack([vector @ vector for vector in vectors]).sum().sqrt()
