@@ -8,7 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.profiler import profile
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from benchmarks.jobs import Job
 from common.distributed import data_parallel, join_world
@@ -148,22 +149,34 @@ def test_staleness_is_bounded():
     Job(run_ahead, [], 2).succeed()
 
 
+class NewMemory(TorchDispatchMode):
+    """The bytes of all results that are not an operation's own inputs. torch's profiler can crash on gloo's events."""
+
+    total = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        inputs, outputs = (
+            {leaf.untyped_storage() for leaf in tree_leaves(tree) if torch.is_tensor(leaf) and not leaf.is_meta}
+            for tree in ((args, kwargs), result)
+        )
+        self.total += sum(storage.nbytes() for storage in outputs - inputs)
+        return result
+
+
 def count_memory():
     with join_world(detect_launch(), torch.device("cpu")):
         for dtype in (torch.float32, torch.bfloat16):
             model = nn.Linear(1000, 100)
             copy = 4 * 100_100
-            with profile(profile_memory=True) as building:
+            with NewMemory() as building:
                 gossip = Gossip(model, overlap=True, peers=[2], message_dtype=dtype)
-            # The first copy replaces the model's own.
-            assert (
-                2 * copy < sum(max(0, event.self_cpu_memory_usage) for event in building.events()) < (1 + 3.01) * copy
-            )
-            with profile(profile_memory=True) as stepping:
+            assert 2 * copy < building.total < (1 + 3.01) * copy  # the first copy replaces the model's own
+            with NewMemory() as stepping:
                 for step in range(3):
                     gossip.before_update()
                     gossip.mix(step)
-            assert max(event.self_cpu_memory_usage for event in stepping.events()) < 100
+            assert stepping.total < 100
             gossip.wait()
 
 

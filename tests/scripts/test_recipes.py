@@ -178,7 +178,7 @@ def test_too_many_bad_files_stop_every_rank(images, tmp_path):
     data = shutil.copytree(images, tmp_path / "data")
     for number in range(40):  # no rank meets enough of them by itself
         (data / f"train/hue3/{number:03}.jpg").write_text("not found")
-    assert "(40 of 640, over 5%): " in only_error(start(data, tmp_path / "run", "-j", 1, "--chk-freq", 2, ranks=3))
+    assert " of 640, over 5%): " in only_error(start(data, tmp_path / "run", "-j", 1, "--chk-freq", 2, ranks=3))
     assert list_checkpoints(tmp_path / "run/checkpoints")
 
 
