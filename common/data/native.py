@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from common.checkpoint.signals import STOP_SIGNALS
 from common.data.augment import augment
@@ -125,7 +125,7 @@ def decode_batch(feeder: Feeder, epoch: int, samples: np.ndarray) -> Decoded:
 def _pixels(batch: EncodedBatch, preprocessing: Preprocessing) -> torch.Tensor:
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # it is only read
     size = preprocessing.size
-    pixels = torch.empty((len(batch.files), 3, size, size), dtype=torch.uint8, memory_format=torch.channels_last)
+    squares = []
     plans = zip(*(column.tolist() for column in batch.plan), strict=True)
     for row, ((top, left), (height, width), resized, (y, x), flip) in enumerate(plans):
         image = decode_with_pillow(batch.files[row], preprocessing.exif_rotate)
@@ -137,8 +137,10 @@ def _pixels(batch: EncodedBatch, preprocessing: Preprocessing) -> torch.Tensor:
         square = box[0, :, y : y + size, x : x + size]
         if batch.augment:
             square = augment(square, batch.augment, row, preprocessing.mean)
-        pixels[row] = square.flip(2) if flip else square
-    return pixels
+        squares.append((square.flip(2) if flip else square).permute(1, 2, 0))
+    # In a worker, `default_collate` stacks straight into shared memory.
+    pixels = default_collate(squares) if squares else torch.empty(0, size, size, 3, dtype=torch.uint8)
+    return pixels.permute(0, 3, 1, 2)
 
 
 @contextmanager

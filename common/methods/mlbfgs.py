@@ -263,7 +263,8 @@ def apply_inverse_hessian(state: State, vector: torch.Tensor) -> None:
     """In place."""
     if state["pairs"]:
         rows = _rows(state)
-        vector.addmv_(rows.T, state["middle"][: len(rows), : len(rows)] @ (rows @ vector), beta=state["h0"])
+        products = (rows @ vector[:, None])[:, 0]  # as a matrix, which the CPU's BLAS reads faster
+        vector.addmv_(rows.T, state["middle"][: len(rows), : len(rows)] @ products, beta=state["h0"])
 
 
 def _rows(state: State) -> torch.Tensor:
