@@ -1,13 +1,17 @@
 PYTHON ?= python3
+FLOOR_PYTHON ?= python3.10
 BIN := .venv/bin
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test test-floor lint gpu-check
 
 demo: .venv/installed
 	$(BIN)/torchrun --standalone --local-addr=127.0.0.1 --nproc_per_node=2 train_imagenet.py --dali --test
 
 test: lint
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test-floor: .venv-floor/installed
+	.venv-floor/bin/pytest -q -n 2 --dist worksteal -m smoke
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -25,4 +29,11 @@ gpu-check:
 
 .venv/installed-dev: .venv/installed pyproject.toml
 	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+# The lowest versions that requirements.txt allows.
+.venv-floor/installed: requirements.txt
+	$(FLOOR_PYTHON) -m venv .venv-floor
+	sed 's/>=/==/' requirements.txt > .venv-floor/requirements.txt
+	.venv-floor/bin/pip install -r .venv-floor/requirements.txt hypothesis "pytest>=9" pytest-xdist
 	touch $@
