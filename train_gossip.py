@@ -12,6 +12,7 @@ import copy
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -82,6 +83,7 @@ def build_parser() -> Parser:
     add("--tag", default="", help="prefix of the names of CSV files and checkpoints")
 
     cli.add_common_flags(parser, seed=47)
+    cli.add_speed_flags(parser)
     parser.alias("--checkpoint-dir", "--output-dir")
 
     add = parser.group("more flags of SGP", may_change=True).add_argument
@@ -126,7 +128,10 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, RunSetti
         keep_epochs=not args.overwrite_checkpoints,
         agree_every=1 if args.all_reduce else max(AGREE_EVERY, args.synch_freq + 1),
     )
-    return args, cli.run_settings(parser, args, args.arch, saving=saving, backend=args.backend, port=args.master_port)
+    speed = cli.speed_settings(parser, args, accumulates=False, second_order=False)
+    return args, cli.run_settings(
+        parser, args, args.arch, saving=saving, backend=args.backend, port=args.master_port, **speed
+    )
 
 
 def pairs_reached(pairs: Sequence[float], epoch: int) -> list[float]:
@@ -181,7 +186,7 @@ def train_one_epoch(
         with precision.autocast():
             logits = model(images)
             loss = nn.functional.cross_entropy(logits, labels)
-        precision.backward(loss * step.weight)
+        precision.backward(loss, step.weight)
         computed = time.perf_counter()
         run.wait_for_snapshot()
         if gossip:
@@ -226,7 +231,14 @@ def train(args: argparse.Namespace, run: Run, data: ImageData, model: nn.Module,
     csv.open(args.workers, args.batch_size)
 
     averaging, group = (replace(world, size=args.nprocs_per_node), gossip.group) if gossip else (world, None)
-    wrapped = data_parallel(model, averaging, group=group, deterministic=args.deterministic, compile=args.compile)
+    wrapped = data_parallel(
+        model,
+        averaging,
+        group=group,
+        deterministic=args.deterministic,
+        compile=args.compile,
+        compile_mode=args.compile_mode,
+    )
     schedule = partial(learning_rate, args, target_lr)
     for epoch in run.epochs():
         peers = int(pairs_reached(args.peers_per_itr_schedule, epoch)[-1])
@@ -244,8 +256,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     args, settings = parse_args(argv)
     prefer_network(args.network_interface_type)
     loading = {"max_steps_per_epoch": args.num_iterations_per_training_epoch, "whole_val": not args.all_reduce}
-    with start_run(settings) as run, cli.open_images(args, run, args.arch, **loading) as data:
-        precision = Precision(args.precision, run.world.device)
+    with start_run(settings) as run, ExitStack() as stack:
+        precision = cli.build_precision(args, run)
+        dtype = cli.batch_dtype(precision, args.arch)
+        data = stack.enter_context(cli.open_images(args, run, args.arch, dtype=dtype, **loading))
         model = build_model(args, run, data)
         if args.evaluate:
             run.register(model=model)

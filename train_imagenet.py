@@ -11,11 +11,12 @@ Run a command again to continue it from where it stopped. The checkpoints follow
 import argparse
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.optim.swa_utils import AveragedModel
 from torchvision.transforms import v2
 
 from common import cli, selftest
@@ -25,6 +26,7 @@ from common.data.images import ImageData
 from common.data.loader import Loader
 from common.data.stages import Stage
 from common.distributed import averaging_gradients, data_parallel
+from common.ema import MovingAverage
 from common.errors import UserError
 from common.models.classifiers import (
     build_classifier,
@@ -115,6 +117,7 @@ def build_parser() -> Parser:
         help="pairs of an epoch and the side of the training crops from then on; validation keeps --image-size")
 
     cli.add_common_flags(parser)
+    cli.add_speed_flags(parser)
     parser.alias("--chk-prefix", "--output-dir")
     parser.alias("--steps-per-run", "--max-steps")
     parser.alias("--cf-iterator", "--checkfreq")
@@ -167,7 +170,8 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, RunSetti
     if args.precision == "fp32" and (args.amp or args.opt_level) and args.opt_level != "O0":
         args.precision = "fp16"
 
-    settings = cli.run_settings(parser, args, args.arch, start_epoch=args.start_epoch)
+    speed = cli.speed_settings(parser, args, accumulates=args.accum_steps > 1, second_order=False)
+    settings = cli.run_settings(parser, args, args.arch, start_epoch=args.start_epoch, **speed)
     if args.chk_mode_baseline:
         settings = replace(settings, saving=replace(settings.saving, blocking=True, every=args.chk_freq or 0))
     if args.prof:
@@ -198,9 +202,6 @@ def build_model(args: argparse.Namespace, run: Run, data: ImageData) -> nn.Modul
 def build_recipe(args: argparse.Namespace, model: nn.Module, classes: int) -> Recipe:
     alphas = {v2.MixUp: args.mixup_alpha, v2.CutMix: args.cutmix_alpha}
     mixes = [kind(alpha=alpha, num_classes=classes) for kind, alpha in alphas.items() if alpha]
-    ema = None
-    if args.ema_decay:
-        ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(args.ema_decay), use_buffers=True)
     return Recipe(
         warmup_epochs=args.warmup_epochs,
         cosine_epochs=args.epochs if args.lr_schedule == "cosine" else None,
@@ -208,7 +209,7 @@ def build_recipe(args: argparse.Namespace, model: nn.Module, classes: int) -> Re
         mix=v2.RandomChoice(mixes) if mixes else None,
         max_grad_norm=args.clip_grad_norm,
         accum_steps=args.accum_steps,
-        ema=ema,
+        ema=MovingAverage(model, args.ema_decay) if args.ema_decay else None,
         ema_steps=args.ema_steps,
     )
 
@@ -231,7 +232,7 @@ def train_one_epoch(
         with averaging_gradients(model, now=step.updates):
             with precision.autocast():
                 loss = nn.functional.cross_entropy(model(images), labels, label_smoothing=recipe.label_smoothing)
-            precision.backward(loss * step.weight)
+            precision.backward(loss, step.weight)
         if step.updates:
             run.wait_for_snapshot()
             if recipe.max_grad_norm:
@@ -273,7 +274,9 @@ def train(
     run.begin(data.describe(), data=data.fingerprint, global_batch=global_batch, peak_lr=peak_lr)
 
     # The bare model is what gets validated and saved.
-    wrapped = data_parallel(model, run.world, deterministic=args.deterministic, compile=args.compile)
+    wrapped = data_parallel(
+        model, run.world, deterministic=args.deterministic, compile=args.compile, compile_mode=args.compile_mode
+    )
     for epoch in run.epochs():
         data.begin_epoch(epoch)
         train_one_epoch(run, data.train, wrapped, optimizer, precision, peak_lr, args.barrier, recipe)
@@ -290,8 +293,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         "augmentation": Augmentation(args.trivial_augment, args.random_erase),
         "stages": tuple(map(Stage, args.train_sizes[::2], args.train_sizes[1::2])),
     }
-    with start_run(settings) as run, cli.open_images(args, run, args.arch, **loading) as data:
-        precision = Precision(args.precision, run.world.device, None if args.dynamic_loss_scale else args.loss_scale)
+    with start_run(settings) as run, ExitStack() as stack:
+        precision = cli.build_precision(args, run, None if args.dynamic_loss_scale else args.loss_scale)
+        dtype = cli.batch_dtype(
+            precision, args.arch, is_read_by_model_alone=not (args.mixup_alpha or args.cutmix_alpha)
+        )
+        data = stack.enter_context(cli.open_images(args, run, args.arch, dtype=dtype, **loading))
         model = build_model(args, run, data)
         run.register(model=model)
         recipe = build_recipe(args, model, args.classes or len(data.classes))

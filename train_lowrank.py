@@ -12,6 +12,7 @@ import argparse
 import gc
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import torch
@@ -80,6 +81,7 @@ def build_parser() -> Parser:
     add("-ldf", "--lr-decay-factor", type=positive_float, default=0.1, metavar="F", help="at each of those")
 
     cli.add_common_flags(parser)
+    cli.add_speed_flags(parser)
     parser.alias("--model-save-dir", "--output-dir")
 
     add = parser.group("starting ranks without torchrun", may_change=True).add_argument
@@ -120,6 +122,7 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Architec
             __file__, parser.command[1:], ranks=max(1, gpus), nodes=nodes, node_rank=node_rank, url=args.dist_url
         )
     changes = {"start_epoch": args.start_epoch, "backend": args.dist_backend, "gpu": args.gpu}
+    changes |= cli.speed_settings(parser, args, accumulates=False, second_order=False)
     return args, architecture, cli.run_settings(parser, args, args.arch, **changes)
 
 
@@ -149,7 +152,7 @@ def train_one_epoch(
     for step, (images, labels) in run.steps(loader):
         with precision.autocast():
             loss = smoothed_cross_entropy(model(images), labels)
-        precision.backward(loss * step.weight)
+        precision.backward(loss, step.weight)
         run.wait_for_snapshot()
         precision.update(optimizer)
         run.end_step(loss, lr)
@@ -177,7 +180,13 @@ class Training:
 
     def train(self, optimizer: torch.optim.Optimizer, until: int) -> None:
         args, run = self.args, self.run
-        wrapped = data_parallel(self.model, run.world, deterministic=args.deterministic, compile=args.compile)
+        wrapped = data_parallel(
+            self.model,
+            run.world,
+            deterministic=args.deterministic,
+            compile=args.compile,
+            compile_mode=args.compile_mode,
+        )
         for epoch in run.epochs(until):
             train_one_epoch(run, self.data.train, wrapped, optimizer, self.precision, learning_rate(args, epoch))
             if args.est_rank and run.world.is_main:
@@ -276,16 +285,16 @@ def switch_epoch(training: Training, has_weights: bool) -> int:
 def main(argv: Sequence[str] | None = None) -> None:
     args, architecture, settings = parse_args(argv)
     base = architecture.base
-    with (
-        start_run(settings) as run,
-        cli.open_images(args, run, base, batch_size=batch_for_rank(run, args.batch_size)) as data,
-    ):
+    with start_run(settings) as run, ExitStack() as stack:
+        precision = cli.build_precision(args, run)
+        loading = {"batch_size": batch_for_rank(run, args.batch_size), "dtype": cli.batch_dtype(precision, base)}
+        data = stack.enter_context(cli.open_images(args, run, base, **loading))
         device = run.world.device
         model = build_classifier(base, len(data.classes), data.preprocessing.size, for_pretrained=args.pretrained)
         model = place(model, device, cli.uses_channels_last(args, device))
         plan = make_plan(run, model, architecture, args.rank_factor, data.example(device))
         stage = Values(is_low_rank=False)
-        training = Training(args, run, data, model, Precision(args.precision, device), plan, stage)
+        training = Training(args, run, data, model, precision, plan, stage)
 
         run.register(stage=stage, precision=training.precision)
         if stage.is_low_rank:  # the checkpoint is from after the switch

@@ -10,6 +10,7 @@ INFOCOM 2019) and of mL-BFGS (Niu, Fabian, Lee, Soltanolkotabi and Avestimehr, T
 
 import argparse
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -138,6 +139,7 @@ def build_parser() -> Parser:
     add("--kfac-grad-worker-fraction", type=probability, default=0.25, metavar="P", help="that fraction")
 
     cli.add_common_flags(parser)
+    cli.add_speed_flags(parser)
     parser.alias("--pretrain", "--init-from")
     parser.ignore("--distributed", "--dist-url", because="torchrun starts and connects the ranks")
     parser.ignore("--coallocate-layer-factors", because="one rank always decomposes both factors of a layer")
@@ -179,6 +181,8 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Phases, 
     if args.logdir:
         args.output_dir, args.tensorboard = args.logdir, args.tensorboard or find_spec("tensorboard") is not None
     changes = {"start_epoch": args.start_epoch, "backend": args.dist_backend}
+    second_order = args.optimizer not in ("SGD", "ADAM")
+    changes |= cli.speed_settings(parser, args, accumulates=args.nsteps_update > 1, second_order=second_order)
     return args, phases, cli.run_settings(parser, args, args.dnn, **changes)
 
 
@@ -226,7 +230,7 @@ def train_one_epoch(
         with averaging_gradients(model, now=step.updates):
             with precision.autocast():
                 loss = task.loss(model, batch)
-            precision.backward(loss * weight)
+            precision.backward(loss, weight)
         if step.updates:
             set_lr(optimizer, lr)
             precision.unscale(optimizer, max_grad_norm)
@@ -256,7 +260,9 @@ def train(args: argparse.Namespace, phases: Phases, run: Run, task: Task, precis
         run.keep_copy(__file__)
         run.log("initial_val", task.evaluate(run, precision))
 
-    wrapped = data_parallel(model, run.world, deterministic=args.deterministic, compile=args.compile)
+    wrapped = data_parallel(
+        model, run.world, deterministic=args.deterministic, compile=args.compile, compile_mode=args.compile_mode
+    )
     for epoch in run.epochs():
         task.begin_epoch(epoch)
         if kfac:
@@ -278,8 +284,10 @@ def train(args: argparse.Namespace, phases: Phases, run: Run, task: Task, precis
 
 def main(argv: Sequence[str] | None = None) -> None:
     args, phases, settings = parse_args(argv)
-    with start_run(settings) as run, open_task(args, run, phases.stages) as task:
-        precision = Precision(args.precision, run.world.device, args.loss_scale)
+    with start_run(settings) as run, ExitStack() as stack:
+        precision = cli.build_precision(args, run, args.loss_scale)
+        dtype = cli.batch_dtype(precision, args.dnn, is_read_by_model_alone=args.optimizer != "KFAC")
+        task = stack.enter_context(open_task(args, run, phases.stages, dtype))
         run.register(model=task.model)
         if args.evaluate:
             run.begin(task.details)

@@ -22,7 +22,7 @@ from common.data.synthetic_sets import write_mnist
 
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS_IN_ALL = 570
-LEAST_SECONDS = 45  # that the earlier checks leave for each later one
+LEAST_SECONDS = 40  # that the earlier checks leave for each later one
 
 
 def write_photos(folder: Path) -> None:
@@ -34,16 +34,18 @@ def write_photos(folder: Path) -> None:
         coarse.resize((500, 375), Image.Resampling.BICUBIC).save(folder / f"{number}.jpg", quality=90)
 
 
-def checks(scratch: Path, is_rehearsal: bool) -> dict[str, list[object]]:
+def checks(scratch: Path, is_rehearsal: bool, has_dali: bool) -> dict[str, list[object]]:
     write_photos(scratch / "photos")
     write_mnist(scratch)
     photos, threads = ["--data", scratch / "photos"], min(8, os.cpu_count() or 1)
     workers = ["-n", 4] if find_spec("xdist") and not is_rehearsal else []
-    step = ["--steps", 2, "--rounds", 1] if is_rehearsal else ["--steps", 40, "--batch-size", 64]
+    step = ["--steps", 2, "--rounds", 1] if is_rehearsal else ["--steps", 40, "--batch-size", 128]
+    pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-m"]
     return {
-        "CUDA tests": ["-m", "pytest", "-q", "-m", "cuda", "-p", "no:cacheprovider", *workers],
+        "CUDA tests": [*pytest, "cuda and not whole_gpu", *workers],
+        **({"DALI's GPU memory": [*pytest, "whole_gpu"]} if has_dali else {}),
+        "ResNet-50's step": ["benchmarks/train_step.py", "--only", "model", *photos, *step, *["--dali"] * has_dali],
         "loaders": ["benchmarks/loader.py", *photos, "--threads", threads, "--rounds", 1 if is_rehearsal else 3],
-        "training step": ["benchmarks/train_step.py", *photos, *step],
         "checkpoint stall": ["benchmarks/checkpoint.py", "--only", "stall"],
         "mL-BFGS step": ["benchmarks/optimizers.py"],
         "small images": ["benchmarks/small_images.py", "--data", scratch],
@@ -78,17 +80,19 @@ def main() -> None:
             "error: the CUDA tests need two packages. Where there is a network: pip install pytest hypothesis"
         )
     print_hardware(default_device())
-    has_dali = find_spec("nvidia") and find_spec("nvidia.dali")
+    has_dali = bool(find_spec("nvidia") and find_spec("nvidia.dali"))
     print(
         f"{torch.cuda.device_count()} GPU(s); {'with DALI' if has_dali else 'without DALI, whose checks are left out'}"
     )
     deadline, verdicts = time.monotonic() + SECONDS_IN_ALL, []
     with tempfile.TemporaryDirectory() as scratch:
-        planned = checks(Path(scratch), not torch.cuda.is_available())
+        planned = checks(Path(scratch), not torch.cuda.is_available(), has_dali)
         for number, (name, arguments) in enumerate(planned.items(), 1):
             started = time.monotonic()
             verdict, output = run_check(arguments, deadline - started - LEAST_SECONDS * (len(planned) - number))
-            shown = "\n".join(output.splitlines()[-1 if verdict == "ok" else -30 :])
+            lines = output.splitlines()
+            rates = [line for line in lines[:-1] if line.endswith("images/s")]
+            shown = "\n    ".join([*lines[-1:], *rates] if verdict == "ok" else lines[-30:])
             print(f"{name:17} {verdict} in {time.monotonic() - started:.0f} s: {shown}", flush=True)
             verdicts.append(verdict)
     sys.exit(set(verdicts) != {"ok"})

@@ -13,19 +13,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 UNSHAPED = "unshaped"
-_SUBNET = "10.77.0"
+SUBNET = "10.77.0"
 
 
 def run_on_nodes(script: str, arguments: Sequence[object], nodes: int, rate: str) -> str:
     """Run `script` with one rank on each node, whose link sends at `rate` (`200mbit`). Returns rank 0's output."""
-    with _network(nodes, rate) as namespaces, ExitStack() as stack:
+    with network(nodes, rate) as namespaces, ExitStack() as stack:
         logs = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in namespaces]
         output = stack.enter_context(tempfile.TemporaryFile("w+"))
-        env = {**os.environ, "GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": "1"}
+        env = {**os.environ, "OMP_NUM_THREADS": "1"}
         launchers = []
         for node, namespace in enumerate(namespaces):
             torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={nodes}", f"--node-rank={node}"]
-            command = ["ip", "netns", "exec", namespace, *torchrun, f"--master-addr={_SUBNET}.1", script, *arguments]
+            command = ["ip", "netns", "exec", namespace, *torchrun, f"--master-addr={SUBNET}.1", script, *arguments]
             launcher = subprocess.Popen(list(map(str, command)), env=env, stdout=output, stderr=logs[node])
             stack.callback(launcher.wait)
             stack.callback(launcher.terminate)
@@ -38,9 +38,16 @@ def run_on_nodes(script: str, arguments: Sequence[object], nodes: int, rate: str
         return output.read()
 
 
-@contextmanager
-def _network(nodes: int, rate: str) -> Iterator[list[str]]:
+def can_make_networks() -> bool:
     if not (shutil.which("ip") and shutil.which("tc") and os.geteuid() == 0):
+        return False
+    return subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode == 0
+
+
+@contextmanager
+def network(nodes: int, rate: str) -> Iterator[list[str]]:
+    """The nodes' namespaces. Node n has the address `SUBNET`.(n + 1) on its eth0."""
+    if not can_make_networks():
         raise SystemExit("error: this benchmark makes network namespaces. Install iproute2, and run it as root.")
     switch, *hosts = (f"bench{os.getpid()}-{name}" for name in ("switch", *range(nodes)))
     with ExitStack() as stack:
@@ -52,7 +59,7 @@ def _network(nodes: int, rate: str) -> Iterator[list[str]]:
         _run(f"ip -n {switch} link add bridge0 up type bridge")
         for node, host in enumerate(hosts):
             _run(f"ip -n {switch} link add port{node} up master bridge0 type veth peer name eth0 netns {host}")
-            _run(f"ip -n {host} address add {_SUBNET}.{node + 1}/24 dev eth0")
+            _run(f"ip -n {host} address add {SUBNET}.{node + 1}/24 dev eth0")
             _run(f"ip -n {host} link set eth0 up")
             _run(f"ip -n {host} link set lo up")
             if rate != UNSHAPED:

@@ -1,4 +1,8 @@
-"""The loop of train_imagenet.py, against a textbook loop and against the bare model on a resident batch."""
+"""The loop of train_imagenet.py, against a textbook loop and against the bare model on a resident batch.
+
+On a GPU all three run in mixed precision and channels-last. A model that costs nearly nothing then shows the loop's
+own cost, on one rank and on two.
+"""
 
 import sys
 from pathlib import Path
@@ -24,12 +28,14 @@ from benchmarks.harness import (
     seconds,
 )
 from benchmarks.stock import stock_loader
+from benchmarks.tiny_step import tiny_step_ratio
 from common.data.crops import Preprocessing
 from common.data.feeder import Feeder
 from common.data.folders import open_train_folder
 from common.data.images import LoaderOptions, image_loader
 from common.data.sampler import Sampler
 from common.data.synthetic import write_image_folders
+from common.hardware import has_bf16
 from common.models.classifiers import build_classifier, place
 from common.optim import sgd
 from common.precision import Precision
@@ -38,9 +44,7 @@ from train_imagenet import train_one_epoch
 LR = 0.01
 
 
-def main() -> None:
-    device = default_device()
-    on_gpu = device.type == "cuda"
+def parse_args(on_gpu: bool) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="class folders of photos (default: small generated images)")
     parser.add_argument("--arch", default="resnet50" if on_gpu else "resnet18")
@@ -50,15 +54,20 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100 if on_gpu else 12, help="in one timed epoch")
     parser.add_argument("--rounds", type=int, default=3 if on_gpu else 9)
     parser.add_argument("--dali", action="store_true")
-    args = parser.parse_args()
-    print_hardware(device)
+    parser.add_argument("--only", choices=("model", "tiny"), help="(default: both)")
+    return parser.parse_args()
+
+
+def model_ratios(args: argparse.Namespace, device: torch.device) -> dict[str, float]:
+    on_gpu = device.type == "cuda"
+    precision = Precision("bf16" if has_bf16(device) else "fp16" if on_gpu else "fp32", device)
     # The loader gets cores of its own, as it has beside a GPU.
     torch.set_num_threads(max(1, (os.cpu_count() or 1) - args.workers))
     samples = args.steps * args.batch_size
 
     with (
         tempfile.TemporaryDirectory() as scratch,
-        scratch_run() as run,
+        scratch_run(tf32=True) as run,
     ):
         folder = Path(scratch, "photos")
         if not args.data:
@@ -67,23 +76,28 @@ def main() -> None:
         feeder = Feeder(
             open_train_folder(folder, run.world), Sampler(samples, args.batch_size), Preprocessing(args.image_size)
         )
-        options = LoaderOptions(args.batch_size, args.workers, args.dali, channels_last=on_gpu)
+        options = LoaderOptions(args.batch_size, args.workers, args.dali, channels_last=on_gpu, dtype=precision.dtype)
         model = place(build_classifier(args.arch, 8, args.image_size), device, on_gpu)
-        optimizer, precision = sgd(model, LR, 0.9, 1e-4), Precision("fp32", device)
+        optimizer = sgd(model, LR, 0.9, 1e-4)
         run.register(model=model, optimizer=optimizer, precision=precision)
 
-        plain_model = build_classifier(args.arch, 8, args.image_size).to(device)
-        plain_optimizer = torch.optim.SGD(plain_model.parameters(), LR, 0.9, weight_decay=1e-4)
+        plain_model = place(build_classifier(args.arch, 8, args.image_size), device, on_gpu)
+        plain_optimizer = torch.optim.SGD(plain_model.parameters(), LR, 0.9, weight_decay=1e-4, fused=True)
         plain_loader = stock_loader(folder, args.image_size, args.batch_size, args.workers, device)
+        scaler = torch.amp.GradScaler(device.type, enabled=precision.dtype == torch.float16)
+        layout = torch.channels_last if on_gpu else torch.contiguous_format
 
         def textbook() -> None:
-            total_loss = 0.0
+            total_loss = torch.zeros((), device=device)
             for images, labels in plain_loader:
-                loss = nn.functional.cross_entropy(plain_model(images.to(device)), labels.to(device))
+                images = images.to(device, non_blocking=True).contiguous(memory_format=layout)
+                with precision.autocast():
+                    loss = nn.functional.cross_entropy(plain_model(images), labels.to(device, non_blocking=True))
                 plain_optimizer.zero_grad()
-                loss.backward()
-                plain_optimizer.step()
-                total_loss += loss.item()
+                scaler.scale(loss).backward()
+                scaler.step(plain_optimizer)
+                scaler.update()
+                total_loss += loss.detach()
 
         textbook()  # forks its workers before DALI starts its threads
         with closing(image_loader(feeder, run.world, options)) as loader:
@@ -92,9 +106,10 @@ def main() -> None:
 
             def bare() -> None:
                 for _ in range(args.steps):
-                    nn.functional.cross_entropy(model(resident_images), resident_labels).backward()
-                    optimizer.step()
-                    optimizer.zero_grad()
+                    with precision.autocast():
+                        loss = nn.functional.cross_entropy(model(resident_images), resident_labels)
+                    precision.backward(loss)
+                    precision.update(optimizer)
 
             def ours() -> None:
                 run.progress.position = 0
@@ -104,8 +119,18 @@ def main() -> None:
             times = interleaved_medians({name: partial(seconds, loop) for name, loop in loops.items()}, args.rounds)
 
     for name, took in times.items():
-        print(f"{name:9} {samples / took:8.2f} images/s")
-    print_ratios(ours_vs_bare=times["bare"] / times["ours"], ours_vs_textbook=times["textbook"] / times["ours"])
+        print(f"{args.arch} in {precision.dtype}, {name:9} {samples / took:8.2f} images/s")
+    return {"ours_vs_bare": times["bare"] / times["ours"], "ours_vs_textbook": times["textbook"] / times["ours"]}
+
+
+def main() -> None:
+    device = default_device()
+    args = parse_args(device.type == "cuda")
+    print_hardware(device)
+    ratios = {} if args.only == "tiny" else model_ratios(args, device)
+    if args.only != "model":
+        ratios |= {"tiny_step_vs_textbook": tiny_step_ratio(1), "tiny_step_vs_textbook_2_ranks": tiny_step_ratio(2)}
+    print_ratios(**ratios)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from common.data.splits import Validation
 from common.data.synthetic import generated_image_folders
 from common.distributed import PEER_TIMEOUT
 from common.errors import UserError
+from common.hardware import has_bf16
 from common.parser import (
     Parser,
     boolean,
@@ -28,9 +29,12 @@ from common.parser import (
     positive_int,
     probability,
 )
-from common.precision import DTYPES
+from common.precision import DTYPES, Precision
 from common.run import Run
 from common.settings import RunSettings
+
+COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
 
 
 # fmt: off
@@ -40,7 +44,8 @@ def add_common_flags(parser: Parser, *, seed: int = 0) -> None:
     add("-t", "--test", action="store_true", help="train on a small generated data set; fail if nothing is learnt")
     add("--seed", type=int, default=seed, metavar="N", help="decides weights, order and augmentation")
     add("--init-from", type=path, metavar="FILE", help="start from these weights: ours, torchvision's or others'")
-    add("--precision", choices=DTYPES, default="fp32", help="bf16 and fp16 are mixed precision")
+    add("--precision", choices=(*DTYPES, "auto"), default="fp32", action=_PrecisionFlag,
+        help="bf16 and fp16 are mixed precision; auto is bf16 on a GPU that has it, and otherwise fp32")
 
     add = parser.group("images").add_argument
     add("--image-size", type=positive_int, metavar="N", help="side of the crop (default: the model's, mostly 224)")
@@ -83,7 +88,58 @@ def add_common_flags(parser: Parser, *, seed: int = 0) -> None:
     add("--peer-timeout", type=positive_float, default=PEER_TIMEOUT, metavar="S",
         help="end the job when a rank gives no sign of life for S seconds")
     add("--local-rank", type=int, help=argparse.SUPPRESS)  # old launchers pass it, and set the variable too
+
+
+def add_speed_flags(parser: Parser) -> None:
+    add = parser.group("GPU kernels", may_change=True).add_argument
+    add("--tf32", type=boolean, nargs="?", const=True, metavar="BOOL",
+        help="TF32 in fp32 matmuls and convolutions (default: on, but off for matmuls under K-FAC and mL-BFGS)")
+    add("--compile-mode", choices=COMPILE_MODES, metavar="MODE",
+        help=f"use torch.compile in this mode: {', '.join(COMPILE_MODES)}")
 # fmt: on
+
+
+class _PrecisionFlag(argparse.Action):
+    """`auto` is stored as fp32 and a mark, so that it names the same run on any hardware."""
+
+    def __call__(self, _parser: Any, args: argparse.Namespace, value: Any, _flag: str | None = None) -> None:
+        args.precision = "fp32" if value == "auto" else value
+        vars(args).pop("auto_precision", None)
+        if value == "auto":
+            args.auto_precision = True
+
+
+def speed_settings(
+    parser: Parser, args: argparse.Namespace, *, accumulates: bool, second_order: bool
+) -> dict[str, Any]:
+    """What `add_speed_flags` changes in the `RunSettings`. TF32's three digits are too few for curvature."""
+    if accumulates and args.compile_mode in _CUDA_GRAPH_MODES:
+        parser.error(
+            f"--compile-mode {args.compile_mode} replays CUDA graphs, which overwrite accumulating gradients: "
+            "take one batch an update, or max-autotune-no-cudagraphs"
+        )
+    args.compile = args.compile or args.compile_mode is not None
+    return {"tf32": True if args.tf32 is None and not second_order else args.tf32}
+
+
+def build_precision(args: argparse.Namespace, run: Run, loss_scale: float | None = None) -> Precision:
+    """Under `--precision auto` a run keeps the type that it began with, also on other hardware."""
+    name, device = args.precision, run.world.device
+    if name == "fp32":
+        is_auto = hasattr(args, "auto_precision")
+        all_have_bf16 = is_auto and all(run.world.gather(has_bf16(device)))
+        name = run.settle("precision", "bf16" if all_have_bf16 else "fp32", if_unrecorded="fp32")
+        if is_auto:
+            run.say(f"--precision auto: this run is in {name}.")
+        elif name != "fp32":
+            raise UserError(f"This run began in {name}, by --precision auto. Repeat that, or start another run.")
+    return Precision(name, device, loss_scale)
+
+
+def batch_dtype(precision: Precision, model_name: str, *, is_read_by_model_alone: bool = True) -> torch.dtype:
+    """The autocast type, where the first thing that happens to a batch is a convolution, which would cast it."""
+    rescales_its_input = model_name in ("inception_v3", "inceptionv3", "googlenet")
+    return precision.dtype if is_read_by_model_alone and not rescales_its_input else torch.float32
 
 
 def run_settings(parser: Parser, args: argparse.Namespace, model_name: str, **changes: Any) -> RunSettings:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 PROGRESS = {"is_progress": True}  # `extra` for a line that the next one may replace
 EVERY_RANK = {"is_from_any_rank": True}  # `extra` for what only this rank knows
@@ -18,13 +19,14 @@ class Console(logging.Handler):
     def __init__(self, is_main: bool) -> None:
         super().__init__()
         self.addFilter(lambda record: is_main or record.levelno >= logging.ERROR or hasattr(record, "is_from_any_rank"))
-        self._file: Path | None = None
+        self._file: BinaryIO | None = None
         self._earlier: list[str] = []
         self._progress_is_shown = False
 
     def copy_to(self, path: Path) -> None:
         """Append all lines to `path`, from the first one of this launch on."""
-        self._file = path
+        with suppress(OSError):
+            self._file = path.open("ab", buffering=0)
         self._append("".join(self._earlier))
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -38,7 +40,7 @@ class Console(logging.Handler):
             if redraw:
                 print(line[: shutil.get_terminal_size().columns - 1], end="", flush=True)
             else:
-                print(line, file=sys.stderr if is_problem else sys.stdout, flush=True)
+                print(line + "\n", end="", file=sys.stderr if is_problem else sys.stdout, flush=True)  # one write
         self._progress_is_shown = redraw
         self._append(line + "\n")
 
@@ -47,8 +49,13 @@ class Console(logging.Handler):
             self._earlier.append(text)
             return
         # A full disk is reported by the next write of metrics or of a checkpoint.
-        with suppress(OSError), self._file.open("a", encoding="utf-8") as file:
-            file.write(text)
+        with suppress(OSError):
+            self._file.write(text.encode())
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        super().close()
 
 
 @contextmanager
@@ -62,6 +69,7 @@ def open_console(is_main: bool) -> Iterator[Console]:
     finally:
         logger.removeHandler(console)
         logger.propagate = True
+        console.close()
 
 
 def format_figures(figures: Mapping[str, float]) -> str:

@@ -3,11 +3,10 @@
 import logging
 import os
 import socket
-import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -17,14 +16,16 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from common.errors import UserError
-from common.launchers import Launch, exit_before_joining
+from common.hardware import count_gpus, require_kernels
+from common.launchers import Launch
+from common.rendezvous import INTERFACE_VARIABLE, choose_gloo_interface, exit_if_torchrun_is_gone, meet
+from common.rendezvous import JOIN_TIMEOUT as JOIN_TIMEOUT
 from common.watchdog import Watchdog, is_lost_contact
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PEER_TIMEOUT = 300.0
-JOIN_TIMEOUT = timedelta(minutes=10)
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class World:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     # Always gloo, and apart from the model's traffic: talking here never makes the host wait for a GPU.
     control: dist.ProcessGroup | None = None
+    peer_timeout: float = PEER_TIMEOUT
 
     @property
     def is_main(self) -> bool:
@@ -43,8 +45,9 @@ class World:
 
     def with_own_channel(self) -> "World":
         """The same world for another thread, whose collectives must not interleave with this one's."""
-        channel: Any = dist.new_group(backend="gloo") if self.size > 1 else None
-        return World(self.rank, self.size, self.device, channel)
+        timeout = collective_timeout("gloo", self.peer_timeout)
+        channel: Any = dist.new_group(backend="gloo", timeout=timeout) if self.size > 1 else None
+        return replace(self, control=channel)
 
     def barrier(self) -> None:
         if self.size > 1:
@@ -73,6 +76,7 @@ class World:
 
     def copy_from_main(self, tensors: Iterable[torch.Tensor]) -> None:
         if self.size > 1:
+            self.barrier()  # rank 0 may take longer to get them than NCCL would wait
             for tensor in tensors:
                 dense = tensor.detach().contiguous()
                 dist.broadcast(dense, src=0)
@@ -86,12 +90,13 @@ class World:
 def choose_device(
     requested: str, launch: Launch, gpu: int | None = None, *, cpu_if_crowded: bool = False
 ) -> torch.device:
-    gpus = torch.cuda.device_count() if requested != "cpu" and torch.cuda.is_available() else 0
-    if gpu is None:
-        return device_for(requested, launch, gpus, cpu_if_crowded)
-    if gpu >= gpus or launch.local_size > 1:
+    gpus = 0 if requested == "cpu" else count_gpus()
+    if gpu is not None and (gpu >= gpus or launch.local_size > 1):
         raise UserError(f"--gpu {gpu} picks one of {gpus} GPU(s) for {launch.local_size} rank(s). Leave it out.")
-    return torch.device("cuda", gpu)
+    device = device_for(requested, launch, gpus, cpu_if_crowded) if gpu is None else torch.device("cuda", gpu)
+    if device.type == "cuda":
+        require_kernels(device)
+    return device
 
 
 def choose_backend(requested: str | None, device: torch.device) -> str:
@@ -130,13 +135,20 @@ def prefer_network(kind: str | None) -> None:
 
 @contextmanager
 def join_world(
-    launch: Launch, device: torch.device, backend: str | None = None, peer_timeout: float = PEER_TIMEOUT
+    launch: Launch,
+    device: torch.device,
+    backend: str | None = None,
+    peer_timeout: float = PEER_TIMEOUT,
+    stop_cause: Callable[[], str | None] = lambda: None,
 ) -> Iterator[World]:
-    """Join the other ranks. A `UserError` or a lost peer inside the block ends them all with one message."""
+    """Join the other ranks. A `UserError` or a lost peer inside the block ends them all with one message.
+
+    A rank gives up waiting for the others once `stop_cause` returns one.
+    """
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if launch.launcher == "torchrun":
-        _exit_if_torchrun_is_gone(launch)
+        exit_if_torchrun_is_gone(launch)
     if launch.size == 1:
         try:
             yield World(device=device)
@@ -145,11 +157,10 @@ def join_world(
             raise SystemExit(1) from None
         return
 
-    store = _meet(launch)
+    store = meet(launch, stop_cause)
     watchdog = Watchdog(store.clone(), launch.rank, launch.size, peer_timeout)
     try:
-        dist.init_process_group(choose_backend(backend, device), store=store, rank=launch.rank, world_size=launch.size)
-        world = World(launch.rank, launch.size, device).with_own_channel()
+        world = _connect(store, launch, device, choose_backend(backend, device), peer_timeout)
         yield world
         world.barrier()
         watchdog.close()
@@ -163,51 +174,29 @@ def join_world(
     dist.destroy_process_group()
 
 
-def _exit_if_torchrun_is_gone(launch: Launch) -> None:
-    """If it was killed while this rank imported torch, its store is gone and joining would hang."""
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        try:
-            socket.create_connection((launch.address, launch.port), timeout=60).close()
-        except ConnectionRefusedError:
-            raise SystemExit("error: torchrun was killed before training began.") from None
-        except OSError:
-            return  # joining retries, and explains a failure better
-
-
-def _meet(launch: Launch) -> dist.Store:
-    if launch.address is None:
-        exit_before_joining("The ranks do not know where to meet. Set MASTER_ADDR to the host of rank 0.")
-    url = f"tcp://{f'[{launch.address}]' if ':' in launch.address else launch.address}:{launch.port}"
+def _connect(store: dist.Store, launch: Launch, device: torch.device, backend: str, peer_timeout: float) -> World:
+    choose_gloo_interface(store, launch)
+    timeout = collective_timeout(backend, peer_timeout)
     try:
-        store, _, _ = next(dist.rendezvous(url, launch.rank, launch.size, timeout=JOIN_TIMEOUT))
-        return dist.PrefixStore(f"attempt{_agree_on_attempt(store, launch)}", store)
-    except (dist.DistError, TimeoutError) as error:
-        exit_before_joining(
-            f"The {launch.size} ranks could not meet at {url}: {str(error).splitlines()[0]}\n"
-            "Check that all of them started and can reach that host, or set another MASTER_PORT."
-        )
+        dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.size, timeout=timeout)
+        return World(launch.rank, launch.size, device, peer_timeout=peer_timeout).with_own_channel()
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        interface = os.environ.get(INTERFACE_VARIABLE, "that of its host name")
+        raise UserError(
+            f"The ranks have met, but rank {launch.rank} cannot connect to the others over the network interface "
+            f"{interface}: {str(error).splitlines()[0]}\nOn each node, set {INTERFACE_VARIABLE} to an interface "
+            "that the other nodes can reach. `ip address` lists them."
+        ) from error
 
 
-def _agree_on_attempt(store: dist.Store, launch: Launch) -> int:
-    """A number that no earlier attempt of this job has used.
+def collective_timeout(backend: str, peer_timeout: float) -> timedelta:
+    """How long a rank waits in a collective: so long that the heartbeats, which know who is silent, speak first.
 
-    torchrun keeps its store across restarts, with the addresses of dead ranks in it, and its own
-    restart count can differ between nodes. So each rank draws a new ticket, and rank 0 answers that.
+    Over gloo, ranks also wait while rank 0 lists the data or fetches weights.
     """
-    if launch.rank > 0:
-        ticket = store.add(f"ticket/{launch.rank}", 1)
-        attempt = int(store.get(f"answer/{launch.rank}/{ticket}"))
-        store.add(f"joined/{attempt}", 1)
-        return attempt
-    attempt = store.add("attempts", 1)
-    deadline = time.monotonic() + JOIN_TIMEOUT.total_seconds()
-    while store.add(f"joined/{attempt}", 0) < launch.size - 1:
-        if time.monotonic() > deadline:
-            raise TimeoutError("some ranks never arrived")
-        for rank in range(1, launch.size):
-            store.set(f"answer/{rank}/{store.add(f'ticket/{rank}', 0)}", str(attempt))
-        time.sleep(0.02)
-    return attempt
+    return max(timedelta(seconds=peer_timeout + 5), timedelta(0) if backend == "nccl" else dist.default_pg_timeout)
 
 
 def data_parallel(
@@ -217,6 +206,7 @@ def data_parallel(
     group: dist.ProcessGroup | None = None,
     deterministic: bool = False,
     compile: bool = False,
+    compile_mode: str | None = None,
 ) -> Any:
     """`model` as the step calls it: in DDP if there are several ranks, and compiled if asked."""
     if world.size > 1:
@@ -230,7 +220,7 @@ def data_parallel(
             find_unused_parameters=deterministic,
         )
     # With dynamic shapes, the kernels would depend on whether this launch has met a short batch yet.
-    return torch.compile(model, dynamic=False) if compile else model
+    return torch.compile(model, dynamic=False, mode=compile_mode) if compile else model
 
 
 def averaging_gradients(model: Any, now: bool) -> AbstractContextManager[Any]:

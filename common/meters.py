@@ -2,7 +2,9 @@
 
 import math
 import time
+from operator import mul
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -61,8 +63,8 @@ class TrainMeter:
 
     def read(self) -> Reading:
         """Start afresh. This is where the host waits for the device."""
-        local = torch.stack(self._losses).cpu().double() * torch.tensor(self._shares, dtype=torch.float64)
-        totals = torch.cat([local, local.new_tensor([self._data_wait])])
+        loss_sums = map(mul, torch.stack(self._losses).tolist(), self._shares)
+        totals = torch.from_numpy(np.array([*loss_sums, self._data_wait], np.float64))
         reading = Reading(totals, self._samples, time.perf_counter() - self._started, self._world, self._updates)
         self._losses, self._shares, self._samples, self._updates, self._data_wait = [], [], 0, 0, 0.0
         self.restart_clock()

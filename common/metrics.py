@@ -41,6 +41,8 @@ class MetricsLog:
                 is_redone = is_between_epochs and (line["global_step"], line["epoch"]) >= (global_step, epoch)
                 if line["global_step"] <= global_step and not is_redone:
                     file.write(json.dumps(line).encode() + b"\n")
+        with writing(path):
+            self._file = path.open("ab", buffering=0)  # kept open: on a network disk, each opening is a round trip
         self._board = None
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
@@ -50,12 +52,15 @@ class MetricsLog:
     def write(self, event: str, epoch: int, global_step: int, elapsed: float, figures: Mapping[str, float]) -> None:
         line = {"event": event, "epoch": epoch, "global_step": global_step, "elapsed": round(elapsed, 3)}
         line |= {name: value if math.isfinite(value) else None for name, value in figures.items()}  # JSON has no NaN
-        with writing(self._path), self._path.open("a") as file:
-            file.write(json.dumps(line) + "\n")
+        text = json.dumps(line).encode() + b"\n"
+        with writing(self._path):
+            while text:  # a disk that fills up takes a part, and only then fails
+                text = text[self._file.write(text) :]
         if self._board:
             for name, value in figures.items():
                 self._board.add_scalar(f"{event}/{name}", value, global_step)
 
     def close(self) -> None:
+        self._file.close()
         if self._board:
             self._board.close()

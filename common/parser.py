@@ -89,6 +89,7 @@ class Parser(argparse.ArgumentParser):
     def training_flags(self, args: argparse.Namespace) -> dict[str, Any]:
         """The flags that define the run, where they are not at their defaults."""
         changeable = {action.dest for group in self._changeable_groups for action in group._group_actions}
+        changeable.add("auto_precision")  # the run itself remembers what that came to
         return {
             name: value
             for name, value in self.resolved_flags(args).items()

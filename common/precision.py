@@ -1,11 +1,13 @@
 """One path through the forward pass, the backward pass and the update for fp32, bf16 and fp16."""
 
 import logging
+from contextlib import AbstractContextManager, ContextDecorator, nullcontext
 from typing import Any
 
 import torch
 
 from common.errors import UserError
+from common.hardware import has_bf16
 
 log = logging.getLogger(__name__)
 
@@ -13,11 +15,15 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 OVERFLOWS_IN_A_ROW = 50
 
 
+class _NoAutocast(nullcontext[None], ContextDecorator):
+    """Like a disabled autocast, without its cost."""
+
+
 class Precision:
     """fp16 scales the loss: by `loss_scale`, or by a factor that adapts if that is None."""
 
     def __init__(self, name: str, device: torch.device, loss_scale: float | None = None) -> None:
-        if name == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+        if name == "bf16" and device.type == "cuda" and not has_bf16(device):
             raise UserError("This GPU has no bf16. Use --precision fp16.")
         if loss_scale is not None and name != "fp16":
             log.warning(f"A loss scale has no effect in {name}; it applies to --precision fp16.")
@@ -28,11 +34,12 @@ class Precision:
         self._one, self._steps = torch.ones((), device=device), 0
         self._has_stepped = torch.zeros((), dtype=torch.bool, device=device)
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self._device_type, self.dtype, enabled=self.dtype != torch.float32)
+    def autocast(self) -> AbstractContextManager[Any]:
+        return _NoAutocast() if self.dtype == torch.float32 else torch.autocast(self._device_type, self.dtype)
 
-    def backward(self, loss: torch.Tensor) -> None:
-        self.scaler.scale(loss).backward()
+    def backward(self, loss: torch.Tensor, weight: float = 1.0) -> None:
+        """Of `weight` times the loss. It is mostly 1, which then costs no kernel."""
+        self.scaler.scale(loss if weight == 1 else loss * weight).backward()
 
     def unscale(self, optimizer: torch.optim.Optimizer, max_norm: float | None = None) -> None:
         """Give the gradients their true values before the update, and clip their joint norm to `max_norm`."""

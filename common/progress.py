@@ -10,6 +10,7 @@ from common.data.sampler import Sampler
 
 # The first of these that validation reports decides which model is best. The sign makes higher better.
 SCORES = {"top1": 1, "perplexity": -1, "wer": -1, "loss": -1}
+_PLANNED_AT_ONCE = 128  # several times faster than between the steps, which empty the CPU's caches
 
 
 class Step(NamedTuple):
@@ -55,6 +56,12 @@ class Progress:
 
 def plan_steps(sampler: Sampler, progress: Progress, batches_per_update: int, print_freq: int) -> Iterator[Step]:
     """A step for each batch that is left of the epoch. The last update may have fewer batches."""
+    steps = _planned(sampler, progress, batches_per_update, print_freq)
+    while some := list(islice(steps, _PLANNED_AT_ONCE)):
+        yield from some
+
+
+def _planned(sampler: Sampler, progress: Progress, batches_per_update: int, print_freq: int) -> Iterator[Step]:
     per_epoch, spans = math.ceil(sampler.steps_per_epoch / batches_per_update), sampler.spans(progress.position)
     update = list(islice(spans, batches_per_update))
     while update:

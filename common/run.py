@@ -59,6 +59,7 @@ class Run:
         self._keeper = Keeper(folder.checkpoints, world, settings.saving, stops, report, companion)
         self._keeper.restored = restored
         self._training: dict[str, Any] = {}  # what a resume compares
+        self._settled: dict[str, Any] = {}
         self._steps_this_launch = 0
         self._step = Step(0, 0, 0, 0, 1.0)
         self._last_loss: torch.Tensor | None = None
@@ -84,6 +85,12 @@ class Run:
         """Like `register`, for objects that differ between ranks. On another world size they start afresh."""
         self._keeper.register(objects, per_rank=True)
 
+    def settle(self, name: str, choice: Any, if_unrecorded: Any) -> Any:
+        """`choice` for a new run, and for one that continues, what it began with. Call it before `begin`."""
+        restored = None if self.settings.evaluate else self._keeper.restored
+        self._settled[name] = restored.shared["training"].get(name, if_unrecorded) if restored else choice
+        return self._settled[name]
+
     def begin(
         self,
         details: Mapping[str, Any],
@@ -93,7 +100,7 @@ class Run:
         peak_lr: float = 0,
     ) -> None:
         """End the set-up, and write the first files. `details` go into config.json; `data` is a fingerprint."""
-        self._training = {"data": data, "global_batch": global_batch, "peak_lr": peak_lr}
+        self._training = {"data": data, "global_batch": global_batch, "peak_lr": peak_lr, **self._settled}
         restored, progress = self._keeper.restored, self.progress
         if restored and self.settings.evaluate:
             log.info(f"Evaluating {restored.path}.")
@@ -104,7 +111,7 @@ class Run:
         elif not self.settings.evaluate and progress.epoch >= self.settings.epochs:
             raise UserError(f"A run that starts at epoch {progress.epoch} has nothing to do. Lower --start-epoch.")
         if self._writes:
-            self.folder.write_config(self.settings, self.world.size, dict(details))
+            self.folder.write_config(self.settings, self.world.size, {**details, **self._settled})
             self._log.metrics = MetricsLog(
                 self.folder.metrics,
                 progress.epoch,
@@ -191,6 +198,7 @@ class Run:
         """A validation loader's batches, with an ear for stop signals between them."""
         with closing(loader.epoch(0)) as batches:
             for span in loader.sampler.spans():
+                self.world.barrier()  # a stop comes where the fastest rank is, so none may run ahead
                 if stop := self._keeper.poll(may_save=False)[0]:
                     self._stop(stop)
                 if loader.sampler.share(span) and len((batch := next(batches))[0]):
@@ -289,7 +297,7 @@ class Run:
             save_weights(path, state)
 
     def _stop(self, reason: Stop) -> None:
-        cause = {Stop.NONE: "--max-steps", Stop.ORPHANED: "the end of torchrun"}.get(reason, reason.name)
+        cause = reason.cause
         if self.settings.evaluate:
             log.info(f"Stopped by {cause}.")
         else:

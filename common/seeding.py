@@ -60,8 +60,10 @@ def seed_generators(key: int, device: torch.device) -> None:
     random.seed(key)
 
 
-def choose_kernels(deterministic: bool) -> None:
-    """The fastest kernels, or those that give the same bits in every run."""
+def choose_kernels(deterministic: bool, tf32: bool | None = None) -> None:
+    """The fastest kernels, or those that give the same bits in every run. torch's own `tf32` is for cuDNN alone."""
+    if tf32 is not None:
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
     torch.backends.cudnn.benchmark = not deterministic
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

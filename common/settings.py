@@ -42,6 +42,7 @@ class RunSettings:
     profile: bool = False
     saving: SavePolicy = field(default_factory=SavePolicy)
     faster_loading: str = ""  # what to try if the run waits for data
+    tf32: bool | None = None
 
     @property
     def default_output_dir(self) -> Path:

@@ -1,6 +1,8 @@
 """The start and the end of a launch: processes, signals, console and run folder."""
 
 import logging
+import socket
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -9,7 +11,7 @@ import torch
 
 from common.checkpoint.signals import Stop, catch_stop_signals, requeue_slurm_job
 from common.console import Console, open_console
-from common.distributed import choose_backend, choose_device, join_world
+from common.distributed import World, choose_backend, choose_device, join_world
 from common.errors import UserError
 from common.launchers import Launch, detect_launch, exit_before_joining
 from common.metrics import require_tensorboard
@@ -39,12 +41,12 @@ def start_run(settings: RunSettings) -> Iterator[Run]:
             require_tensorboard()
     except UserError as error:
         exit_before_joining(str(error))
-    choose_kernels(settings.deterministic)
+    choose_kernels(settings.deterministic, settings.tf32)
 
     with (
         open_console(is_main=launch.rank == 0) as console,
         catch_stop_signals(watch_parent=launch.launcher == "torchrun") as stops,
-        join_world(launch, device, backend, settings.peer_timeout) as world,
+        join_world(launch, device, backend, settings.peer_timeout, stops.cause_to_give_up) as world,
         ExitStack() as stack,
     ):
         for warning in settings.warnings:
@@ -52,6 +54,8 @@ def start_run(settings: RunSettings) -> Iterator[Run]:
         if settings.backend not in (None, backend):
             log.warning(f"The backend {settings.backend} needs GPUs, so this run uses {backend}.")
         log.info(f"{settings.script} on {_describe(launch, device, backend)}.")
+        if device.type == "cuda" and settings.gpu is None:
+            _warn_of_idle_gpus(world)
         folder = RunFolder(world.from_main(lambda: choose_folder(settings)))
         stack.callback(folder.release)
         writes = world.from_main(lambda: _prepare(folder, settings, launch, console))
@@ -79,6 +83,17 @@ def _describe(launch: Launch, device: torch.device, backend: str) -> str:
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     ranks = f"{launch.size} ranks over {backend}" if launch.size > 1 else "one process"
     return f"{hardware}: {ranks}, started by {launch.launcher}"
+
+
+def _warn_of_idle_gpus(world: World) -> None:
+    nodes = world.gather((socket.gethostname(), torch.cuda.device_count()))
+    for (host, gpus), ranks in Counter(nodes).items():
+        if gpus > ranks:
+            log.warning(
+                f"{host} has {gpus} GPUs, but runs {ranks} rank(s), and each rank uses one. "
+                f"To use them all, start the script with `torchrun --nproc_per_node={gpus}`."
+            )
+            return
 
 
 def _prepare(folder: RunFolder, settings: RunSettings, launch: Launch, console: Console) -> bool:

@@ -57,3 +57,22 @@ def test_devices():
         device_for("auto", crowded, 2, False)
     with pytest.raises(UserError, match="sees no GPU"):
         device_for("cuda", Launch(), 0, False)
+
+
+def test_tasks_of_an_srun_typed_in_an_interactive_shell_are_ranks(monkeypatch):
+    env = SRUN | {"SLURM_PTY_PORT": "4000", "SLURM_STEP_NUM_TASKS": "8"}
+    monkeypatch.setattr("os.isatty", lambda _: False)
+    assert detect_launch(env) == detect_launch(SRUN)
+    monkeypatch.setattr("os.isatty", lambda _: True)  # the shell of `srun -n 8 --pty bash` itself
+    assert detect_launch(env) == Launch()
+
+
+@pytest.mark.parametrize(("env", "rank", "size"), [(SRUN, 5, 8), (MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, 1, 2)])
+def test_a_wrapper_that_sets_the_rank_keeps_the_launchers_place_on_the_node(env, rank, size):
+    launch = detect_launch(env | {"RANK": str(rank), "WORLD_SIZE": str(size)})
+    assert launch == detect_launch(env) and device_for("auto", launch, 4, False).index == 1
+
+
+def test_a_task_that_starts_ranks_of_its_own_places_them_itself():
+    launch = detect_launch(SRUN | {"RANK": "11", "WORLD_SIZE": "16", "LOCAL_RANK": "3"})
+    assert (launch.launcher, launch.rank, launch.local_rank) == ("environment variables", 11, 3)

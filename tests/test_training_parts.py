@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.accuracy import count_correct
-from common.checkpoint.state import load_into
+from common.checkpoint.state import Values, load_into, map_tensors
+from common.ema import MovingAverage
 from common.models.classifiers import build_classifier, place
 from common.optim import sgd
 from common.precision import Precision
@@ -91,3 +94,46 @@ def test_nothing_in_the_model_is_left_on_the_cpu():
     momentum = [state["momentum_buffer"] for state in sgd(model, 0.1, 0.9, 0).state.values()]
     tensors = [*momentum, *(parameter.grad for parameter in model.parameters()), count_correct(logits, labels)]
     assert {tensor.device for tensor in tensors} == {meta}
+
+
+def test_the_moving_average_is_torchs_bit_for_bit():
+    model = build_classifier("tiny", 4, 16)
+    ours, torchs = MovingAverage(model, 0.7), AveragedModel(model, None, None, get_ema_multi_avg_fn(0.7), True)
+    for _ in range(3):
+        take_steps(model, sgd(model, 0.1, 0, 0), Precision("fp32", CPU), [1, 1])
+        ours.update_parameters(model)
+        torchs.update_parameters(model)
+    torch.testing.assert_close(ours.state_dict(), torchs.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("build", "copies"), [(MovingAverage, 0), (lambda model, _: AveragedModel(model), 1)])
+def test_the_moving_average_copies_nothing_from_the_host(build, copies):
+    class CountCopies(TorchDispatchMode):
+        seen = 0
+
+        def __torch_dispatch__(self, operation, _types, arguments=(), options=None):
+            self.seen += operation is torch.ops.aten._to_copy.default and arguments[0].is_cpu
+            return operation(*arguments, **options or {})
+
+    model = nn.Linear(2, 2, bias=False, device="meta")
+    average = build(model, 0.5)
+    with CountCopies() as counter:
+        for _ in range(2):
+            average.update_parameters(model)
+    assert counter.seen == copies
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda:0", marks=pytest.mark.cuda)])
+def test_values_come_back_on_their_device(device):
+    values = Values(history=torch.zeros(2, device=device), pair=[torch.zeros(1), torch.zeros(1, device=device)], best=0)
+    values.load_state_dict({"history": torch.ones(3), "pair": [torch.ones(1), torch.ones(1)], "best": 2})
+    assert [str(tensor.device) for tensor in (values.history, *values.pair)] == [device, "cpu", device]
+    assert (len(values.history), values.best) == (3, 2)
+
+
+@pytest.mark.cuda
+def test_a_value_that_starts_as_none_comes_back_on_the_gpu():
+    saved = map_tensors(Values(mean=torch.ones(2, device="cuda")).state_dict(), lambda _, tensor: tensor.cpu())
+    values = Values(mean=None)
+    values.load_state_dict(saved)
+    assert vars(values).keys() == {"mean"} and values.mean.is_cuda

@@ -98,9 +98,10 @@ class Checkpointer:
 
     def wait_for_snapshot(self) -> None:
         """Call before anything changes parameters or optimizer state."""
-        started = time.perf_counter()
-        self._snapshot.wait_before_update()
-        self._wait += time.perf_counter() - started
+        if self._snapshot.may_be_reading:
+            started = time.perf_counter()
+            self._snapshot.wait_before_update()
+            self._wait += time.perf_counter() - started
 
     def finish(self) -> SaveReport | None:
         """Wait for the save in flight, if any, and raise its failure."""
@@ -113,6 +114,8 @@ class Checkpointer:
     def _persist(self, path: Path, snapshot: dict[str, Any], outcome: "Future[float | None]") -> None:
         started = time.perf_counter()
         try:
+            if self._world.device.type == "cuda":  # a new thread's own GPU is number 0, where it would take memory
+                torch.cuda.set_device(self._world.device)
             self._snapshot.wait_until_copied()
             if self._is_worth_keeping(path, snapshot):
                 if self._companion:

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from common.checkpoint.agreement import Agreement
 from common.checkpoint.checkpointer import Checkpointer
 from common.checkpoint.pacer import Pacer, SavePolicy
-from common.checkpoint.signals import Ballot, Stop, StopRequests
+from common.checkpoint.signals import Stop, StopRequests
 from common.checkpoint.state import Stateful, load_into
 from common.checkpoint.store import Restored, checkpoint_name
 from common.distributed import World
@@ -36,7 +37,7 @@ class Keeper:
         self.saved_at: tuple[int, int] | None = None  # the epoch and global step of the last save
         self._folder, self._world, self._stops, self._report = folder, world, stops, report
         self._policy = policy
-        self._ballot = Ballot(world, 3)
+        self._agreement = Agreement(world, 3)
         self._is_pending = False
 
     def register(self, objects: dict[str, Stateful], *, per_rank: bool) -> None:
@@ -55,18 +56,16 @@ class Keeper:
 
     def poll(self, *, may_save: bool) -> tuple[Stop, bool]:
         """Whether to stop, and whether a tuned save is due. All ranks get the same answer from the same call."""
-        stop, save, has_failed = self._ballot.result()
-        if has_failed:
-            self.checkpointer.finish()  # raises the failure on every rank
-        if not (self.checkpointer.is_writing or self.checkpointer.has_failed):
+        has_failed = self._is_pending and self.checkpointer.has_failed
+        if self._is_pending and not (self.checkpointer.is_writing or self.checkpointer.has_failed):
             self.finish()
-        save = save and may_save
-        # Rank 0 does the writing, so its timings count. Its wish is granted at the next call.
-        wish = may_save and not save and self._world.is_main and self.pacer.wants_tuned_save(self._policy.agree_every)
-        self._ballot.cast(self._stops.reason, wish, self.checkpointer.has_failed)
-        if self._world.size == 1:
-            stop = self._stops.reason
-        return Stop(stop), bool(save)
+        # Rank 0 does the writing, so its timings count.
+        wish = may_save and self._world.is_main and self.pacer.wants_tuned_save(self._policy.agree_every)
+        reason = self._stops.reason
+        stop, save, has_failed_anywhere = self._agreement.poll(reason, wish, has_failed)
+        if has_failed_anywhere:
+            self.checkpointer.finish()  # raises the failure on every rank
+        return reason if self._world.size == 1 else Stop(stop), may_save and bool(save)
 
     def save(self, progress: Progress, header: dict[str, Any], loss: torch.Tensor | None, *, mid_epoch: bool) -> None:
         place = (progress.epoch, progress.global_step)
@@ -93,4 +92,4 @@ class Keeper:
 
     def close(self) -> None:
         self.finish()
-        self._ballot.result()
+        self._agreement.close()

@@ -11,6 +11,7 @@ log = logging.getLogger(__name__)
 
 _WARMUP_STEPS = 2  # compiling and autotuning make a launch's first steps slow
 _WORTH_MENTIONING = 1.5  # the factor by which the interval must move to be logged again
+_LONGEST_SKIP = 20  # steps
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class SavePolicy:
     blocking: bool = False
     prefix: str = ""  # of the files' names
     keep_epochs: bool = False  # never prune the checkpoint that ends an epoch
-    agree_every: int = 1  # steps between the ranks' votes on saving and stopping; no rank can run further ahead
+    agree_every: int = 1  # steps between those at which the ranks may agree to save or stop
 
     def describe(self) -> str:
         if self.every is not None:
@@ -37,7 +38,7 @@ class Pacer:
     def __init__(self, policy: SavePolicy) -> None:
         self._policy = policy
         self._tuner = IntervalTuner(policy.overhead, policy.min_seconds)
-        self._steps = self._steps_since_save = 0
+        self._steps = self._steps_since_save = self._next_look = 0
         self._step_started: float | None = None
         self._is_writing = self._is_measuring = False
         self._logged_interval = 0
@@ -51,9 +52,13 @@ class Pacer:
         return bool(self._policy.every and global_step % self._policy.every == 0)
 
     def wants_tuned_save(self, steps_ahead: int) -> bool:
-        if self._policy.every is not None or self._is_writing or not self.interval:
+        steps = self._steps_since_save + steps_ahead
+        if self._policy.every is not None or self._is_writing or steps < self._next_look:
             return False
-        return self._steps_since_save + steps_ahead >= self.interval
+        interval = self.interval
+        # Working out the interval takes longer than a small model's step can spare, so skip the steps far from it.
+        self._next_look = steps + min((interval - steps) // 2, _LONGEST_SKIP)
+        return 0 < interval <= steps
 
     def step_ended(self) -> None:
         now = time.perf_counter()
@@ -65,7 +70,7 @@ class Pacer:
 
     def save_started(self, *, between_steps: bool) -> None:
         """Only a save that has steps on both sides shows what saving costs training."""
-        self._steps_since_save = 0
+        self._steps_since_save = self._next_look = 0
         self._is_writing, self._is_measuring = not self._policy.blocking, between_steps
         self._step_started = time.perf_counter() if between_steps else None
         self._tuner.begin_save()

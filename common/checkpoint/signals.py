@@ -29,6 +29,10 @@ class Stop(IntEnum):
     SIGINT = 3
     SIGTERM = 4
 
+    @property
+    def cause(self) -> str:
+        return {Stop.NONE: "--max-steps", Stop.ORPHANED: "the end of torchrun"}.get(self, self.name)
+
 
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGINT, signal.SIGTERM)
 _ECHO_SECONDS = 2  # a rank can get one Ctrl-C twice: from the terminal, and from torchrun
@@ -44,8 +48,13 @@ class StopRequests:
 
     @property
     def reason(self) -> Stop:
-        is_orphaned = self._parent is not None and os.getppid() != self._parent
-        return max(self._received, Stop.ORPHANED if is_orphaned else Stop.NONE)
+        if not self._received and self._parent is not None and os.getppid() != self._parent:
+            return Stop.ORPHANED
+        return self._received
+
+    def cause_to_give_up(self) -> str | None:
+        """For a rank that still waits for the others. SIGUSR1 asks for a requeue, which takes all of them."""
+        return None if self.reason in (Stop.NONE, Stop.SIGUSR1) else self.reason.cause
 
     def handle(self, number: int, _frame: object) -> None:
         self._received = max(self._received, Stop[signal.Signals(number).name])
@@ -70,7 +79,7 @@ def catch_stop_signals(*, watch_parent: bool) -> Iterator[StopRequests]:
 
 
 class Ballot:
-    """Lets the ranks agree on a few numbers without waiting: each count is read one call after it is cast."""
+    """A maximum of a few numbers over the ranks. Only `result` waits for them."""
 
     def __init__(self, world: World, size: int) -> None:
         self._world = world

@@ -28,6 +28,10 @@ class Snapshot:
         self._late_versions: list[tuple[str, torch.Tensor, int]] = []
         self._copying = threading.Lock()
 
+    @property
+    def may_be_reading(self) -> bool:
+        return bool(self._late_versions)
+
     def take(self, state: Any, steady: Collection[int] = ()) -> Any:
         """Start copying `state`, and return the copy, which is whole after `wait_until_copied`.
 
@@ -62,7 +66,7 @@ class Snapshot:
 
     def wait_before_update(self) -> None:
         """For the training thread. On a GPU it is the stream that waits, not the host."""
-        if self._late_versions:
+        if self.may_be_reading:
             self._copy_late_on_host()
             if self._gpu:
                 self._gpu.wait_before_update()

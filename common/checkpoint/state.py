@@ -12,6 +12,7 @@ from torch import nn
 from common.errors import UserError, first_few
 
 _PLAIN_TYPES = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size)
+_ON_GPU = "tensors on the GPU"  # no attribute has spaces
 
 
 class Stateful(Protocol):
@@ -21,13 +22,27 @@ class Stateful(Protocol):
 
 
 class Values(SimpleNamespace):
-    """A few numbers or tensors as an object that a run can register: `Values(best=0.0)`."""
+    """A few numbers or tensors as an object that a run can register: `Values(best=0.0)`.
+
+    A tensor comes back on the device of the one that it replaces, or else on the GPU if it was saved from there.
+    """
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
+        on_gpu = [where for where, device in _devices(vars(self)).items() if device.type == "cuda"]
+        return dict(vars(self)) | ({_ON_GPU: on_gpu} if on_gpu else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        state = dict(state)
+        on_gpu = state.pop(_ON_GPU, [])
+        devices = dict.fromkeys(on_gpu if torch.cuda.is_initialized() else [], torch.device("cuda"))
+        devices |= _devices(vars(self))
+        vars(self).update(map_tensors(state, lambda where, tensor: tensor.to(devices.get(where, tensor.device))))
+
+
+def _devices(state: Any) -> dict[str, torch.device]:
+    devices: dict[str, torch.device] = {}
+    map_tensors(state, lambda where, tensor: devices.setdefault(where, tensor.device))
+    return devices
 
 
 def map_tensors(state: Any, function: Callable[[str, torch.Tensor], Any], where: str = "") -> Any:

@@ -23,12 +23,10 @@ class IntervalTuner:
         self._steps_beside_write: list[float] = []
         self._costs: deque[float] = deque(maxlen=_SAVE_WINDOW)
         self._durations: deque[float] = deque(maxlen=_SAVE_WINDOW)
-        self._step = self._cost = self._duration = 0.0
+        self._cost = self._duration = 0.0
 
     def record_step(self, seconds: float, beside_write: bool) -> None:
         (self._steps_beside_write if beside_write else self._quiet_steps).append(seconds)
-        if len(self._quiet_steps) >= _MIN_STEPS:
-            self._step = fmean(self._quiet_steps)
 
     def begin_save(self) -> None:
         self._steps_beside_write.clear()
@@ -57,6 +55,10 @@ class IntervalTuner:
             f"Checkpoint every {self.interval} steps, because {reason}. A step takes {self._step:.3g} s; "
             f"a save costs training {self._cost:.3g} s and lasts {self._duration:.3g} s."
         )
+
+    @property
+    def _step(self) -> float:
+        return fmean(self._quiet_steps) if len(self._quiet_steps) >= _MIN_STEPS else 0.0
 
     @property
     def _floor(self) -> int:

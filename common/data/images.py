@@ -51,6 +51,7 @@ class LoaderOptions:
     max_bad_share: float = MAX_BAD_SHARE
     stages: tuple[Stage, ...] = ()  # by rising epoch
     last_epoch: int = 0  # the loaders start in its stage, which is that of the final model
+    dtype: torch.dtype = torch.float32  # of DALI's batches
 
     @property
     def largest_batch(self) -> int:
@@ -93,6 +94,7 @@ def image_loader(feeder: Feeder, world: World, options: LoaderOptions) -> DaliLo
             channels_last=channels_last,
             decode_on_cpu=options.dali_cpu,
             largest_batch=options.largest_batch,
+            dtype=options.dtype,
         )
     return NativeLoader(feeder, device, workers, channels_last=channels_last, pin=options.pin_memory)
 

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from torch import nn
 
 from common.checkpoint.state import load_into
+from common.distributed import collective_timeout
 from common.errors import UserError
 from common.methods.exchange import Exchange
 from common.methods.topologies import Graph, Topology
@@ -38,7 +39,7 @@ class Gossip:
     push_sum: False is D-PSGD. Agents of a bipartite graph exchange in pairs, and w stays 1 unless messages are late.
     peers: how many agents each one sends to in a round. Give all the numbers that `mix` will be asked for.
     group_size: so many neighbouring ranks form one agent. Wrap the model in DDP over `self.group`.
-    timeout: the seconds to wait for a message over gloo. NCCL goes by the process group's own.
+    timeout: the seconds to wait for a message over gloo. Over NCCL, messages go by the default group's own.
     """
 
     def __init__(
@@ -58,7 +59,9 @@ class Gossip:
         if self._ranks % group_size:
             raise UserError(f"{self._ranks} ranks do not split into groups of {group_size}. Choose a divisor.")
         self.agent, self.agents = rank // group_size, self._ranks // group_size
-        self.group = dist.new_subgroups(group_size)[0] if group_size > 1 else None
+        self.group = None
+        if group_size > 1:
+            self.group = dist.new_subgroups(group_size, timeout=collective_timeout(dist.get_backend(), timeout))[0]
         self._topologies = {count: Topology(Graph(graph), self.agents, count, pairwise=not push_sum) for count in peers}
         self._model, self._group_size, self._timeout = model, group_size, timeout
         self._is_late, self._period = overlap or staleness > 0, staleness + 1

@@ -13,6 +13,7 @@ This file needs only torch. The work is shared among the ranks as in KAISA (Paul
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from datetime import timedelta
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -94,6 +95,7 @@ class KFAC:
     `skip` holds types or names of layers, with * and ?. `holder_fraction` is the share of the ranks that hold a
     layer's decomposition; the others receive its result in each step. `damping` and the two intervals may be
     changed between steps. Where the loss is not the plain mean of a batch, set `loss_weight` to its factor.
+    `timeout` is that of the process groups that this makes.
     """
 
     def __init__(
@@ -109,6 +111,7 @@ class KFAC:
         skip: Iterable[str] = (),
         holder_fraction: float = 1.0,
         grad_scaler: torch.amp.GradScaler | None = None,
+        timeout: timedelta | None = None,
     ) -> None:
         self.damping, self.factor_every, self.decompose_every = damping, factor_every, decompose_every
         self.loss_weight = 1.0
@@ -120,7 +123,7 @@ class KFAC:
         self.layers = _find_layers(model, list(skip))
         self._layer_of: dict[nn.Module, Layer] = {layer.module: layer for layer in self.layers}
         self._device = self.layers[0].module.weight.device
-        self._share_work(holder_fraction)
+        self._share_work(holder_fraction, timeout)
 
         shapes = [shape for layer in self.layers for shape in (*((side, side) for side in layer.sides), (2,))]
         sizes = [torch.Size(shape).numel() for shape in shapes]
@@ -169,7 +172,7 @@ class KFAC:
             ]
             layer.is_decomposed = bool(saved["decomposition"])
 
-    def _share_work(self, holder_fraction: float) -> None:
+    def _share_work(self, holder_fraction: float, timeout: timedelta | None) -> None:
         """The ranks form a grid. The owner's row holds a layer, and each rank of that row serves its column."""
         self._rank, self._ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         divisors = [count for count in range(1, self._ranks + 1) if self._ranks % count == 0]
@@ -178,7 +181,9 @@ class KFAC:
         self._column: Any = None
         if 1 < self._holders < self._ranks:
             grid = torch.arange(self._ranks).view(-1, self._holders)
-            self._row, self._column = (dist.new_subgroups_by_enumeration(lines.tolist())[0] for lines in (grid, grid.T))
+            self._row, self._column = (
+                dist.new_subgroups_by_enumeration(lines.tolist(), timeout)[0] for lines in (grid, grid.T)
+            )
         loads = [0] * self._ranks
         for layer in sorted(self.layers, key=_cost, reverse=True):
             layer.owner = loads.index(min(loads))

@@ -128,13 +128,17 @@ class MLBFGS(torch.optim.Optimizer):
     def _track(self, block: list[torch.Tensor], gradient: torch.Tensor) -> State:
         """Update a block's running means, and its pairs if it is time. Its state is that of its first parameter."""
         state, options = self.state[block[0]], self._options
+        strides = [_strides(parameter) for parameter in block]
         if "mean_x" in state and len(state["mean_x"]) == len(gradient):
+            if state.get("strides") != strides:
+                _rearrange(state, block)
             self._average(state, block, gradient)
         else:  # the first step, or the first with more parameters
             state.update({name: torch.zeros_like(gradient) for name in _VECTORS}, steps=0)
             state.update(empty_history(options["history"], gradient))
             torch._foreach_copy_(_views(state["mean_x"], block), block)
             state["mean_g"].copy_(gradient)
+        state["strides"] = strides
         state["steps"] += 1
         if state["steps"] % options["update_freq"] == 0:
             if state["steps"] > options["update_freq"]:
@@ -170,7 +174,7 @@ class MLBFGS(torch.optim.Optimizer):
             state["figures"] = {"sy": sy, "h0": sy / yy, "mu_before": curvature, "mu_after": sy / ss}
 
     def _scale(self, vectors: list[torch.Tensor], directions: dict[torch.Tensor, torch.Tensor]) -> torch.Tensor:
-        products = [p.grad.flatten() @ view.flatten() for p, view in directions.items() if p.grad is not None]
+        products = [_dot(p.grad, view) for p, view in directions.items() if p.grad is not None]
         product, bound = torch.stack(products).sum(), self._options["grad_clip"]
         return torch.where(product > bound, (bound / product).sqrt(), 1)
 
@@ -272,8 +276,27 @@ def _rows(state: State) -> torch.Tensor:
 
 
 def _views(vector: torch.Tensor, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Each in its parameter's memory format, or the foreach functions would launch a kernel for each tensor."""
     pieces = vector.split([parameter.numel() for parameter in parameters])
-    return [piece.view(parameter.shape) for piece, parameter in zip(pieces, parameters, strict=True)]
+    return [piece.as_strided(p.shape, _strides(p)) for piece, p in zip(pieces, parameters, strict=True)]
+
+
+def _strides(parameter: torch.Tensor) -> tuple[int, ...]:
+    is_dense = parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)
+    return (parameter if is_dense else torch.empty_like(parameter, device="meta")).stride()
+
+
+def _rearrange(state: State, block: list[torch.Tensor]) -> None:
+    """Bring the vectors into the parameters' memory format. A state without `strides` is in the contiguous one."""
+    sizes, saved = [parameter.numel() for parameter in block], state.get("strides")
+    for vector in (*(state[name] for name in _VECTORS), *_rows(state)):
+        for number, (view, piece) in enumerate(zip(_views(vector, block), vector.clone().split(sizes), strict=True)):
+            view.copy_(piece.as_strided(view.shape, saved[number]) if saved else piece.view(view.shape))
+
+
+def _dot(gradient: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
+    in_memory_order = sorted(range(view.ndim), key=view.stride, reverse=True)  # so that flattening copies nothing
+    return gradient.permute(in_memory_order).flatten() @ view.permute(in_memory_order).flatten()
 
 
 def _norm(vectors: Sequence[torch.Tensor]) -> torch.Tensor:

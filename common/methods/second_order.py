@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
+from common.distributed import collective_timeout
 from common.errors import UserError
 from common.methods.kfac import KFAC
 from common.methods.mlbfgs import MLBFGS, BlockMLBFGS
@@ -80,6 +82,7 @@ def build_kfac(args: argparse.Namespace, model: nn.Module, precision: Precision)
             skip=args.skip_layers,
             holder_fraction=holders[args.kfac_comm_method],
             grad_scaler=precision.scaler,
+            timeout=collective_timeout(dist.get_backend(), args.peer_timeout) if dist.is_initialized() else None,
         )
     except ValueError as error:
         raise UserError(f"{error}. Give fewer --skip-layers, or another --optimizer.") from error

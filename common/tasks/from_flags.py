@@ -40,7 +40,9 @@ def flags_of_other_datasets(dataset: str) -> list[str]:
 
 
 @contextmanager
-def open_task(args: argparse.Namespace, run: Run, stages: Sequence[Stage]) -> Iterator[Task]:
+def open_task(
+    args: argparse.Namespace, run: Run, stages: Sequence[Stage], dtype: torch.dtype = torch.float32
+) -> Iterator[Task]:
     """With its model at its first weights."""
     world, paths = run.world, args.data or [Path("data")]
     if args.test and not args.data:
@@ -57,7 +59,7 @@ def open_task(args: argparse.Namespace, run: Run, stages: Sequence[Stage]) -> It
                 paths[0], args.batch_size, args.workers, args.hidden_size, args.hidden_layers, world, args.seed
             )
         else:
-            task = _image_task(args, run, paths, stages, stack)
+            task = _image_task(args, run, paths, stages, dtype, stack)
         for loader in (task.train, *task.held_out.values()):
             stack.enter_context(closing(loader))
         if not run.is_resumed:
@@ -67,10 +69,15 @@ def open_task(args: argparse.Namespace, run: Run, stages: Sequence[Stage]) -> It
 
 
 def _image_task(
-    args: argparse.Namespace, run: Run, paths: Sequence[Path], stages: Sequence[Stage], stack: ExitStack
+    args: argparse.Namespace,
+    run: Run,
+    paths: Sequence[Path],
+    stages: Sequence[Stage],
+    dtype: torch.dtype,
+    stack: ExitStack,
 ) -> ImageTask:
     world, size = run.world, args.image_size or usual_image_size(args.dnn, args.dataset)
-    options = cli.loader_options(args, run, stages=tuple(stages), train=True)
+    options = cli.loader_options(args, run, stages=tuple(stages), train=True, dtype=dtype)
     if args.dataset == "imagenet":
         preprocessing = cli.preprocessing(args, args.dnn, size)
         data = stack.enter_context(open_image_data(paths, preprocessing, options, world, args.seed))

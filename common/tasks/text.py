@@ -57,7 +57,8 @@ class TextTask:
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         inputs, targets = batch
-        logits, self._hidden = model(inputs, self._hidden)
+        logits, hidden = model(inputs, self._hidden)
+        self._hidden = [(h.clone(), c.clone()) for h, c in hidden]  # a CUDA graph overwrites its outputs
         return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
     def evaluate(self, run: Run, precision: Precision, split: str = "val") -> dict[str, float]:

@@ -13,7 +13,7 @@ from torchvision.transforms import functional
 
 from common.data.cache import FileCache
 from common.data.crops import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
-from common.data.dali import DaliLoader, define_pipeline, pipeline_error
+from common.data.dali import DaliLoader, pipeline_error
 from common.data.encoded import plain_image
 from common.data.feeder import Feeder
 from common.data.folders import open_train_folder
@@ -153,14 +153,6 @@ def test_the_cache_keeps_the_first_files_read_and_serves_them(tmp_path, kind):
         assert cache.files == 6
 
 
-@needs_dali
-def test_the_gpu_graph_is_well_formed_and_stays_on_the_gpu():
-    pipeline = define_pipeline(Preprocessing(), 4, 1, device_id=None, on_gpu=True, channels_last=True)
-    graph = pipeline.serialize()
-    assert b"mixed" in graph and b"ImageSlice" in graph
-    assert [output.device for output in pipeline._graph_outputs] == ["gpu"]
-
-
 def test_dali_errors_name_the_ways_out(photos, monkeypatch):
     message = str(pipeline_error(RuntimeError("dlopen libnppicc failed"), on_gpu=True))
     assert all(words in message for words in ("libnppicc", "--dali_cpu", "nvidia-dali-cuda130", "leave out --dali"))
@@ -180,7 +172,7 @@ def test_the_native_loader_leaves_nothing_on_the_cpu(photos):
     [
         (NativeLoader, {}, 0.5),
         pytest.param(DaliLoader, {"decode_on_cpu": True}, 0.5, marks=needs_dali),
-        pytest.param(DaliLoader, {}, 4, marks=needs_dali),  # nvJPEG upsamples colour in its own way
+        pytest.param(DaliLoader, {}, 2, marks=needs_dali),  # nvJPEG rounds in its own way
     ],
 )
 def test_loaders_on_a_gpu(photos, kind, options, tolerance):

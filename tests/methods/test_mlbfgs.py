@@ -183,3 +183,29 @@ def test_blocks():
         choose_blocks(resnet, ["stage1"])
     with pytest.raises(ValueError, match="no other block"):
         BlockMLBFGS(resnet.parameters(), [resnet.fc.parameters(), resnet.fc.parameters()])
+
+
+@pytest.mark.parametrize("kind", [MLBFGS, BlockMLBFGS])
+def test_the_memory_format_may_change_at_a_resume_and_the_vectors_follow_it(kind):
+    def train(formats):
+        torch.manual_seed(0)
+        model, state = torch.nn.Conv2d(3, 4, 3).double(), None
+        for memory_format in formats:
+            optimizer = kind(model.to(memory_format=memory_format).parameters(), update_freq=2, history=2)
+            if state:
+                optimizer.load_state_dict(state)
+            for _ in range(5):
+                optimizer.zero_grad()
+                (model(torch.randn(2, 3, 5, 5, dtype=torch.float64)) - 1).square().mean().backward()
+                optimizer.step()
+            state = optimizer.state_dict()
+        return model.weight, state["state"][0]
+
+    plain, last = torch.contiguous_format, torch.channels_last
+    expected, expected_state = train([plain] * 4)
+    weight, state = train([plain, last, plain, last])
+    torch.testing.assert_close(weight, expected)
+    assert state["pairs"] > 2  # and they lie like the weight, which keeps torch's foreach functions on their fast path
+    torch.testing.assert_close(
+        state["mean_x"][:108].view(4, 3, 3, 3).permute(0, 3, 1, 2).flatten(), expected_state["mean_x"][:108]
+    )

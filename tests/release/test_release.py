@@ -74,6 +74,7 @@ def test_a_frozen_script_resumes_and_gives_the_weights_of_todays(script, tmp_pat
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.smoke
 def test_a_run_that_the_release_stopped_goes_on_as_if_unbroken(script, tmp_path):
     ranks, steps, _ = STOPPED_RUNS[script]
     shutil.copytree(RELEASE / "runs" / script, tmp_path / "old")

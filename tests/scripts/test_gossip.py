@@ -180,5 +180,6 @@ def test_sgps_published_command(images, tmp_path, launcher):
         pytest.param(torch.cuda.device_count(), ["--overlap", "--comm-dtype", "bf16", "--amp"], marks=pytest.mark.cuda),
     ],
 )
+@pytest.mark.smoke
 def test_the_preset_learns(ranks, flags):
     assert "The test passed" in Job(SCRIPT, ["--test", *flags], ranks).succeed()

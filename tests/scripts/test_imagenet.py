@@ -27,6 +27,7 @@ def recorded(tmp_path, monkeypatch):
 
 
 @needs_dali
+@pytest.mark.smoke
 def test_two_torchrun_nodes_see_each_sample_once_an_epoch(images, tmp_path, recorded):
     port, flags = free_port(), imagenet_flags(images, tmp_path / "run", "--dali", "-b", 25)
     first, second = (Torchrun(["--nnodes", 2, "--node-rank", node], RECORDING, flags, port=port) for node in (0, 1))
@@ -108,6 +109,7 @@ def test_the_run_folder(images, tmp_path):
         pytest.param(2, ["--dali_cpu", "--amp"], marks=needs_dali),
     ],
 )
+@pytest.mark.smoke
 def test_the_preset_learns(ranks, flags):
     assert "The test passed" in Job("train_imagenet.py", ["--test", "--device", "cpu", *flags], ranks).succeed()
 

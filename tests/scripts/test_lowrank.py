@@ -32,6 +32,7 @@ def unbroken(images, tmp_path_factory):
     return folder
 
 
+@pytest.mark.smoke
 def test_resumes_around_the_switch_are_bit_equal(images, tmp_path, unbroken):
     # An epoch has 6 steps. The launches stop a step before the switch, at it, and a step after it.
     for flags in (["--max-steps", 5], ["--max-steps", 1], ["--max-steps", 1]):
@@ -161,6 +162,7 @@ def test_pufferfishs_published_command(images, tmp_path):
     assert events(tmp_path, "switch")[0]["parameters_after"] == 15_202_344 - 992 * 2049  # with 8 classes
 
 
+@pytest.mark.smoke
 def test_nodes_started_without_torchrun():
     meeting = ["--multiprocessing-distributed", "--world-size", "2", "--dist-url", f"tcp://127.0.0.1:{free_port()}"]
     command = [sys.executable, ROOT / SCRIPT, "--test", "--device", "cpu", *meeting, "--rank"]

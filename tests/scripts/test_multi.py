@@ -45,10 +45,12 @@ def in_process(folder, *flags):
 
 
 @pytest.mark.parametrize(("dataset", "ranks"), [("mnist", 3), ("cifar10", 1), ("cifar100", 2), ("imagenet", 2)])
+@pytest.mark.smoke
 def test_the_preset_learns_images(tmp_path, dataset, ranks):
     assert "The test passed" in start(tmp_path, "--test", "--dataset", dataset, ranks=ranks).succeed()
 
 
+@pytest.mark.smoke
 def test_the_preset_learns_text_and_perplexity_equals_a_direct_computation(tmp_path):
     assert "The test passed" in start(tmp_path, "--test", "--dataset", "ptb", ranks=2).succeed()
     vocabulary, tokens = read_corpus(tmp_path / "test-data")
@@ -75,6 +77,7 @@ def test_the_preset_learns_text_and_perplexity_equals_a_direct_computation(tmp_p
             )
 
 
+@pytest.mark.smoke
 def test_the_preset_learns_speech(tmp_path):
     assert "The test passed" in start(tmp_path, "--test", "--dataset", "an4", ranks=2).succeed()
 
@@ -127,6 +130,7 @@ def test_each_kind_resumes_bit_equal_with_accumulation(data, tmp_path, dataset, 
         ("KFAC", ["--kfac-comm-method", "mem-opt", "--kfac-update-freq", 4, "--damping-decay", 1]),
     ],
 )
+@pytest.mark.smoke
 def test_second_order_resumes_bit_equal_on_three_ranks_across_a_phase(images, tmp_path, optimizer, flags):
     flags = [*flags, "--dataset", "imagenet", "--data", images, "--optimizer", optimizer, "--update-freq", 2]
     assert_resumes_bit_equal(tmp_path, [*flags, "--phases", PHASES, "--lr-schedule", "phases"], [5, 2], ranks=3)

@@ -26,6 +26,7 @@ both_loaders = pytest.mark.parametrize("loader", [[], pytest.param(["--dali"], m
 
 
 @both_loaders
+@pytest.mark.smoke
 def test_the_modern_recipe_resumes_bit_equal_past_bad_files(images, tmp_path, loader):
     data = shutil.copytree(images, tmp_path / "data")
     for name in ("train/hue3/007.jpg", "train/hue5/001.jpg", "val/hue1/002.jpg"):

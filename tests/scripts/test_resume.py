@@ -64,6 +64,7 @@ def signal_self(number, victim, method, call, rank):
     setattr(owner, method, wrapper)
 
 
+@pytest.mark.smoke
 def test_stop_signals_to_one_rank(images, tmp_path, unbroken):
     for number, victim, step in ((signal.SIGTERM, 1, 4), (signal.SIGINT, 0, 8), (signal.SIGUSR1, 1, 12)):
         stop = partial(signal_self, number, victim, "end_step", 3)
@@ -84,6 +85,7 @@ def test_a_stop_during_validation(images, tmp_path):
 
 
 @pytest.mark.parametrize(("number", "cause"), [(signal.SIGTERM, "SIGTERM"), (signal.SIGUSR1, "the end of torchrun")])
+@pytest.mark.smoke
 def test_signals_to_torchrun_save_and_leave_no_process(images, tmp_path, number, cause):
     flags = imagenet_flags(images, tmp_path, *ENDLESS, "-j", 1)
     with Torchrun(["--nproc-per-node", 2], "train_imagenet.py", flags) as torchrun:
