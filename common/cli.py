@@ -139,7 +139,7 @@ def build_precision(args: argparse.Namespace, run: Run, loss_scale: float | None
 def batch_dtype(precision: Precision, model_name: str, *, is_read_by_model_alone: bool = True) -> torch.dtype:
     """The autocast type, where the first thing that happens to a batch is a convolution, which would cast it."""
     rescales_its_input = model_name in ("inception_v3", "inceptionv3", "googlenet")
-    return precision.dtype if is_read_by_model_alone and not rescales_its_input else torch.float32
+    return precision.convolution_dtype() if is_read_by_model_alone and not rescales_its_input else torch.float32
 
 
 def run_settings(parser: Parser, args: argparse.Namespace, model_name: str, **changes: Any) -> RunSettings:

@@ -37,6 +37,11 @@ class Precision:
     def autocast(self) -> AbstractContextManager[Any]:
         return _NoAutocast() if self.dtype == torch.float32 else torch.autocast(self._device_type, self.dtype)
 
+    def convolution_dtype(self) -> torch.dtype:
+        """What `autocast` turns a convolution's input into."""
+        with self.autocast():
+            return torch.conv2d(*[self._one.view(1, 1, 1, 1)] * 2).dtype
+
     def backward(self, loss: torch.Tensor, weight: float = 1.0) -> None:
         """Of `weight` times the loss. It is mostly 1, which then costs no kernel."""
         self.scaler.scale(loss if weight == 1 else loss * weight).backward()
