@@ -39,8 +39,9 @@ class Precision:
 
     def convolution_dtype(self) -> torch.dtype:
         """What `autocast` turns a convolution's input into."""
+        pixel = self._one.view(1, 1, 1, 1)
         with self.autocast():
-            return torch.conv2d(*[self._one.view(1, 1, 1, 1)] * 2).dtype
+            return torch.conv2d(pixel, pixel).dtype
 
     def backward(self, loss: torch.Tensor, weight: float = 1.0) -> None:
         """Of `weight` times the loss. It is mostly 1, which then costs no kernel."""
