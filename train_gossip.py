@@ -20,24 +20,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from common import cli, selftest
-from common.accuracy import validate
+from common import cli
+from common.base.distributed import World, data_parallel, prefer_network
+from common.checkpoint.weights import head_of
+from common.cli.parser import Parser, boolean, non_negative_float, non_negative_int, path, positive_int
 from common.data.images import ImageData
 from common.data.loader import Loader
-from common.distributed import World, data_parallel, prefer_network
-from common.methods.gossip import AveragedState, Gossip
-from common.methods.gossip_csv import AgentCsv
-from common.methods.topologies import Graph
 from common.models.classifiers import build_classifier, load_initial_weights, place, zero_residual_branches
-from common.optim import sgd
-from common.parser import Parser, boolean, non_negative_float, non_negative_int, path, positive_int
-from common.precision import DTYPES, Precision
-from common.progress import Step
-from common.run import Run
-from common.schedules import scale_to_batch, set_lr, warmup_fraction
-from common.settings import RunSettings
-from common.startup import start_run
-from common.weights import head_of
+from common.optim.basic import sgd
+from common.optim.precision import DTYPES, Precision
+from common.optim.schedules import scale_to_batch, set_lr, warmup_fraction
+from common.run.accuracy import validate
+from common.run.gossip_csv import AgentCsv
+from common.run.loop import Run
+from common.run.progress import Step
+from common.run.settings import RunSettings
+from common.run.startup import start_run
+from common.sync.gossip import AveragedState, Gossip
+from common.sync.topologies import Graph
+from common.tasks import selftest
 
 WARMUP_EPOCHS = 5
 AGREE_EVERY = 8  # steps between the ranks' votes on saving and stopping, which would otherwise keep them in step

@@ -19,24 +19,10 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 from torchvision.transforms import v2
 
-from common import cli, selftest
-from common.accuracy import validate
-from common.data.augment import Augmentation
-from common.data.images import ImageData
-from common.data.loader import Loader
-from common.data.stages import Stage
-from common.distributed import averaging_gradients, data_parallel
-from common.ema import MovingAverage
-from common.errors import UserError
-from common.models.classifiers import (
-    build_classifier,
-    load_initial_weights,
-    place,
-    require_image_sizes,
-    synchronise_batch_norm,
-)
-from common.optim import adamw, parameter_groups, sgd
-from common.parser import (
+from common import cli
+from common.base.distributed import averaging_gradients, data_parallel
+from common.base.errors import UserError
+from common.cli.parser import (
     Parser,
     fraction,
     non_negative_float,
@@ -46,12 +32,27 @@ from common.parser import (
     positive_int,
     probability,
 )
-from common.precision import Precision
-from common.progress import Step
-from common.run import Run
-from common.schedules import cosine, scale_to_batch, set_lr, step_decay, warmup_fraction
-from common.settings import RunSettings
-from common.startup import start_run
+from common.data.images import ImageData
+from common.data.loader import Loader
+from common.data.pipeline.augment import Augmentation
+from common.data.pipeline.stages import Stage
+from common.models.classifiers import (
+    build_classifier,
+    load_initial_weights,
+    place,
+    require_image_sizes,
+    synchronise_batch_norm,
+)
+from common.optim.basic import adamw, parameter_groups, sgd
+from common.optim.ema import MovingAverage
+from common.optim.precision import Precision
+from common.optim.schedules import cosine, scale_to_batch, set_lr, step_decay, warmup_fraction
+from common.run.accuracy import validate
+from common.run.loop import Run
+from common.run.progress import Step
+from common.run.settings import RunSettings
+from common.run.startup import start_run
+from common.tasks import selftest
 
 WARMUP_EPOCHS = 5
 ADAMW_LR = 0.001

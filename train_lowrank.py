@@ -18,27 +18,28 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from common import cli, selftest
-from common.accuracy import validate
+from common import cli
+from common.base.distributed import data_parallel
+from common.base.errors import UserError, first_few
+from common.base.launchers import detect_launch
 from common.checkpoint.state import Values
+from common.checkpoint.weights import load_weights, read_weights
+from common.cli.parser import Parser, boolean, non_negative_float, non_negative_int, path, positive_float, positive_int
+from common.cli.spawn import spawn_ranks
 from common.data.images import ImageData
 from common.data.loader import Loader
-from common.distributed import data_parallel
-from common.errors import UserError, first_few
-from common.launchers import detect_launch
-from common.methods.lowrank import Plan, factorize, factorized_names, matching_layers, plan_factorization, stable_rank
-from common.methods.lowrank_models import NAMED_ARCHITECTURES, Architecture, describe_model, from_original_names
 from common.models.classifiers import build_classifier, place, pretrained_weights
+from common.models.lowrank import Plan, factorize, factorized_names, matching_layers, plan_factorization, stable_rank
+from common.models.lowrank_models import NAMED_ARCHITECTURES, Architecture, describe_model, from_original_names
 from common.models.size import count_flops, count_parameters
-from common.optim import sgd
-from common.parser import Parser, boolean, non_negative_float, non_negative_int, path, positive_float, positive_int
-from common.precision import Precision
-from common.run import Run
-from common.schedules import set_lr, step_decay
-from common.settings import RunSettings
-from common.spawn import spawn_ranks
-from common.startup import start_run
-from common.weights import load_weights, read_weights
+from common.optim.basic import sgd
+from common.optim.precision import Precision
+from common.optim.schedules import set_lr, step_decay
+from common.run.accuracy import validate
+from common.run.loop import Run
+from common.run.settings import RunSettings
+from common.run.startup import start_run
+from common.tasks import selftest
 
 SMOOTHING = 0.1  # in total, on the classes other than the label
 

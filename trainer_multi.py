@@ -18,11 +18,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from common import cli, selftest
-from common.distributed import averaging_gradients, data_parallel
-from common.errors import UserError
-from common.methods.kfac import KFAC
-from common.methods.second_order import (
+from common import cli
+from common.base.distributed import averaging_gradients, data_parallel
+from common.base.errors import UserError
+from common.cli.optimizers import (
     build_kfac,
     build_optimizer,
     diagnostics,
@@ -30,9 +29,7 @@ from common.methods.second_order import (
     gradient_norm,
     schedule_kfac,
 )
-from common.models.by_dataset import MODELS, check_model_fits
-from common.models.size import count_flops, count_parameters
-from common.parser import (
+from common.cli.parser import (
     Parser,
     boolean,
     non_negative_float,
@@ -42,14 +39,18 @@ from common.parser import (
     positive_int,
     probability,
 )
-from common.phases import Phases, parse_phases
-from common.precision import Precision
-from common.progress import Step
-from common.run import Run
-from common.schedules import cosine, set_lr, step_decay, warmup_fraction
-from common.settings import RunSettings
-from common.startup import start_run
-from common.tasks.from_flags import flags_of_other_datasets, open_task
+from common.cli.phases import Phases, parse_phases
+from common.cli.tasks import flags_of_other_datasets, open_task
+from common.models.by_dataset import MODELS, check_model_fits
+from common.models.size import count_flops, count_parameters
+from common.optim.kfac import KFAC
+from common.optim.precision import Precision
+from common.optim.schedules import cosine, set_lr, step_decay, warmup_fraction
+from common.run.loop import Run
+from common.run.progress import Step
+from common.run.settings import RunSettings
+from common.run.startup import start_run
+from common.tasks import selftest
 from common.tasks.task import Task
 
 COSINE_FLOOR = 1e-4

@@ -30,14 +30,14 @@ from benchmarks.harness import (
     scratch_run,
     seconds,
 )
+from common.base.distributed import World
+from common.base.files import durable_file
 from common.checkpoint.checkpointer import Checkpointer
 from common.checkpoint.pacer import SavePolicy
 from common.checkpoint.store import checkpoint_name
-from common.distributed import World
-from common.files import durable_file
-from common.metrics import read_metrics
-from common.optim import sgd
-from common.precision import Precision
+from common.optim.basic import sgd
+from common.optim.precision import Precision
+from common.run.metrics_file import read_metrics
 from train_imagenet import train_one_epoch
 
 SLOW_DISK_OVERHEAD = 0.25  # keeps the intervals, and so that part of the benchmark, short

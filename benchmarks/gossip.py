@@ -21,14 +21,14 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
 from benchmarks.harness import ResidentLoader, interleaved_medians, print_hardware, print_ratios, scratch_run, seconds
-from benchmarks.network import UNSHAPED, run_on_nodes
+from common.base.distributed import data_parallel
 from common.checkpoint.pacer import SavePolicy
-from common.distributed import data_parallel
-from common.methods.gossip import Gossip
-from common.methods.gossip_csv import AgentCsv
-from common.optim import sgd
-from common.precision import Precision
-from common.run import Run
+from common.optim.basic import sgd
+from common.optim.precision import Precision
+from common.run.gossip_csv import AgentCsv
+from common.run.loop import Run
+from common.sync.gossip import Gossip
+from testbed.network import UNSHAPED, run_on_nodes
 from train_gossip import AGREE_EVERY, train_one_epoch
 
 NODES = 4

@@ -15,12 +15,12 @@ from typing import Any
 
 import torch
 
+from common.base.distributed import World
 from common.data.loader import Batch
 from common.data.sampler import Sampler
-from common.distributed import World
-from common.run import Run
-from common.settings import RunSettings
-from common.startup import start_run
+from common.run.loop import Run
+from common.run.settings import RunSettings
+from common.run.startup import start_run
 
 
 class ResidentLoader:

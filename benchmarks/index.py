@@ -13,8 +13,8 @@ import time
 from functools import partial
 
 from benchmarks.harness import interleaved_medians, memory_mb, print_ratios, seconds
-from common.data.index import load_index
 from common.data.sampler import Sampler
+from common.data.sources.index import load_index
 
 FILES_PER_CLASS = 1281
 QUARTERS = (1, 2, 4)

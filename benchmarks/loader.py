@@ -17,13 +17,13 @@ import torch
 
 from benchmarks.harness import default_device, interleaved_medians, link_photos, print_hardware, print_ratios, seconds
 from benchmarks.stock import stock_loader
-from common.data.crops import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
-from common.data.dali import DaliLoader
-from common.data.feeder import Feeder
-from common.data.folders import open_train_folder
-from common.data.native import NativeLoader
+from common.base.distributed import World
+from common.data.pipeline.crops import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
+from common.data.pipeline.dali import DaliLoader
+from common.data.pipeline.feeder import Feeder
+from common.data.pipeline.native import NativeLoader
 from common.data.sampler import Sampler
-from common.distributed import World
+from common.data.sources.folders import open_train_folder
 
 SIZE = 224
 READER_QUEUE = 2

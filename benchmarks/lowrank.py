@@ -23,14 +23,14 @@ from benchmarks.harness import (
     scratch_run,
     seconds,
 )
-from benchmarks.network import run_on_nodes
-from common.distributed import data_parallel
-from common.methods.lowrank import factorize, plan_factorization
-from common.methods.lowrank_models import NAMED_ARCHITECTURES
+from common.base.distributed import data_parallel
 from common.models.classifiers import build_classifier
-from common.optim import sgd
-from common.precision import Precision
-from common.run import Run
+from common.models.lowrank import factorize, plan_factorization
+from common.models.lowrank_models import NAMED_ARCHITECTURES
+from common.optim.basic import sgd
+from common.optim.precision import Precision
+from common.run.loop import Run
+from testbed.network import run_on_nodes
 from train_lowrank import train_one_epoch
 
 MODELS = ("resnet50", "hybrid_resnet50")

@@ -20,18 +20,18 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.harness import default_device, interleaved_medians, print_hardware, print_ratios, scratch_run, seconds
-from benchmarks.two_loop import TwoLoopSlimBlock
+from common.base.errors import UserError
 from common.checkpoint.pacer import SavePolicy
 from common.checkpoint.state import map_tensors
+from common.cli.optimizers import build_kfac, build_optimizer
+from common.cli.tasks import open_task
 from common.data.loader import Batch
-from common.errors import UserError
-from common.methods.mlbfgs import BlockMLBFGS
-from common.methods.second_order import build_kfac, build_optimizer
 from common.models.small import small_stem_resnet
-from common.precision import Precision
-from common.run import Run
-from common.tasks.from_flags import open_task
+from common.optim.mlbfgs import BlockMLBFGS
+from common.optim.precision import Precision
+from common.run.loop import Run
 from common.tasks.task import Task
+from testbed.two_loop import TwoLoopSlimBlock
 from trainer_multi import parse_args, train_one_epoch
 
 PAIRS = 10

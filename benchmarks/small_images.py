@@ -19,15 +19,15 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 from benchmarks.harness import interleaved_medians, print_hardware, print_ratios, scratch_run, seconds
-from common.data.crops import Preprocessing
+from common.cli.optimizers import build_optimizer
+from common.cli.tasks import open_task
+from common.data.pipeline.crops import Preprocessing
 from common.data.resident import CIFAR_PADDING, CIFAR_STATISTICS, MNIST_STATISTICS, ResidentImages
 from common.data.sampler import Sampler
-from common.data.small_files import LabelledImages
-from common.methods.second_order import build_optimizer
-from common.metrics import read_metrics
-from common.precision import Precision
-from common.run import Run
-from common.tasks.from_flags import open_task
+from common.data.sources.small_files import LabelledImages
+from common.optim.precision import Precision
+from common.run.loop import Run
+from common.run.metrics_file import read_metrics
 from trainer_multi import parse_args, train_one_epoch
 
 LR, CIFAR_IMAGES = 0.01, 5000

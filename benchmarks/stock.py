@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torchvision import datasets, transforms
 
-from common.data.crops import IMAGENET_MEAN, IMAGENET_STD
+from common.data.pipeline.crops import IMAGENET_MEAN, IMAGENET_STD
 
 
 def stock_loader(

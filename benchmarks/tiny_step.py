@@ -10,12 +10,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.harness import ResidentLoader, interleaved_medians, seconds
-from benchmarks.jobs import Job
-from common.distributed import data_parallel
-from common.optim import sgd
-from common.precision import Precision
-from common.settings import RunSettings
-from common.startup import start_run
+from common.base.distributed import data_parallel
+from common.optim.basic import sgd
+from common.optim.precision import Precision
+from common.run.settings import RunSettings
+from common.run.startup import start_run
+from testbed.jobs import Job
 from train_imagenet import train_one_epoch
 
 LR, STEPS, ROUNDS = 0.01, 500, 21

@@ -29,16 +29,16 @@ from benchmarks.harness import (
 )
 from benchmarks.stock import stock_loader
 from benchmarks.tiny_step import tiny_step_ratio
-from common.data.crops import Preprocessing
-from common.data.feeder import Feeder
-from common.data.folders import open_train_folder
+from common.base.hardware import has_bf16
 from common.data.images import LoaderOptions, image_loader
+from common.data.pipeline.crops import Preprocessing
+from common.data.pipeline.feeder import Feeder
 from common.data.sampler import Sampler
-from common.data.synthetic import write_image_folders
-from common.hardware import has_bf16
+from common.data.sources.folders import open_train_folder
+from common.data.sources.synthetic import write_image_folders
 from common.models.classifiers import build_classifier, place
-from common.optim import sgd
-from common.precision import Precision
+from common.optim.basic import sgd
+from common.optim.precision import Precision
 from train_imagenet import train_one_epoch
 
 LR = 0.01

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from common.data.synthetic import write_image_folders
+from common.data.sources.synthetic import write_image_folders
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

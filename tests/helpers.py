@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.jobs import ROOT, Job, free_port
-from common.metrics import read_metrics
+from common.run.metrics_file import read_metrics
+from testbed.jobs import ROOT, Job, free_port
 
 needs_dali = pytest.mark.skipif(not (find_spec("nvidia") and find_spec("nvidia.dali")), reason="needs DALI")
 TINY = ["-a", "tiny", "--image-size", 32, "-j", 0, "--device", "cpu"]

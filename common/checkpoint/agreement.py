@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from common.checkpoint.signals import Ballot
-from common.distributed import World
+from common.base.distributed import World
+from common.base.signals import Ballot
 
 _FOR_EVER = 10 * 365 * 86400  # seconds
 _END, _VOTE = 0, 1

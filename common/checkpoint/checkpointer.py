@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
+from common.base.distributed import World
+from common.base.errors import UserError, first_few, writing
+from common.base.files import sync
 from common.checkpoint.snapshot import Snapshot
 from common.checkpoint.state import Stateful, changed_only_by_updates, map_tensors, non_finite_tensors
 from common.checkpoint.store import commit
-from common.distributed import World
-from common.errors import UserError, first_few, writing
-from common.files import sync
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-from common.errors import UserError
+from common.base.errors import UserError
 
 FORMAT_VERSION = 1
 _TRAILER_TAG = b"crc32="

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from common.base.errors import UserError, first_few
 from common.checkpoint.state import map_tensors
-from common.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from common.errors import UserError, first_few
+from common.base.errors import UserError, first_few
 
 _PLAIN_TYPES = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size)
 _ON_GPU = "tensors on the GPU"  # no attribute has spaces

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from common.base.distributed import World
+from common.base.errors import UserError, writing
+from common.base.files import TEMPORARY_SUFFIX, durable_file
 from common.checkpoint.format import DamagedCheckpoint, read_checkpoint, write_checkpoint
-from common.distributed import World
-from common.errors import UserError, writing
-from common.files import TEMPORARY_SUFFIX, durable_file
 
 log = logging.getLogger(__name__)
 

@@ -12,21 +12,22 @@ from typing import Any
 import torch
 from PIL import Image
 
-from common.data.augment import Augmentation
-from common.data.bad_files import MAX_BAD_SHARE, BadFiles
-from common.data.cache import open_cache
-from common.data.crops import Preprocessing
-from common.data.dali import DaliLoader
-from common.data.encoded import orientation
-from common.data.feeder import Feeder, ImageSource
-from common.data.folders import ImageFolder, find_splits
+from common.base.distributed import World
+from common.base.errors import UserError
 from common.data.loader import Loader
-from common.data.native import NativeLoader
+from common.data.pipeline.augment import Augmentation
+from common.data.pipeline.bad_files import MAX_BAD_SHARE, BadFiles
+from common.data.pipeline.crops import Preprocessing
+from common.data.pipeline.dali import DaliLoader
+from common.data.pipeline.feeder import Feeder
+from common.data.pipeline.native import NativeLoader
+from common.data.pipeline.stages import Stage, from_first_epoch, stage_at
 from common.data.sampler import Sampler
-from common.data.splits import Splits, Validation, open_splits
-from common.data.stages import Stage, from_first_epoch, stage_at
-from common.distributed import World
-from common.errors import UserError
+from common.data.sources.cache import open_cache
+from common.data.sources.encoded import orientation
+from common.data.sources.folders import ImageFolder, find_splits
+from common.data.sources.source import ImageSource
+from common.data.sources.splits import Splits, Validation, open_splits
 
 log = logging.getLogger(__name__)
 

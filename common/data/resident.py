@@ -10,20 +10,21 @@ import numpy as np
 import torch
 from torch import nn
 
-from common.data.bad_files import BadFiles
-from common.data.crops import Preprocessing
-from common.data.feeder import Feeder, ImageSource
-from common.data.folders import find_splits
+from common.base.distributed import World
+from common.base.errors import UserError
+from common.base.seeding import sample_draws
 from common.data.images import ImageData, LoaderOptions
 from common.data.loader import Batch
-from common.data.native import decode_batch
+from common.data.pipeline.bad_files import BadFiles
+from common.data.pipeline.crops import Preprocessing
+from common.data.pipeline.feeder import Feeder
+from common.data.pipeline.native import decode_batch
+from common.data.pipeline.stages import stage_at
 from common.data.sampler import Sampler
-from common.data.small_files import LabelledImages, SmallSet, has_cifar_batches, read_cifar, read_mnist
-from common.data.splits import Validation, open_splits
-from common.data.stages import stage_at
-from common.distributed import World
-from common.errors import UserError
-from common.seeding import sample_draws
+from common.data.sources.folders import find_splits
+from common.data.sources.small_files import LabelledImages, SmallSet, has_cifar_batches, read_cifar, read_mnist
+from common.data.sources.source import ImageSource
+from common.data.sources.splits import Validation, open_splits
 
 log = logging.getLogger(__name__)
 

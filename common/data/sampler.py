@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from common.errors import UserError
-from common.seeding import Stream, derive, random_bits
+from common.base.errors import UserError
+from common.base.seeding import Stream, derive, random_bits
 
 
 @dataclass(frozen=True)

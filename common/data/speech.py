@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from common.data.audio import HOP, read_wav, spectrogram
+from common.base.distributed import World
+from common.base.seeding import Stream, derive, random_bits, sample_draws
 from common.data.loader import Batch, map_ahead, threads_on
-from common.data.manifests import Utterance
 from common.data.sampler import Sampler
-from common.distributed import World
-from common.seeding import Stream, derive, random_bits, sample_draws
+from common.data.sources.audio import HOP, read_wav, spectrogram
+from common.data.sources.manifests import Utterance
 
 TEMPO, GAIN_DB = (0.85, 1.15), (-6.0, 8.0)
 _LENGTH_JITTER = 0.2  # so that an utterance has other neighbours in each epoch

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from common.base.distributed import World
+from common.base.errors import UserError
+from common.base.rows import read_lines
 from common.data.loader import Batch
-from common.data.rows import read_lines
 from common.data.sampler import Sampler
-from common.distributed import World
-from common.errors import UserError
 
 END, UNKNOWN = "<eos>", "<unk>"
 IGNORED = -100  # as a target of cross_entropy

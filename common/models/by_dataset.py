@@ -6,7 +6,7 @@ from functools import partial
 from torch import nn
 from torchvision import models
 
-from common.errors import UserError
+from common.base.errors import UserError
 from common.models import small
 from common.models.classifiers import OWN_MODELS, build_classifier, suiting_size
 from common.models.deit import deit_tiny

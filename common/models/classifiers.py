@@ -12,10 +12,10 @@ import torch
 from torch import nn
 from torchvision import models
 
-from common.distributed import World
-from common.errors import UserError
+from common.base.distributed import World
+from common.base.errors import UserError
+from common.checkpoint.weights import Weights, load_weights, read_weights
 from common.models.tiny import tiny_net
-from common.weights import Weights, load_weights, read_weights
 
 log = logging.getLogger(__name__)
 

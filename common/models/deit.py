@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torchvision.models import VisionTransformer
 
-from common.weights import Weights
+from common.checkpoint.weights import Weights
 
 _RELEASED_NAMES = {
     r"^cls_token": "class_token",

@@ -4,13 +4,14 @@ Both stack LSTMs of one layer, because cuDNN hides the dropout state of a deeper
 """
 
 from contextlib import nullcontext
-from typing import TypeVar
 
 import torch
 from torch import nn
 
+from common.data.sources.audio import Count as Count
+from common.data.sources.audio import output_frames as output_frames
+
 Hidden = list[tuple[torch.Tensor, torch.Tensor]]  # h and c of each layer
-Count = TypeVar("Count", int, torch.Tensor)
 
 
 class LanguageModel(nn.Module):
@@ -31,11 +32,6 @@ class LanguageModel(nn.Module):
             features, (h, c) = _run_lstm(lstm, self.dropout(features), hidden[layer] if hidden else None)
             carried.append((h.detach().float(), c.detach().float()))
         return self.decoder(self.dropout(features)), carried
-
-
-def output_frames(frames: Count) -> Count:
-    """What DeepSpeech's first convolution leaves of them."""
-    return (frames + 1) // 2
 
 
 class DeepSpeech(nn.Module):

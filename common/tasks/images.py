@@ -3,12 +3,12 @@
 import torch
 from torch import nn
 
-from common import selftest
-from common.accuracy import validate
 from common.data.images import ImageData
 from common.data.loader import Batch
-from common.precision import Precision
-from common.run import Run
+from common.optim.precision import Precision
+from common.run.accuracy import validate
+from common.run.loop import Run
+from common.tasks import selftest
 
 _CLASSES_IN_TEST_DATA = 10  # at most
 

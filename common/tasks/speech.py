@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from common import selftest
-from common.accuracy import evaluating
-from common.data.audio import HOP, RATE, WINDOW
+from common.base.distributed import World
 from common.data.loader import Batch, Loader
-from common.data.manifests import read_labels, read_utterances
+from common.data.sources.audio import HOP, RATE, WINDOW, output_frames
+from common.data.sources.manifests import read_labels, read_utterances
 from common.data.speech import SpeechLoader
-from common.distributed import World
-from common.models.recurrent import DeepSpeech, output_frames
-from common.precision import Precision
-from common.run import Run
+from common.models.recurrent import DeepSpeech
+from common.optim.precision import Precision
+from common.run.accuracy import evaluating
+from common.run.loop import Run
+from common.tasks import selftest
 from common.tasks.error_rates import count_errors, decode_greedily
 
 log = logging.getLogger(__name__)

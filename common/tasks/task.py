@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from common.data.loader import Batch, Loader
-from common.precision import Precision
-from common.run import Run
+from common.optim.precision import Precision
+from common.run.loop import Run
 
 
 class Task(Protocol):

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from common import selftest
-from common.accuracy import evaluating
+from common.base.distributed import World
 from common.data.loader import Batch, Loader
 from common.data.text import IGNORED, EvaluationStreams, TrainingStreams, read_corpus
-from common.distributed import World
 from common.models.recurrent import Hidden, LanguageModel
-from common.precision import Precision
-from common.run import Run
+from common.optim.precision import Precision
+from common.run.accuracy import evaluating
+from common.run.loop import Run
+from common.tasks import selftest
 
 log = logging.getLogger(__name__)
 

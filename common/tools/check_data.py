@@ -21,14 +21,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from common.data.encoded import decode_with_pillow, orientation
-from common.data.feeder import reason_of
-from common.data.folders import ImageFolder, find_splits, has_bare_classes, open_train_folder, open_val_folder
-from common.data.index import EXTENSIONS, class_names
+from common.base.distributed import World
+from common.base.errors import UserError, first_few
+from common.cli.parser import path, positive_int
 from common.data.loader import map_ahead
-from common.distributed import World
-from common.errors import UserError, first_few
-from common.parser import path, positive_int
+from common.data.pipeline.feeder import reason_of
+from common.data.sources.encoded import decode_with_pillow, orientation
+from common.data.sources.folders import ImageFolder, find_splits, has_bare_classes, open_train_folder, open_val_folder
+from common.data.sources.index import EXTENSIONS, class_names
 
 _CLASSES_SHOWN = 50
 _ROTATED = "rotated"
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise SystemExit(f"error: {error}") from None
     finally:
         logging.getLogger("common").removeHandler(warnings)
-    problems += [record.getMessage() for record in warnings.buffer if record.name == "common.data.folders"]
+    problems += [record.getMessage() for record in warnings.buffer if record.name == ImageFolder.__module__]
     print_classes(folders, args.all_classes)
     for folder in folders.values():
         print_ignored_files(folder.root)

@@ -15,9 +15,9 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from common.console import format_duration
-from common.errors import UserError
-from common.parser import path
+from common.base.console import format_duration
+from common.base.errors import UserError
+from common.cli.parser import path
 from common.tools.runs import RunRecord, differing_flags, read_runs
 
 Row = dict[str, Any]

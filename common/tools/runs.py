@@ -8,10 +8,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from common.errors import UserError, first_few
-from common.metrics import read_metrics
-from common.progress import SCORES
-from common.runfolder import RunFolder
+from common.base.errors import UserError, first_few
+from common.run.metrics_file import read_metrics
+from common.run.progress import SCORES
+from common.run.runfolder import RunFolder
 
 # Flags that may change within a run, but change its result or its speed. Others, such as --output-dir, say nothing.
 _SETTINGS = ("data", "epochs", "batch_size", "dali", "dali_cpu", "workers", "compile", "checkfreq", "chk_freq")

@@ -5,10 +5,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from benchmarks.jobs import Job
+from common.base.distributed import join_world
+from common.base.launchers import detect_launch
 from common.checkpoint.agreement import Agreement
-from common.distributed import join_world
-from common.launchers import detect_launch
+from testbed.jobs import Job
 
 POLLS = 300
 

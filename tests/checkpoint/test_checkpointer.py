@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.jobs import Job
+from common.base.distributed import World, join_world
+from common.base.errors import UserError
+from common.base.launchers import detect_launch
 from common.checkpoint.checkpointer import Checkpointer
 from common.checkpoint.format import read_checkpoint
 from common.checkpoint.snapshot import Snapshot
 from common.checkpoint.store import checkpoint_name, list_checkpoints, rank_file, restore
-from common.distributed import World, join_world
-from common.errors import UserError
-from common.launchers import detect_launch
 from common.models.tiny import tiny_net
-from common.optim import sgd
+from common.optim.basic import sgd
+from testbed.jobs import Job
 
 
 class Box:

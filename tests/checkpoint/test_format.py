@@ -4,8 +4,8 @@ import zlib
 import pytest
 import torch
 
+from common.base.errors import UserError
 from common.checkpoint.format import DamagedCheckpoint, read_checkpoint, write_checkpoint
-from common.errors import UserError
 
 
 def write(path, **content):

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from common.base.errors import UserError
 from common.data.sampler import Sampler
-from common.errors import UserError
 
 sizes, batches, worlds = st.integers(1, 300), st.integers(1, 40), st.integers(1, 9)
 

@@ -10,14 +10,14 @@ from PIL import Image
 from torchvision import datasets
 from torchvision.transforms import functional
 
-from common.data.crops import Preprocessing
+from common.base.distributed import World
+from common.base.errors import UserError
 from common.data.images import LoaderOptions
+from common.data.pipeline.crops import Preprocessing
 from common.data.resident import CIFAR_STATISTICS, MNIST_STATISTICS, ResidentImages, open_small_images
 from common.data.sampler import Sampler
-from common.data.small_files import LabelledImages, read_cifar, read_mnist
-from common.data.synthetic_sets import write_cifar, write_mnist
-from common.distributed import World
-from common.errors import UserError
+from common.data.sources.small_files import LabelledImages, read_cifar, read_mnist
+from common.data.sources.synthetic_sets import write_cifar, write_mnist
 
 CIFAR_PREPROCESSING = Preprocessing(32, 32, mean=CIFAR_STATISTICS[0], std=CIFAR_STATISTICS[1])
 

@@ -7,12 +7,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.data.audio import count_samples, read_wav, spectrogram
-from common.data.manifests import LABELS, Utterance, read_labels, read_utterances
+from common.base.distributed import World
+from common.base.errors import UserError
+from common.data.sources.audio import count_samples, read_wav, spectrogram
+from common.data.sources.manifests import LABELS, Utterance, read_labels, read_utterances
+from common.data.sources.synthetic_sets import write_wav
 from common.data.speech import SimilarLengthSampler, SpeechLoader
-from common.data.synthetic_sets import write_wav
-from common.distributed import World
-from common.errors import UserError
 from common.models.recurrent import output_frames
 from tests.helpers import SAVED_FORMS
 

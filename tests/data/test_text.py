@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from common.base.distributed import World
+from common.base.errors import UserError
 from common.data.text import IGNORED, EvaluationStreams, TrainingStreams, read_corpus
-from common.distributed import World
-from common.errors import UserError
 from tests.helpers import SAVED_FORMS
 
 launches = st.tuples(st.integers(1, 3), st.integers(1, 4), st.integers(0, 4))  # ranks, batch size and steps

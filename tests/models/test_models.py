@@ -1,13 +1,17 @@
 import pytest
 import torch
+from torch import nn
 from torchvision import models
 
-from common.errors import UserError
+from common.base.errors import UserError
+from common.checkpoint.weights import load_weights
 from common.models.by_dataset import build_image_model, usual_image_size
+from common.models.classifiers import build_classifier, place
 from common.models.deit import deit_tiny, fit_deit_weights
 from common.models.recurrent import DeepSpeech, LanguageModel, output_frames
 from common.models.size import count_parameters
-from common.weights import load_weights
+from common.optim.basic import sgd
+from common.run.accuracy import count_correct
 
 PARAMETERS = {
     "mnist": {"lr": 7_850, "fcn5net": 199_210, "lenet": 61_706, "mnistnet": 21_840},
@@ -106,3 +110,19 @@ def test_released_deit_weights_fit_a_smaller_image():
     assert torch.equal(places[0], released["pos_embed"][0, 0])
     rows = (torch.arange(8) + 0.5) * 14 / 8 - 0.5
     torch.testing.assert_close(places[1:, 0], rows.repeat_interleave(8), rtol=0, atol=0.15)
+
+
+@pytest.mark.parametrize(("name", "size"), [("inception_v3", 299), ("googlenet", 64), ("vit_b_32", 64)])
+def test_models_with_special_needs_return_plain_logits(name, size):
+    with torch.device("meta"):
+        assert build_classifier(name, 7, size)(torch.zeros(2, 3, size, size)).shape == (2, 7)
+
+
+def test_nothing_in_the_model_is_left_on_the_cpu():
+    meta = torch.device("meta")
+    model = place(build_classifier("resnet18", 4, 32), meta, channels_last=True)
+    logits, labels = model(torch.zeros(2, 3, 32, 32, device=meta)), torch.zeros(2, dtype=torch.int64, device=meta)
+    nn.functional.cross_entropy(logits, labels).backward()
+    momentum = [state["momentum_buffer"] for state in sgd(model, 0.1, 0.9, 0).state.values()]
+    tensors = [*momentum, *(parameter.grad for parameter in model.parameters()), count_correct(logits, labels)]
+    assert {tensor.device for tensor in tensors} == {meta}

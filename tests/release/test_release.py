@@ -8,7 +8,7 @@ from importlib import import_module
 import pytest
 import torch
 
-from benchmarks.jobs import ROOT, Job
+from testbed.jobs import ROOT, Job
 from tests.helpers import assert_same_weights, events, weights
 from tests.release.freeze import SCRIPTS, STOPPED_RUNS, default_folder, flags, parameters, stopped_run_flags
 

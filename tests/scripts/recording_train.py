@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 import train_imagenet
-from common.data import splits
-from common.run import Run
+from common.data.sources import splits
+from common.run.loop import Run
 
 
 def main():

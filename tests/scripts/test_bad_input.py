@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.jobs import Job
 from common.checkpoint.format import read_checkpoint
 from common.checkpoint.store import list_checkpoints
+from testbed.jobs import Job
 from tests.helpers import file_contents, only_error, start, train
 
 
@@ -97,7 +97,7 @@ def test_a_folder_with_another_run_is_refused_until_fresh_moves_that_aside(image
 
 
 def impatient(_rank):
-    from common import runfolder
+    from common.run import runfolder
 
     runfolder.LOCK_WAIT_SECONDS = 0.2
 

@@ -8,11 +8,11 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks import crash
-from benchmarks.jobs import Job
 from common.checkpoint.store import list_checkpoints, rank_file
 from common.models.tiny import tiny_net
-from common.progress import Step
+from common.run.progress import Step
+from testbed import kills
+from testbed.jobs import Job
 from tests.helpers import TINY, Torchrun, events, needs_dali, only_error, weights
 from tests.scripts.test_imagenet import slurm_variables
 from tests.scripts.test_resume import signal_self
@@ -41,8 +41,8 @@ def test_sigkill_with_a_message_in_flight(images, tmp_path):
     flags = flags_for(images, "--deterministic", "--overlap", "--comm-dtype", "bf16", "--fp16", "--chk-freq", 2)
     flags += ["--num_epochs", 4, "--peers_per_itr_schedule", 0, 1, 2, 2]
     Job(SCRIPT, [*flags, "--output-dir", tmp_path / "unbroken"], 3).succeed()
-    assert crash.run_with_kills(SCRIPT, flags, tmp_path / "killed", random.Random(3), most=3)
-    assert crash.differences(tmp_path / "killed", tmp_path / "unbroken") == []
+    assert kills.run_with_kills(SCRIPT, flags, tmp_path / "killed", random.Random(3), most=3)
+    assert kills.differences(tmp_path / "killed", tmp_path / "unbroken") == []
     assert events(tmp_path / "killed", "resume")
     own = torch.load(rank_file(list_checkpoints(tmp_path / "killed/checkpoints")[0], 1))
     assert len(own["state"]["gossip"]["inboxes"]) == 2

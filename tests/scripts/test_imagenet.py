@@ -10,9 +10,9 @@ import pytest
 import torch
 from torchvision import datasets, models, transforms
 
-from benchmarks.jobs import Job, free_port
-from common.data.crops import IMAGENET_MEAN, IMAGENET_STD
+from common.data.pipeline.crops import IMAGENET_MEAN, IMAGENET_STD
 from common.models.tiny import tiny_net
+from testbed.jobs import Job, free_port
 from tests.helpers import Torchrun, events, imagenet_flags, needs_dali, require_compiled, start, train, weights
 
 RECORDING = "tests/scripts/recording_train.py"

@@ -9,11 +9,11 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks import crash
-from benchmarks.jobs import ROOT, Job, free_port
-from common.methods.lowrank import merge_factors
-from common.methods.lowrank_models import load_lowrank_model
+from common.models.lowrank import merge_factors
+from common.models.lowrank_models import load_lowrank_model
 from common.models.tiny import tiny_net
+from testbed import kills
+from testbed.jobs import ROOT, Job, free_port
 from tests.helpers import TINY, events, needs_dali, only_error, require_compiled, weights
 from train_lowrank import learning_rate, parse_args, smoothed_cross_entropy
 
@@ -41,7 +41,7 @@ def test_resumes_around_the_switch_are_bit_equal(images, tmp_path, unbroken):
     (tmp_path / "checkpoints/epoch0001-step00000007.pt").unlink()
     assert "epoch0001-step00000006.pt" in start(images, tmp_path, "--max-steps", 1, ranks=3).succeed()
     start(images, tmp_path, ranks=3).succeed()
-    assert crash.differences(tmp_path, unbroken) == []
+    assert kills.differences(tmp_path, unbroken) == []
     assert len(events(tmp_path, "switch")) == 1
 
 
@@ -105,7 +105,7 @@ def test_smoothing_puts_nine_tenths_on_the_label():
 
 
 def check_that_the_full_model_is_freed(is_compiled, rank):
-    from common.run import Run
+    from common.run.loop import Run
 
     if is_compiled:
         require_compiled(rank)

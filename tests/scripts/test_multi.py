@@ -10,17 +10,17 @@ import torch
 from torch import nn
 
 import trainer_multi
-from benchmarks.jobs import Job, free_port
 from common.checkpoint.store import list_checkpoints
-from common.data.audio import read_wav, spectrogram
-from common.data.manifests import LABELS, read_utterances
-from common.data.synthetic_sets import WRITERS
+from common.data.sources.audio import read_wav, spectrogram
+from common.data.sources.manifests import LABELS, read_utterances
+from common.data.sources.synthetic_sets import WRITERS
 from common.data.text import read_corpus
 from common.models.recurrent import DeepSpeech, LanguageModel
 from common.models.small import logistic_regression
-from common.optim import NormalizedSGD, parameter_groups
-from common.progress import Step
+from common.optim.basic import NormalizedSGD, parameter_groups
+from common.run.progress import Step
 from common.tasks.error_rates import decode_greedily
+from testbed.jobs import Job, free_port
 from tests.helpers import Torchrun, assert_same_weights, events, needs_dali, only_error, weights
 
 OPTIMIZERS = ["SGD", "ADAM", "SLIM", "SLIMBLOCK", "KFAC"]

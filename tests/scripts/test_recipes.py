@@ -12,14 +12,14 @@ from PIL import Image
 from torchvision import models, transforms
 
 import train_imagenet
-from benchmarks import crash
-from benchmarks.jobs import ROOT, Job
+from common.base.distributed import World
 from common.checkpoint.store import list_checkpoints
-from common.data.crops import Preprocessing
 from common.data.images import LoaderOptions, open_image_data
-from common.distributed import World
+from common.data.pipeline.crops import Preprocessing
 from common.models.tiny import tiny_net
-from common.progress import Step
+from common.run.progress import Step
+from testbed import kills
+from testbed.jobs import ROOT, Job
 from tests.helpers import events, file_contents, needs_dali, only_error, start, train, weights
 
 both_loaders = pytest.mark.parametrize("loader", [[], pytest.param(["--dali"], marks=needs_dali)])
@@ -67,7 +67,7 @@ def test_the_modern_recipe_resumes_bit_equal_past_bad_files(images, tmp_path, lo
     output = train(data, tmp_path / "unbroken", *flags, ranks=3)
     for stop in (["--max-steps", 7], []):
         train(data, tmp_path / "run", *flags, *stop, ranks=3)
-    assert crash.differences(tmp_path / "run", tmp_path / "unbroken") == []
+    assert kills.differences(tmp_path / "run", tmp_path / "unbroken") == []
     torch.testing.assert_close(
         *(torch.load(tmp_path / name / "ema.pt") for name in ("run", "unbroken")), rtol=0, atol=0
     )
@@ -184,8 +184,8 @@ def test_too_many_bad_files_stop_every_rank(images, tmp_path):
 
 
 def slow_disk(seconds, _rank):
-    from common.data.folders import ImageFolder
-    from common.runlog import DataWaitWatch
+    from common.data.sources.folders import ImageFolder
+    from common.run.runlog import DataWaitWatch
 
     read, DataWaitWatch.AFTER_SECONDS = ImageFolder.read, 0.1
     ImageFolder.read = lambda *arguments: time.sleep(seconds) or read(*arguments)

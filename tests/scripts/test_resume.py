@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import crash
-from benchmarks.jobs import Job
 from common.checkpoint.store import list_checkpoints
+from testbed import kills
+from testbed.jobs import Job
 from tests.helpers import (
     Torchrun,
     assert_same_weights,
@@ -42,16 +42,16 @@ def unbroken(images, tmp_path_factory):
 
 @pytest.mark.parametrize(("variant", "seed"), [("native", 1), pytest.param("dali fp16", 2, marks=needs_dali)])
 def test_sigkill(images, tmp_path, variant, seed):
-    flags = crash.flags(images, variant, epochs=4)
-    Job("train_imagenet.py", [*flags, "--output-dir", tmp_path / "unbroken"], crash.RANKS).succeed()
-    assert crash.run_with_kills("train_imagenet.py", flags, tmp_path / "killed", random.Random(seed), most=3)
-    assert crash.differences(tmp_path / "killed", tmp_path / "unbroken") == []
+    flags = kills.flags(images, variant, epochs=4)
+    Job("train_imagenet.py", [*flags, "--output-dir", tmp_path / "unbroken"], kills.RANKS).succeed()
+    assert kills.run_with_kills("train_imagenet.py", flags, tmp_path / "killed", random.Random(seed), most=3)
+    assert kills.differences(tmp_path / "killed", tmp_path / "unbroken") == []
 
 
 def signal_self(number, victim, method, call, rank):
     """Has the rank `victim` signal its own process group, workers included, at the `call`th call of a method."""
-    from common import accuracy
-    from common.run import Run
+    from common.run import accuracy
+    from common.run.loop import Run
 
     owner, calls = {"end_step": Run, "count_correct": accuracy}[method], iter(range(1, 10**6))
     original = getattr(owner, method)
@@ -71,7 +71,7 @@ def test_stop_signals_to_one_rank(images, tmp_path, unbroken):
         output = train(images, tmp_path, *EXACT, "-j", 2, ranks=2, prepare=stop)
         assert f"Stopped by {number.name} and saved at step {step}." in output
     train(images, tmp_path, *EXACT, ranks=2)
-    assert crash.differences(tmp_path, unbroken) == []
+    assert kills.differences(tmp_path, unbroken) == []
 
 
 def test_a_stop_during_validation(images, tmp_path):
@@ -81,7 +81,7 @@ def test_a_stop_during_validation(images, tmp_path):
     assert not events(tmp_path / "run", "val")
     for name in ("run", "unbroken"):
         train(images, tmp_path / name, *flags, ranks=2)
-    assert crash.differences(tmp_path / "run", tmp_path / "unbroken") == []
+    assert kills.differences(tmp_path / "run", tmp_path / "unbroken") == []
 
 
 @pytest.mark.parametrize(("number", "cause"), [(signal.SIGTERM, "SIGTERM"), (signal.SIGUSR1, "the end of torchrun")])
@@ -107,7 +107,7 @@ def test_torchrun_restarts_a_killed_rank(images, tmp_path):
         torchrun.wait_for("Epoch 3/8")
         os.kill(children(torchrun.process.pid)[-1], signal.SIGKILL)
         assert "Resuming from" in torchrun.succeed()
-    assert crash.differences(tmp_path / "run", tmp_path / "unbroken") == []
+    assert kills.differences(tmp_path / "run", tmp_path / "unbroken") == []
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(images, tmp_path, unbr
     (folder / "weights.pt").unlink()
     output = train(images, folder, *EXACT, ranks=2)
     assert words in output and f"Using the earlier {earlier.name}" in output
-    assert crash.differences(folder, unbroken) == []
+    assert kills.differences(folder, unbroken) == []
 
 
 def test_when_all_checkpoints_are_damaged_nothing_starts_over(images, tmp_path, unbroken):
@@ -190,7 +190,7 @@ def test_repeating_a_command_with_resume_path_goes_on_from_its_own_checkpoints(i
 
 
 def slow_steps(_rank):
-    from common.precision import Precision
+    from common.optim.precision import Precision
 
     update = Precision.update
     Precision.update = lambda *arguments: time.sleep(0.02) or update(*arguments)

@@ -1,6 +1,5 @@
 """The scripts work away from the checkout: copied, or installed."""
 
-import ast
 import re
 import shutil
 import site
@@ -12,8 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.jobs import ROOT, Job
 from common.checkpoint.store import list_checkpoints
+from testbed.jobs import ROOT, Job
 from tests.helpers import Torchrun, assert_same_weights, imagenet_flags, train, weights
 
 SCRIPTS = sorted(path.name for path in ROOT.glob("train*.py"))
@@ -60,26 +59,6 @@ def test_installed(tmp_path, python, source):
     shutil.rmtree(checkout)
     assert sorted(path.name for path in Path(python).parents[1].glob("lib/*/site-packages/train*.py")) == SCRIPTS
     assert "The test passed" in Torchrun(["-m"], "train_imagenet", ["--test"], cwd=tmp_path, python=python).succeed()
-
-
-def imports(path):
-    nodes = list(ast.walk(ast.parse(path.read_text())))
-    plain = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-    froms = (node for node in nodes if isinstance(node, ast.ImportFrom))
-    return plain | {f"{node.module}.{alias.name}" for node in froms for alias in node.names}
-
-
-def packages(path):
-    return {name.partition(".")[0] for name in imports(path)} - sys.stdlib_module_names
-
-
-def test_what_imports_what():
-    allowed = {"common", "torch", "torchvision", "nvidia", "numpy", "PIL", "h5py", "matplotlib"}
-    for path in [*ROOT.glob("common/**/*.py"), *(ROOT / script for script in SCRIPTS)]:
-        assert packages(path) <= allowed, path
-        if path.parent not in (ROOT, ROOT / "common/methods"):
-            assert not any(name.startswith("common.methods") for name in imports(path)), path
-    assert packages(ROOT / "common/methods/kfac.py") == packages(ROOT / "common/methods/mlbfgs.py") == {"torch"}
 
 
 def test_the_manuals_example_of_a_new_loss(images, tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.jobs import ROOT, free_port
+from testbed.jobs import ROOT, free_port
 from tests.helpers import events, imagenet_flags, wait_for
 
 pytestmark = pytest.mark.slurm

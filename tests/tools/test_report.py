@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from benchmarks.jobs import Job
 from common.tools import report
+from testbed.jobs import Job
 from tests.helpers import events, train
 
 

@@ -1,0 +1,244 @@
+"""The flags that every script takes, and the values that they stand for."""
+
+import argparse
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common.base.distributed import PEER_TIMEOUT
+from common.base.errors import UserError
+from common.base.hardware import has_bf16
+from common.checkpoint.pacer import SavePolicy
+from common.cli.parser import (
+    Parser,
+    boolean,
+    fraction,
+    non_negative_float,
+    non_negative_int,
+    path,
+    positive_float,
+    positive_int,
+    probability,
+)
+from common.data.images import ImageData, LoaderOptions, open_image_data
+from common.data.pipeline.bad_files import MAX_BAD_SHARE
+from common.data.pipeline.crops import Preprocessing
+from common.data.sources.folders import has_bare_classes
+from common.data.sources.splits import Validation
+from common.data.sources.synthetic import generated_image_folders
+from common.optim.precision import DTYPES, Precision
+from common.run.loop import Run
+from common.run.settings import RunSettings
+
+COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
+
+
+# fmt: off
+def add_common_flags(parser: Parser, *, seed: int = 0) -> None:
+    """The script itself adds --data, --epochs, --batch-size, --lr, --workers and --print-freq."""
+    add = parser.group("start of the run").add_argument
+    add("-t", "--test", action="store_true", help="train on a small generated data set; fail if nothing is learnt")
+    add("--seed", type=int, default=seed, metavar="N", help="decides weights, order and augmentation")
+    add("--init-from", type=path, metavar="FILE", help="start from these weights: ours, torchvision's or others'")
+    add("--precision", choices=(*DTYPES, "auto"), default="fp32", action=_PrecisionFlag,
+        help="bf16 and fp16 are mixed precision; auto is bf16 on a GPU that has it, and otherwise fp32")
+
+    add = parser.group("images").add_argument
+    add("--image-size", type=positive_int, metavar="N", help="side of the crop (default: the model's, mostly 224)")
+    add("--val-resize", type=positive_int, metavar="N", help="shorter side in validation (default: 8/7 of the crop)")
+    add("--crop-area", type=float, nargs=2, default=Preprocessing.crop_area, metavar=("MIN", "MAX"),
+        help="share of the image in a training crop")
+    add("--crop-ratio", type=float, nargs=2, default=Preprocessing.crop_ratio, metavar=("MIN", "MAX"),
+        help="its width over its height")
+    add("--exif-rotate", action="store_true", help="turn photos upright by their EXIF tag")
+    add("--val-split", type=fraction, metavar="P", help="validate on this share of each class's training images")
+    add("--split-seed", type=int, default=0, metavar="N", help="decides which; apart from --seed, so that runs compare")
+
+    add = parser.group("reading images", may_change=True).add_argument
+    add("--val-labels", type=path, metavar="FILE", help="rows of file and class, for a val/ without class folders")
+    add("--max-bad-share", type=probability, default=MAX_BAD_SHARE, metavar="P",
+        help="pass over unreadable images, up to this share of them")
+
+    add = parser.group("run folder and checkpoints", may_change=True).add_argument
+    add("--output-dir", type=path, metavar="DIR", help="the run folder (default: runs/SCRIPT/MODEL-HASH)")
+    add("--resume", type=_resume_path, nargs="?", metavar="PATH",
+        help="continue from this checkpoint or run; a run continues in its own folder anyway")
+    add("--fresh", action="store_true", help="move the folder's run aside and start over")
+    add("-e", "--evaluate", action="store_true", help="validate and exit")
+    add("--max-steps", type=positive_int, metavar="N", help="save and stop after N steps of this launch")
+    add("--chk-freq", type=non_negative_int, metavar="N", help="save every N steps (0: at epoch ends), not as tuned")
+    add("--chk-overhead", type=fraction, default=SavePolicy.overhead, metavar="P",
+        help="share of the time that tuned saves may cost")
+    add("--chk-min-seconds", type=non_negative_float, default=SavePolicy.min_seconds, metavar="S",
+        help="least time between tuned saves")
+    add("--checkfreq", action="store_true", help="no least time: save as often as the overhead allows")
+    add("--tensorboard", action="store_true", help="also write the figures as TensorBoard events")
+
+    add = parser.group("hardware", may_change=True).add_argument
+    add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto takes CUDA where there is one")
+    add("--dali", action="store_true", help="load images with DALI, decoding on the GPU where there is one")
+    add("--dali-cpu", action="store_true", help="load images with DALI, decoding on the CPU")
+    add("--compile", action="store_true", help="use torch.compile")
+    add("--channels-last", type=boolean, nargs="?", const=True, metavar="BOOL", help="(default: on CUDA)")
+    add("--deterministic", action="store_true", help="equal commands give bit-equal weights")
+    add("--peer-timeout", type=positive_float, default=PEER_TIMEOUT, metavar="S",
+        help="end the job when a rank gives no sign of life for S seconds")
+    add("--local-rank", type=int, help=argparse.SUPPRESS)  # old launchers pass it, and set the variable too
+
+
+def add_speed_flags(parser: Parser) -> None:
+    add = parser.group("GPU kernels", may_change=True).add_argument
+    add("--tf32", type=boolean, nargs="?", const=True, metavar="BOOL",
+        help="TF32 in fp32 matmuls and convolutions (default: on, but off for matmuls under K-FAC and mL-BFGS)")
+    add("--compile-mode", choices=COMPILE_MODES, metavar="MODE",
+        help=f"use torch.compile in this mode: {', '.join(COMPILE_MODES)}")
+# fmt: on
+
+
+class _PrecisionFlag(argparse.Action):
+    """`auto` is stored as fp32 and a mark, so that it names the same run on any hardware."""
+
+    def __call__(self, _parser: Any, args: argparse.Namespace, value: Any, _flag: str | None = None) -> None:
+        args.precision = "fp32" if value == "auto" else value
+        vars(args).pop("auto_precision", None)
+        if value == "auto":
+            args.auto_precision = True
+
+
+def speed_settings(
+    parser: Parser, args: argparse.Namespace, *, accumulates: bool, second_order: bool
+) -> dict[str, Any]:
+    """What `add_speed_flags` changes in the `RunSettings`. TF32's three digits are too few for curvature."""
+    if accumulates and args.compile_mode in _CUDA_GRAPH_MODES:
+        parser.error(
+            f"--compile-mode {args.compile_mode} replays CUDA graphs, which overwrite accumulating gradients: "
+            "take one batch an update, or max-autotune-no-cudagraphs"
+        )
+    args.compile = args.compile or args.compile_mode is not None
+    return {"tf32": True if args.tf32 is None and not second_order else args.tf32}
+
+
+def build_precision(args: argparse.Namespace, run: Run, loss_scale: float | None = None) -> Precision:
+    """Under `--precision auto` a run keeps the type that it began with, also on other hardware."""
+    name, device = args.precision, run.world.device
+    if name == "fp32":
+        is_auto = hasattr(args, "auto_precision")
+        all_have_bf16 = is_auto and all(run.world.gather(has_bf16(device)))
+        name = run.settle("precision", "bf16" if all_have_bf16 else "fp32", if_unrecorded="fp32")
+        if is_auto:
+            run.say(f"--precision auto: this run is in {name}.")
+        elif name != "fp32":
+            raise UserError(f"This run began in {name}, by --precision auto. Repeat that, or start another run.")
+    return Precision(name, device, loss_scale)
+
+
+def batch_dtype(precision: Precision, model_name: str, *, is_read_by_model_alone: bool = True) -> torch.dtype:
+    """The autocast type, where the first thing that happens to a batch is a convolution, which would cast it."""
+    rescales_its_input = model_name in ("inception_v3", "inceptionv3", "googlenet")
+    return precision.convolution_dtype() if is_read_by_model_alone and not rescales_its_input else torch.float32
+
+
+def run_settings(parser: Parser, args: argparse.Namespace, model_name: str, **changes: Any) -> RunSettings:
+    """`changes` set the fields that only some scripts have flags for."""
+    warnings = list(parser.warnings)
+    if args.checkfreq and args.chk_freq is not None:
+        warnings.append("--chk-freq fixes the interval, so --checkfreq has no effect.")
+    if args.init_from and getattr(args, "pretrained", False):
+        parser.error("--pretrained and --init-from both set the first weights: give one")
+    if args.val_split and args.val_labels:
+        parser.error("--val-split and --val-labels both choose the validation images: give one")
+    settings = RunSettings(
+        script=parser.script,
+        model_name=model_name,
+        epochs=args.epochs,
+        flags=parser.resolved_flags(args),
+        training_flags=parser.training_flags(args),
+        command=parser.command,
+        warnings=tuple(warnings),
+        output_dir=args.output_dir,
+        resume=args.resume,
+        fresh=args.fresh,
+        test=args.test,
+        evaluate=args.evaluate,
+        seed=args.seed,
+        deterministic=args.deterministic,
+        device=args.device,
+        peer_timeout=args.peer_timeout,
+        max_steps=args.max_steps,
+        print_freq=args.print_freq,
+        tensorboard=args.tensorboard,
+        faster_loading=_faster_loading(args),
+        saving=save_policy(args),
+    )
+    return replace(settings, **changes)
+
+
+def save_policy(args: argparse.Namespace) -> SavePolicy:
+    return SavePolicy(args.chk_freq, args.chk_overhead, 0 if args.checkfreq else args.chk_min_seconds)
+
+
+def preprocessing(args: argparse.Namespace, model_name: str, usual_size: int = 224) -> Preprocessing:
+    size = args.image_size or (299 if model_name == "inception_v3" else usual_size)
+    val_resize = args.val_resize or (320 if size == 299 else size * 256 // 224)
+    return Preprocessing(size, val_resize, tuple(args.crop_area), tuple(args.crop_ratio), exif_rotate=args.exif_rotate)
+
+
+def uses_channels_last(args: argparse.Namespace, device: torch.device) -> bool:
+    return device.type == "cuda" if args.channels_last is None else args.channels_last
+
+
+def loader_options(args: argparse.Namespace, run: Run, **changes: Any) -> LoaderOptions:
+    """`changes` set the fields that only some scripts have flags for."""
+    data = args.data or [Path()]
+    if (
+        args.val_split
+        and not args.test
+        and has_bare_classes(data)
+        and data[0].resolve() in run.folder.path.resolve().parents
+    ):
+        raise UserError(
+            f"The run folder {run.folder.path} lies among the class folders, and would count as a class. "
+            f"Remove it, and give an --output-dir outside {data[0].absolute()}."
+        )
+    options = LoaderOptions(
+        args.batch_size,
+        args.workers,
+        args.dali,
+        args.dali_cpu,
+        uses_channels_last(args, run.world.device),
+        train=not args.evaluate,
+        validation=Validation(args.val_labels, args.val_split, args.split_seed),
+        max_bad_share=args.max_bad_share,
+        last_epoch=args.epochs - 1,
+    )
+    return replace(options, **changes)
+
+
+def open_images(
+    args: argparse.Namespace, run: Run, model_name: str, **changes: Any
+) -> AbstractContextManager[ImageData]:
+    """The loaders that the flags ask for. `changes` go to `loader_options`."""
+    paths = args.data or [generated_image_folders(run.folder.path / "test-data", run.world) if args.test else Path()]
+    options = loader_options(args, run, **changes)
+    return open_image_data(paths, preprocessing(args, model_name), options, run.world, args.seed)
+
+
+def _faster_loading(args: argparse.Namespace) -> str:
+    if args.test:
+        return ""
+    flags = {
+        f"more --workers than {args.workers}": True,
+        "--dali": not (args.dali or args.dali_cpu) and getattr(args, "dataset", "imagenet") == "imagenet",
+        "--dali in place of --dali-cpu": args.dali_cpu,
+        "--mint --cache-size N": not getattr(args, "mint", True),
+    }
+    return f"Try {', '.join(flag for flag, helps in flags.items() if helps)}, or a copy of the data on a local disk."
+
+
+def _resume_path(text: str) -> Path | None:
+    """Some of the originals take True or False here."""
+    return None if text.lower() in ("true", "false", "") else path(text)

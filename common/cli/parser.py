@@ -1,0 +1,180 @@
+"""argparse with this project's conventions, and the types of its flags."""
+
+import argparse
+import difflib
+import json
+import math
+import re
+import shlex
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from common.base.errors import UserError
+from common.base.launchers import exit_before_joining
+from common.base.rows import read_lines
+
+_COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?:^|\s)#.*""")  # shlex would also cut `run#2` short
+
+
+class Parser(argparse.ArgumentParser):
+    """`-` and `_` are interchangeable, nothing may be abbreviated, and the help shows defaults.
+
+    A flag defines the run, so that changing it takes a new run folder, unless its group `may_change`.
+    `@FILE` stands for the flags in that file.
+    """
+
+    def __init__(self, script: str, description: str | None, test_preset: Mapping[str, Any]) -> None:
+        super().__init__(f"{script}.py", "%(prog)s [flags]", description, formatter_class=_Help, allow_abbrev=False)
+        self.script = script
+        self.command: tuple[str, ...] = ()
+        self.warnings: list[str] = []
+        self.given: set[str] = set()  # the names in `args` of the flags on the command line
+        self._test_preset = test_preset
+        self._changeable_groups: list[argparse._ArgumentGroup] = []
+        self._ignored: dict[str, str] = {}
+        self._ignored_group: argparse._ArgumentGroup | None = None
+
+    def group(self, title: str, *, may_change: bool = False) -> argparse._ArgumentGroup:
+        group = self.add_argument_group(f"{title} (may change when a run continues)" if may_change else title)
+        if may_change:
+            self._changeable_groups.append(group)
+        return group
+
+    def alias(self, name: str, existing: str) -> None:
+        action = self._option_string_actions[existing]
+        action.option_strings = [*action.option_strings, name]
+        self._option_string_actions[name] = action
+
+    def ignore(self, *names: str, because: str, nargs: str = "?") -> None:
+        """Accept flags of the script's original that have no effect here, with one warning."""
+        if self._ignored_group is None:
+            self._ignored_group = self.add_argument_group("accepted for old commands, with a warning")
+        for name in names:
+            action = self._ignored_group.add_argument(
+                name,
+                nargs=nargs,
+                const=True if nargs == "?" else None,
+                default=argparse.SUPPRESS,
+                metavar="X",
+                help=because,
+            )
+            self._ignored[action.dest] = f"{name} has no effect: {because}."
+
+    def parse(
+        self,
+        argv: Sequence[str] | None = None,
+        defaults: Callable[[argparse.Namespace], Mapping[str, Any]] = lambda _: {},
+    ) -> argparse.Namespace:
+        """The flags. `defaults` makes some depend on those that are given. Under --test the preset wins."""
+        argv = sys.argv[1:] if argv is None else argv
+        self.command = (self.prog, *argv)
+        spelled = self._spelled_out(argv)
+        actions = (self._option_string_actions.get(word.partition("=")[0]) for word in spelled)
+        self.given = {action.dest for action in actions if action}
+        args = self._parse(spelled, {})
+        args = self._parse(spelled, {**defaults(args), **(self._test_preset if getattr(args, "test", False) else {})})
+        self.warnings = [warning for name, warning in self._ignored.items() if vars(args).pop(name, None) is not None]
+        return args
+
+    def warn_if_given(self, names: Iterable[str], where: str) -> None:
+        """For flags that this run has no use for."""
+        if given := sorted(f"--{name.replace('_', '-')}" for name in self.given.intersection(names)):
+            self.warnings.append(f"No effect {where}: {', '.join(given)}.")
+
+    def resolved_flags(self, args: argparse.Namespace) -> dict[str, Any]:
+        return _as_json(vars(args))
+
+    def training_flags(self, args: argparse.Namespace) -> dict[str, Any]:
+        """The flags that define the run, where they are not at their defaults."""
+        changeable = {action.dest for group in self._changeable_groups for action in group._group_actions}
+        changeable.add("auto_precision")  # the run itself remembers what that came to
+        return {
+            name: value
+            for name, value in self.resolved_flags(args).items()
+            if name not in changeable and value != _as_json(self.get_default(name))
+        }
+
+    def error(self, message: str) -> NoReturn:
+        exit_before_joining(f"{message.rstrip('.')}. See {self.prog} --help.", status=2)
+
+    def _parse(self, argv: list[str], preset: Mapping[str, Any]) -> argparse.Namespace:
+        args, unknown = self.parse_known_args(argv, argparse.Namespace(**preset))
+        if unknown:
+            close = difflib.get_close_matches(unknown[0].partition("=")[0], self._option_string_actions, 1, 0.7)
+            self.error(f"unknown argument {unknown[0]}" + (f" (did you mean {close[0]}?)" if close else ""))
+        return args
+
+    def _spelled_out(self, argv: Sequence[str], open_files: tuple[Path, ...] = ()) -> list[str]:
+        words: list[str] = []
+        for word in argv:
+            flag = self._option_string_actions.get(words[-1]) if words else None
+            if not word.startswith("@") or (flag and flag.nargs in (None, "+")):  # then it is that flag's value
+                words.append(self._respell(word))
+                continue
+            file = Path(word[1:]).expanduser()
+            if file.resolve() in open_files:
+                self.error(f"{file} includes itself")
+            try:
+                text = "\n".join(_COMMENT.sub(r"\1", line).rstrip().removesuffix("\\") for _, line in read_lines(file))
+                inner = shlex.split(text)
+            except (UserError, ValueError) as error:
+                self.error(f"{word}: {error}")
+            words += self._spelled_out(inner, (*open_files, file.resolve()))
+        return words
+
+    def _respell(self, word: str) -> str:
+        name, equals, value = word.partition("=")
+        if name.startswith("--"):
+            for known in self._option_string_actions:
+                if known.replace("_", "-") == name.replace("_", "-"):
+                    return known + equals + value
+        return word
+
+
+class _Help(argparse.RawDescriptionHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str:
+        has_default = all(action.default is not nothing for nothing in (None, False, argparse.SUPPRESS))
+        return f"{action.help} (default: %(default)s)" if has_default else action.help or ""
+
+
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=str))
+
+
+def boolean(text: str) -> bool:
+    """Any letter case. The empty string is false, as in `--flag=`."""
+    if text.lower() in ("true", "yes", "on", "1"):
+        return True
+    if text.lower() in ("false", "no", "off", "0", ""):
+        return False
+    raise argparse.ArgumentTypeError(f"expected True or False, not {text!r}")
+
+
+def path(text: str) -> Path:
+    """Expands `~`, which a shell leaves alone in `--flag=~/x`."""
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty; is a variable unset?")
+    return Path(text).expanduser()
+
+
+def _number(kind: type, is_allowed: Callable[[float], bool], expected: str) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            value = kind(text)
+            if math.isfinite(value) and is_allowed(value):
+                return value
+        except (ValueError, OverflowError):
+            pass
+        raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
+
+    return convert
+
+
+positive_int = _number(int, lambda value: value > 0, "a whole number above 0")
+non_negative_int = _number(int, lambda value: value >= 0, "a whole number, 0 or more")
+positive_float = _number(float, lambda value: value > 0, "a number above 0")
+non_negative_float = _number(float, lambda value: value >= 0, "a number, 0 or more")
+fraction = _number(float, lambda value: 0 < value < 1, "a fraction between 0 and 1, such as 0.02")
+probability = _number(float, lambda value: 0 <= value <= 1, "a number from 0 to 1")

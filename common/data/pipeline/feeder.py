@@ -1,0 +1,104 @@
+"""The part that both image loaders share: reading a batch's files and planning what is done to them."""
+
+import errno
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+
+from common.base.errors import UserError
+from common.base.seeding import Stream, derive
+from common.data.pipeline.augment import Augmentation, AugmentPlan, plan_augmentation
+from common.data.pipeline.bad_files import BadFiles, too_many
+from common.data.pipeline.crops import CropPlan, Preprocessing, centre_crops, random_crops
+from common.data.sampler import Sampler
+from common.data.sources.cache import FileCache
+from common.data.sources.encoded import Shape, as_bitmap, decode_with_pillow, plain_image
+from common.data.sources.source import ImageSource as ImageSource
+
+_STAND_INS = 100  # to try for one bad image
+# Other errors, such as a network disk's, may pass. Going on without the image could not be repeated.
+_LASTING_ERRORS = (None, errno.ENOENT, errno.EACCES, errno.ELOOP, errno.EISDIR, errno.ENOTDIR)
+
+
+class Care(Enum):
+    """How closely files are looked at. A loader whose decoder fails reads the files again with more care."""
+
+    HEADERS = auto()
+    DECODE = auto()
+    CONVERT = auto()  # to bitmaps, for a file that only Pillow can decode
+
+
+class EncodedBatch(NamedTuple):
+    samples: np.ndarray
+    files: list[bytes]
+    labels: np.ndarray
+    plan: CropPlan
+    augment: AugmentPlan | None = None
+    bad: dict[int, str] = {}  # noqa: RUF012  # for `BadFiles.add`
+
+
+@dataclass(frozen=True)
+class Feeder:
+    """In training another image stands in for a bad one, so that the ranks keep equal batches. Validation drops it."""
+
+    folder: ImageSource
+    sampler: Sampler
+    preprocessing: Preprocessing
+    cache: FileCache | None = None
+    augmentation: Augmentation = field(default_factory=Augmentation)
+    bad_files: BadFiles = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self.bad_files is None:
+            object.__setattr__(self, "bad_files", BadFiles(self.sampler.size))
+
+    def read(self, epoch: int, samples: np.ndarray, care: Care = Care.HEADERS) -> EncodedBatch:
+        bad: dict[int, str] = {}
+        found = [self._image_or_stand_in(epoch, sample, care, bad) for sample in samples.tolist()]
+        samples = samples[[image is not None for image in found]]
+        sources, files, sizes = zip(*filter(None, found), strict=True) if len(samples) else ((), (), ())
+        shapes, labels = np.array(sizes, np.int64).reshape(-1, 2), self.folder.labels[list(sources)].astype(np.int64)
+        if not self.sampler.train:
+            return EncodedBatch(samples, list(files), labels, centre_crops(shapes, self.preprocessing), None, bad)
+        plan = random_crops(shapes, samples, self.sampler.seed, epoch, self.preprocessing)
+        augment = plan_augmentation(self.augmentation, samples, self.sampler.seed, epoch, self.preprocessing.size)
+        return EncodedBatch(samples, list(files), labels, plan, augment, bad)
+
+    def unreadable(self, sample: int, error: Exception) -> UserError:
+        return UserError(
+            f"Cannot read the image {self.folder.path(sample)}: {reason_of(error)}. "
+            "Check the disk, and run the command again."
+        )
+
+    def _image_or_stand_in(
+        self, epoch: int, sample: int, care: Care, bad: dict[int, str]
+    ) -> tuple[int, bytes, Shape] | None:
+        source = sample
+        for attempt in range(_STAND_INS):
+            try:
+                return source, *self._image(source, care)
+            except Exception as error:  # Pillow raises many kinds
+                if isinstance(error, MemoryError) or getattr(error, "errno", None) not in _LASTING_ERRORS:
+                    raise self.unreadable(source, error) from error
+                bad[source] = f"{self.folder.path(source)} ({reason_of(error)})"
+            if not self.sampler.train:
+                return None
+            source = derive(self.sampler.seed, Stream.STAND_IN, epoch, sample, attempt) % self.sampler.size
+        raise too_many(bad, f"{_STAND_INS} in a row")
+
+    def _image(self, sample: int, care: Care) -> tuple[bytes, Shape]:
+        content, exif_rotate = self.cache.get(sample) if self.cache else None, self.preprocessing.exif_rotate
+        if content is None:
+            content = self.folder.read(sample)
+            if self.cache:
+                self.cache.put(sample, content)
+        if care is Care.DECODE:
+            decode_with_pillow(content)
+        return (as_bitmap if care is Care.CONVERT else plain_image)(content, exif_rotate)
+
+
+def reason_of(error: Exception) -> str:
+    text = getattr(error, "strerror", None) or str(error).partition(" <_io.")[0] or type(error).__name__
+    return text.rstrip(".")

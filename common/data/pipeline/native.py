@@ -1,0 +1,161 @@
+"""The loader without DALI: worker processes decode to uint8, and the device normalises a batch at a time."""
+
+import atexit
+import ctypes
+import gc
+import signal
+import sys
+import warnings
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from common.base.errors import UserError
+from common.base.signals import STOP_SIGNALS
+from common.data.loader import Batch
+from common.data.pipeline.augment import augment
+from common.data.pipeline.crops import Preprocessing
+from common.data.pipeline.feeder import Care, EncodedBatch, Feeder
+from common.data.sources.encoded import decode_with_pillow
+
+Job = tuple[int, np.ndarray]  # an epoch, and the samples of one batch
+Decoded = tuple[torch.Tensor, torch.Tensor, dict[int, str]]  # uint8 images, labels, and the bad files met
+_PR_SET_PDEATHSIG = 1
+
+
+class NativeLoader:
+    def __init__(
+        self,
+        feeder: Feeder,
+        device: torch.device,
+        workers: int,
+        *,
+        channels_last: bool = False,
+        pin: bool = True,
+    ) -> None:
+        self.sampler, self.bad_files, self._decoder = feeder.sampler, feeder.bad_files, _Decoder(feeder)
+        self._device = device
+        self._layout = torch.channels_last if channels_last else torch.contiguous_format
+        mean, std = torch.tensor([feeder.preprocessing.mean, feeder.preprocessing.std]).view(2, 3, 1, 1)
+        self._scale, self._shift = (1 / (255 * std)).to(device), (-mean / std).to(device)
+        self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._jobs: list[Job] = []
+        self._loader = DataLoader(
+            self._decoder,
+            batch_size=None,
+            sampler=self._jobs,
+            num_workers=workers,
+            pin_memory=pin and device.type == "cuda",
+            persistent_workers=workers > 0,
+            multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+            worker_init_fn=die_with_parent,
+            generator=torch.Generator(),  # or it would draw from the model's generator
+        )
+
+    def use(self, feeder: Feeder) -> None:
+        """Go on with other files or sizes, between two epochs."""
+        if feeder is not self._decoder.feeder:
+            self.close()  # the workers have copies of the old one
+            self.sampler, self.bad_files, self._decoder.feeder = feeder.sampler, feeder.bad_files, feeder
+
+    def epoch(self, epoch: int, start: int = 0) -> Generator[Batch, None, None]:
+        self._jobs[:] = [(epoch, samples) for samples in self.sampler.batches(epoch, start)]
+        if self._loader._iterator is None:
+            atexit.register(self.close)  # Python's own way to end workers is a SIGTERM, which these block
+        with _forking_workers():
+            decoded = iter(self._loader)
+        for pixels, labels in self._on_device(decoded):
+            images = pixels.to(torch.float32, memory_format=self._layout)
+            yield torch.addcmul(self._shift, images, self._scale, out=images), labels
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        workers: Any = self._loader._iterator
+        if workers is not None:
+            workers._shutdown_workers()
+            self._loader._iterator = None
+
+    def _on_device(self, decoded: Iterator[Decoded | UserError]) -> Iterator[Batch]:
+        """Copy each batch on a side stream, while the model works on the one before."""
+        upcoming = self._start_copy(next(decoded, None))
+        while batch := upcoming:
+            if self._copy_stream is not None:
+                compute_stream = torch.cuda.current_stream(self._device)
+                compute_stream.wait_stream(self._copy_stream)
+                for tensor in batch:
+                    tensor.record_stream(compute_stream)
+            upcoming = self._start_copy(next(decoded, None))
+            yield batch
+
+    def _start_copy(self, batch: Decoded | UserError | None) -> Batch | None:
+        if isinstance(batch, UserError):
+            raise batch
+        if batch is None:
+            return None
+        self.bad_files.add(batch[2])
+        with torch.cuda.stream(self._copy_stream):
+            return batch[0].to(self._device, non_blocking=True), batch[1].to(self._device, non_blocking=True)
+
+
+class _Decoder(Dataset[Decoded | UserError]):
+    def __init__(self, feeder: Feeder) -> None:
+        self.feeder = feeder
+
+    def __getitem__(self, job: Job) -> Decoded | UserError:
+        try:
+            return decode_batch(self.feeder, *job)
+        except UserError as error:
+            return error  # raised here, DataLoader would wrap it in a traceback
+
+
+def decode_batch(feeder: Feeder, epoch: int, samples: np.ndarray) -> Decoded:
+    batch = feeder.read(epoch, samples)
+    try:
+        pixels = _pixels(batch, feeder.preprocessing)
+    except Exception:  # a file that is damaged behind a sound header
+        batch = feeder.read(epoch, samples, Care.DECODE)
+        pixels = _pixels(batch, feeder.preprocessing)
+    return pixels, torch.from_numpy(batch.labels), batch.bad
+
+
+def _pixels(batch: EncodedBatch, preprocessing: Preprocessing) -> torch.Tensor:
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # it is only read
+    size = preprocessing.size
+    squares = []
+    plans = zip(*(column.tolist() for column in batch.plan), strict=True)
+    for row, ((top, left), (height, width), resized, (y, x), flip) in enumerate(plans):
+        image = decode_with_pillow(batch.files[row], preprocessing.exif_rotate)
+        if (width, height) != image.size:
+            image = image.crop((left, top, left + width, top + height))
+        box = torch.from_numpy(np.asarray(image))[None].permute(0, 3, 1, 2)
+        # torch's uint8 resize is several times faster than Pillow's.
+        box = torch.nn.functional.interpolate(box, resized, mode="bilinear", antialias=True)
+        square = box[0, :, y : y + size, x : x + size]
+        if batch.augment:
+            square = augment(square, batch.augment, row, preprocessing.mean)
+        squares.append((square.flip(2) if flip else square).permute(1, 2, 0))
+    # In a worker, `default_collate` stacks straight into shared memory.
+    pixels = default_collate(squares) if squares else torch.empty(0, size, size, 3, dtype=torch.uint8)
+    return pixels.permute(0, 3, 1, 2)
+
+
+@contextmanager
+def _forking_workers() -> Iterator[None]:
+    # Workers inherit the mask. Launchers signal the whole process group, and the rank must outlive that.
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    gc.freeze()  # a worker that collects its parent's garbage can hang, on a DALI pipeline for one
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+def die_with_parent(_worker: int) -> None:
+    """A worker that outlived its rank would hold the rank's sockets open, and hide its death from its peers."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

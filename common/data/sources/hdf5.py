@@ -1,0 +1,58 @@
+"""ImageNet in the one HDF5 file of MG-WFBP's trainer."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.base.errors import UserError
+from common.data.sources.encoded import bitmap
+
+HDF5_NAME = "imagenet-shuffled.hdf5"
+_MAX_CLASSES = 1_000_000
+_FORMAT = "It needs train_img and val_img (N x H x W x 3, uint8), and train_labels and val_labels (N numbers from 0)."
+
+
+def find_hdf5(data: Path) -> Path | None:
+    return next((path for path in (data / HDF5_NAME, data) if os.path.isfile(path)), None)
+
+
+class Hdf5Images:
+    """The split `train` or `val`. It serves bitmap files, so both loaders treat it like a folder."""
+
+    def __init__(self, file: Path, split: str) -> None:
+        self._file, self._split = file, split
+        self._opened: dict[int, Any] = {}  # by process: HDF5's handles do not survive a fork
+        try:
+            with self._open() as content:
+                images, labels = content[f"{split}_img"], np.asarray(content[f"{split}_labels"]).reshape(-1)
+                fits = images.dtype == np.uint8 and images.shape[3:] == (3,) and len(images) == len(labels) > 0
+        except KeyError:
+            fits = False
+        except OSError as error:
+            raise UserError(f"{file} is cut short, or no HDF5 file ({error}). Copy or convert it again.") from error
+        if not (fits and labels.dtype.kind in "iuf" and 0 <= labels.min() <= labels.max() < _MAX_CLASSES):
+            raise UserError(f"{file} has no usable {split}_img and {split}_labels. {_FORMAT}")
+        self.labels = labels.astype(np.int32)
+
+    def read(self, sample: int) -> bytes:
+        if os.getpid() not in self._opened:
+            self._opened[os.getpid()] = self._open()[f"{self._split}_img"]
+        return bitmap(self._opened[os.getpid()][sample])
+
+    def path(self, sample: int) -> str:
+        return f"{self._file}, {self._split}_img[{sample}]"
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.labels.data).hexdigest()[:16]
+
+    def _open(self) -> Any:
+        try:
+            import h5py
+        except ImportError as error:
+            raise UserError(
+                f"Reading {self._file} needs a package that is not installed. Run: pip install h5py"
+            ) from error
+        return h5py.File(self._file, "r", locking=False)  # many cluster disks have no locks

@@ -1,0 +1,102 @@
+"""The utterances of AN4, or of any speech in its layouts: manifests, or CMU's etc/ and wav/."""
+
+import json
+import os
+import re
+import string
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+from common.base.errors import UserError
+from common.base.rows import read_lines, read_rows, read_text
+from common.data.sources.audio import HOP, count_frames, count_samples, output_frames
+
+LABELS = ["_", "'", *string.ascii_uppercase, " "]  # the first is CTC's blank
+LAYOUT = """--data-dir takes a folder with an4_train_manifest.csv and an4_val_manifest.csv, whose rows are the paths
+of a WAV file and of its transcript, or with CMU's etc/ and wav/. To try the script without data, add --test."""
+_AUDIO = (".wav", ".wave", ".flac", ".sph", ".raw", ".mp3", ".ogg", ".opus", ".m4a")  # a row of these is no header
+_CMU_LINE = re.compile(r"(.*?)\(([^()]+)\)")
+
+
+class Utterance(NamedTuple):
+    wav: Path
+    text: str
+    samples: int
+
+    def fits(self, hop: int = HOP) -> bool:
+        """CTC needs a frame for each character, and a blank one between two that are equal."""
+        needed = len(self.text) + sum(first == second for first, second in pairwise(self.text))
+        return needed <= output_frames(count_frames(self.samples, hop))
+
+
+def read_labels(root: Path) -> list[str]:
+    if not os.path.isfile(file := root / "labels.json"):
+        return LABELS
+    try:
+        labels = list(json.loads(read_text(file)))
+        if len(set(labels)) == len(labels) > 1 and all(len(label) == 1 for label in labels[1:]):
+            return labels
+    except (ValueError, TypeError, RecursionError):
+        pass
+    raise UserError(f"""{file} is not a JSON list of distinct characters. Write it as ["_", "A", " "], blank first.""")
+
+
+def read_utterances(root: Path, split: str, labels: list[str]) -> list[Utterance]:
+    """Of the split `train` or `val`. Every file is checked now, not when training meets it."""
+    manifest = root / f"an4_{split}_manifest.csv"
+    cmu = [at / f"etc/an4_{'train' if split == 'train' else 'test'}.fileids" for at in (root, root / "an4")]
+    source = next((path for path in (manifest, *cmu) if os.path.isfile(path)), None)
+    if source is None:
+        raise UserError(f"There is no {manifest.absolute()}.\n{LAYOUT}")
+    utterances = []
+    for where, wav, transcript in _manifest_rows(source) if source == manifest else _cmu_rows(source):
+        try:
+            utterance = Utterance(wav, _spelled(transcript, labels), count_samples(wav))
+            if not utterance.fits():
+                raise UserError(
+                    f"{len(utterance.text)} characters are too many for the audio of {wav}. Check the pair."
+                )
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from error
+        utterances.append(utterance)
+    if not utterances:
+        raise UserError(f"{source} lists no utterance.\n{LAYOUT}")
+    return utterances
+
+
+def _manifest_rows(manifest: Path) -> Iterator[tuple[str, Path, Path | str]]:
+    for where, cells in read_rows(manifest, lambda cells: cells[0].lower().endswith(_AUDIO)):
+        if len(cells) < 2:
+            raise UserError(f"{where}: expected the paths of a WAV file and of its transcript, with a comma between.")
+        wav, transcript = (manifest.parent / os.path.expanduser(cell.replace("\\", "/")) for cell in cells[:2])
+        yield where, wav, transcript
+
+
+def _cmu_rows(fileids: Path) -> Iterator[tuple[str, Path, Path | str]]:
+    transcription, transcripts = fileids.with_suffix(".transcription"), {}
+    for where, line in read_lines(transcription):
+        if not (match := _CMU_LINE.fullmatch(line)):
+            raise UserError(f"{where}: expected words and then a name in brackets, as in `YES (an251-fash-b)`.")
+        transcripts[match[2].strip().lower()] = where, re.sub("</?s>", " ", match[1], flags=re.IGNORECASE)
+    for where, name in read_lines(fileids):
+        if Path(name).name.lower() not in transcripts:
+            raise UserError(f"{where}: {transcription} has no line for {Path(name).name}. Add one.")
+        where, text = transcripts[Path(name).name.lower()]
+        yield where, fileids.parents[1] / "wav" / f"{name}.wav", text
+
+
+def _spelled(transcript: Path | str, labels: list[str]) -> str:
+    """In the letter case that the labels have, with single spaces and plain apostrophes."""
+    text = " ".join((read_text(transcript) if isinstance(transcript, Path) else transcript).split())
+    allowed, spelled = set(labels[1:]), []
+    for character in text:
+        forms = (character, character.swapcase(), character.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))
+        if (form := next((form for form in forms if form in allowed), None)) is None:
+            inside = f" in {transcript}" if isinstance(transcript, Path) else ""
+            raise UserError(
+                f"{character!r}{inside} is not among the labels. Spell it out, or list it in a labels.json."
+            )
+        spelled.append(form)
+    return "".join(spelled)

@@ -1,0 +1,181 @@
+"""The files of MNIST and CIFAR: finding, fetching and reading them."""
+
+import gzip
+import logging
+import math
+import os
+import pickle
+import socket
+import struct
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from torchvision import datasets
+from torchvision.datasets.utils import download_and_extract_archive
+
+from common.base.distributed import World
+from common.base.errors import UserError
+
+log = logging.getLogger(__name__)
+
+MAX_IDX_BYTES = 2**33
+IDX_FILES = {
+    "train": ("train-images-idx3-ubyte", "train-labels-idx1-ubyte"),
+    "val": ("t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"),
+}
+CIFAR = {"cifar10": datasets.CIFAR10, "cifar100": datasets.CIFAR100}
+_IDX_FOLDERS = (".", "MNIST/raw", "FashionMNIST/raw", "raw")
+_DOWNLOAD_TIMEOUT = 30
+
+
+class LabelledImages(NamedTuple):
+    pixels: np.ndarray  # uint8: sample, channel, row, column
+    labels: np.ndarray
+
+
+class SmallSet(NamedTuple):
+    classes: list[str]
+    train: LabelledImages
+    val: LabelledImages
+
+
+def read_mnist(root: Path, world: World) -> SmallSet:
+    """Or any set in its format, such as Fashion-MNIST."""
+    if world.node_leader() == world.rank and not _idx_folder(root):
+        wanted = ", ".join(f"{name}.gz" for pair in IDX_FILES.values() for name in pair)
+        _download("mnist", root, f"put {wanted} from {datasets.MNIST.mirrors[0]} in {root.absolute()}")
+    world.barrier()
+    folder, splits = _idx_folder(root) or root, []
+    for names in IDX_FILES.values():
+        images_file, labels_file = (_idx_file(folder, name) or folder / name for name in names)
+        pixels, labels = read_idx(images_file, dimensions=3), read_idx(labels_file, dimensions=1)
+        if len(pixels) != len(labels):
+            raise UserError(
+                f"{images_file} has {len(pixels):,} images, and {labels_file} {len(labels):,} labels. "
+                "Use files of one data set."
+            )
+        splits.append(LabelledImages(pixels[:, None], labels.astype(np.int64)))
+    classes = 1 + max(split.labels.max() for split in splits)
+    return SmallSet([str(label) for label in range(classes)], *splits)
+
+
+def read_idx(path: Path, dimensions: int) -> np.ndarray:
+    try:
+        with path.open("rb") as raw:
+            file: Any = gzip.open(raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw  # noqa: SIM115
+            magic, *shape = struct.unpack(f">{1 + dimensions}I", file.read(4 + 4 * dimensions))
+            if magic != 0x800 + dimensions or not 0 < math.prod(shape) <= MAX_IDX_BYTES:
+                raise ValueError(f"expected a header of {dimensions} dimension(s) and at most {MAX_IDX_BYTES:,} bytes")
+            content = bytearray()
+            while len(content) <= math.prod(shape) and (piece := file.read(2**24)):
+                content += piece
+            if len(content) != math.prod(shape):
+                raise ValueError(f"its header promises {math.prod(shape):,} bytes, and {len(content):,} follow")
+    except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UserError(f"The idx file {path} is missing, cut short or damaged ({reason}). Fetch it again.") from error
+    return np.frombuffer(content, np.uint8).reshape(shape)
+
+
+def has_cifar_batches(name: str, root: Path) -> bool:
+    return _cifar_folder(name, root) is not None
+
+
+def read_cifar(name: str, root: Path, world: World) -> SmallSet:
+    kind = CIFAR[name]
+    if world.node_leader() == world.rank and not has_cifar_batches(name, root):
+        _download(name, root, f"put {kind.url} in {root.absolute()}, or train/ and val/ folders of images")
+    world.barrier()
+    folder = _cifar_folder(name, root) or root
+    (names,) = _read_pickle(folder / kind.meta["filename"], [kind.meta["key"]])
+    classes = [label.decode() if isinstance(label, bytes) else str(label) for label in names]
+    splits = []
+    for files in (kind.train_list, kind.test_list):
+        batches = [_read_cifar_batch(folder / file, name, len(classes)) for file, _ in files]
+        splits.append(LabelledImages(*map(np.concatenate, zip(*batches, strict=True))))
+    return SmallSet(classes, *splits)
+
+
+def _idx_file(folder: Path, name: str) -> Path | None:
+    paths = (folder / f"{stem}{end}" for stem in (name, name.replace("-idx", ".idx")) for end in ("", ".gz"))
+    return next((path for path in paths if os.path.isfile(path)), None)
+
+
+def _idx_folder(root: Path) -> Path | None:
+    """One with any of the files. Fetching the others could mix two data sets."""
+    names = [name for pair in IDX_FILES.values() for name in pair]
+    return next((root / part for part in _IDX_FOLDERS if any(_idx_file(root / part, name) for name in names)), None)
+
+
+def _cifar_folder(name: str, root: Path) -> Path | None:
+    kind = CIFAR[name]
+    names = (kind.meta["filename"], kind.train_list[0][0])
+    return next(
+        (at for at in (root / kind.base_folder, root) if any(os.path.isfile(at / file) for file in names)), None
+    )
+
+
+def _download(name: str, root: Path, by_hand: str) -> None:
+    log.info(f"Found no {name} in {root.absolute()}, so it is downloaded.")
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT)  # a compute node's firewall may never answer
+    try:
+        if name in CIFAR:
+            download_and_extract_archive(CIFAR[name].url, root, filename=CIFAR[name].filename, md5=CIFAR[name].tgz_md5)
+        else:
+            datasets.MNIST(root, download=True)
+    except (OSError, RuntimeError) as error:
+        reason = str(error).strip().splitlines()[-1]
+        raise UserError(
+            f"Cannot download {name} ({reason}). On a machine that is online, {by_hand}; "
+            "or name its folder with --data-dir. To try the script without data, add --test."
+        ) from error
+    finally:
+        socket.setdefaulttimeout(timeout)
+
+
+def _read_cifar_batch(path: Path, name: str, classes: int) -> LabelledImages:
+    data, labels = _read_pickle(path, ["data", "labels" if name == "cifar10" else "fine_labels"])
+    try:
+        labels = np.array(labels, np.int64)
+        if not 0 <= labels.min() <= labels.max() < classes:
+            raise ValueError(f"its labels are not from 0 to {classes - 1}")
+        return LabelledImages(np.frombuffer(data.content, np.uint8).reshape(len(labels), 3, 32, 32), labels)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise UserError(f"{path} is no batch of {name} ({error}). Fetch it again.") from error
+
+
+def _read_pickle(path: Path, keys: Sequence[str]) -> list[Any]:
+    try:
+        with path.open("rb") as file:
+            content = _PlainUnpickler(file, encoding="bytes").load()
+        return [content[key] if key in content else content[key.encode()] for key in keys]
+    except Exception as error:  # a damaged file can raise nearly anything
+        reason = getattr(error, "strerror", None) or error
+        raise UserError(
+            f"The CIFAR file {path} is missing, cut short or foreign ({reason}). Fetch it again."
+        ) from error
+
+
+class _Bytes:
+    """Takes the place of numpy's classes in a pickle, and keeps only an array's bytes."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.content = arguments[0] if arguments else None
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.content = state[-1]
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    """Imports nothing, so a file cannot run code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype"):
+            return _Bytes
+        if (module, name) == ("_codecs", "encode"):  # how Python 3 writes bytes for Python 2
+            return lambda text, _: text.encode("latin-1")
+        raise pickle.UnpicklingError(f"it asks to run {module}.{name}")

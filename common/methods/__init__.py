@@ -1,1 +1,0 @@
-"""The published methods. They are leaves: nothing else in `common` imports them."""

@@ -1,0 +1,86 @@
+"""One path through the forward pass, the backward pass and the update for fp32, bf16 and fp16."""
+
+import logging
+from contextlib import AbstractContextManager, ContextDecorator, nullcontext
+from typing import Any
+
+import torch
+
+from common.base.errors import UserError
+from common.base.hardware import has_bf16
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+OVERFLOWS_IN_A_ROW = 50
+
+
+class _NoAutocast(nullcontext[None], ContextDecorator):
+    """Like a disabled autocast, without its cost."""
+
+
+class Precision:
+    """fp16 scales the loss: by `loss_scale`, or by a factor that adapts if that is None."""
+
+    def __init__(self, name: str, device: torch.device, loss_scale: float | None = None) -> None:
+        if name == "bf16" and device.type == "cuda" and not has_bf16(device):
+            raise UserError("This GPU has no bf16. Use --precision fp16.")
+        if loss_scale is not None and name != "fp16":
+            log.warning(f"A loss scale has no effect in {name}; it applies to --precision fp16.")
+        self.dtype = DTYPES[name]
+        self.scaler = torch.amp.GradScaler(device.type, loss_scale or 2.0**16, enabled=name == "fp16")
+        self._device_type = device.type
+        self._fixed_scale = None if loss_scale is None else float(loss_scale)
+        self._one, self._steps = torch.ones((), device=device), 0
+        self._has_stepped = torch.zeros((), dtype=torch.bool, device=device)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return _NoAutocast() if self.dtype == torch.float32 else torch.autocast(self._device_type, self.dtype)
+
+    def convolution_dtype(self) -> torch.dtype:
+        """What `autocast` turns a convolution's input into."""
+        pixel = self._one.view(1, 1, 1, 1)
+        with self.autocast():
+            return torch.conv2d(pixel, pixel).dtype
+
+    def backward(self, loss: torch.Tensor, weight: float = 1.0) -> None:
+        """Of `weight` times the loss. It is mostly 1, which then costs no kernel."""
+        self.scaler.scale(loss if weight == 1 else loss * weight).backward()
+
+    def unscale(self, optimizer: torch.optim.Optimizer, max_norm: float | None = None) -> None:
+        """Give the gradients their true values before the update, and clip their joint norm to `max_norm`."""
+        self.scaler.unscale_(optimizer)
+        if max_norm:
+            torch.nn.utils.clip_grad_norm_([p for group in optimizer.param_groups for p in group["params"]], max_norm)
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Take the optimizer's step, unless fp16 overflowed."""
+        self.scaler.step(optimizer)
+        self.scaler.update()
+        if self._fixed_scale is not None and self.scaler.is_enabled():
+            self._watch_overflows(self._fixed_scale)
+            self.scaler.update(self._fixed_scale)
+
+    def update(self, optimizer: torch.optim.Optimizer) -> None:
+        """`step`, and clear the gradients."""
+        self.step(optimizer)
+        optimizer.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.scaler.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state and self._fixed_scale is None:  # empty if the checkpoint was not trained in fp16
+            self.scaler.load_state_dict(state)
+
+    def _watch_overflows(self, fixed_scale: float) -> None:
+        """A scale that cannot adapt may skip every step. The scaler's wish to halve it gives a skipped one away."""
+        self._has_stepped |= self.scaler.scale(self._one) > 0.75 * fixed_scale
+        self._steps += 1
+        if self._steps % OVERFLOWS_IN_A_ROW == 0:
+            if not self._has_stepped:
+                raise UserError(
+                    f"fp16 overflowed in {OVERFLOWS_IN_A_ROW} steps in a row at a loss scale of {fixed_scale:g}, so "
+                    "nothing is learnt. Lower --loss-scale, or use --precision bf16."
+                )
+            self._has_stepped.zero_()

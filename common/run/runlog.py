@@ -1,0 +1,93 @@
+"""What a run reports as it goes: lines in metrics.jsonl, and the same in words."""
+
+import logging
+import time
+from collections.abc import Mapping
+
+import torch
+
+from common.base.console import PROGRESS, format_duration
+from common.base.distributed import World
+from common.base.errors import UserError
+from common.checkpoint.checkpointer import DIVERGED
+from common.run.metrics_file import MetricsLog
+from common.run.progress import Progress, Step
+from common.run.train_meter import DIVERGED_AFTER_STEPS, Reading, TrainMeter
+
+log = logging.getLogger(__name__)
+
+
+class DataWaitWatch:
+    """Says once that a run waits for its data, and what to try."""
+
+    SHARE = 0.1
+    AFTER_SECONDS = 10.0
+
+    def __init__(self, advice: str) -> None:
+        self._advice = advice
+        self._waited = self._seconds = 0.0
+        self._is_first_line = True
+
+    def add(self, waited: float, seconds: float) -> None:
+        if self._is_first_line:  # it includes starting the workers
+            self._is_first_line = False
+            return
+        self._waited, self._seconds = self._waited + waited, self._seconds + seconds
+        if self._advice and self._seconds >= self.AFTER_SECONDS and self._waited > self.SHARE * self._seconds:
+            log.warning(f"The run waits for data {self._waited / self._seconds:.0%} of the time. {self._advice}")
+            self._advice = ""
+
+
+class RunLog:
+    def __init__(self, world: World, progress: Progress, epochs: int, faster_loading: str = "") -> None:
+        self.metrics: MetricsLog | None = None  # only where this rank writes
+        self.meter = TrainMeter(world)
+        self._progress, self._epochs = progress, epochs
+        self._clock_zero = time.perf_counter() - progress.elapsed
+        self._pending: tuple[Reading, Step, int, dict[str, float]] | None = None
+        self._wait_watch = DataWaitWatch(faster_loading)
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._clock_zero
+
+    def write(self, event: str, epoch: int, global_step: int, figures: Mapping[str, float]) -> None:
+        if self.metrics:
+            self.metrics.write(event, epoch, global_step, self.elapsed, figures)
+
+    def step_ended(
+        self, step: Step, loss: torch.Tensor, lr: float, *, ends_line: bool, figures: Mapping[str, float] | None = None
+    ) -> None:
+        self.meter.add(loss, step.weight / step.part, step.samples, step.data_wait, step.updates)
+        if ends_line:
+            self.flush()
+            self._pending = (self.meter.read(), step, self._progress.global_step, {"lr": lr, **(figures or {})})
+        if self._pending and self._pending[0].is_ready:
+            self.flush()
+
+    def flush(self) -> None:
+        """Write the training line that is still waiting for other ranks, if there is one."""
+        if self._pending is None:
+            return
+        (reading, step, global_step, more), self._pending = self._pending, None
+        figures = self.meter.figures(reading) | more
+        self._progress.samples_seen += reading.samples
+        self._progress.train_seconds += reading.seconds
+        self.write("train", step.epoch, global_step, figures)
+        steps_left = (self._epochs - step.epoch) * step.per_epoch - step.index - 1
+        log.info(
+            f"Epoch {step.epoch + 1}/{self._epochs}  step {step.index + 1}/{step.per_epoch}  "
+            f"loss {figures['loss']:.4f}  lr {more['lr']:.3g}  {figures['samples_per_s']:,.0f} samples/s  "
+            f"data wait {figures['data_wait_s'] / reading.seconds:.0%}  "
+            f"{format_duration(steps_left * reading.seconds / reading.steps)} left",
+            extra=PROGRESS,
+        )
+        self._wait_watch.add(figures["data_wait_s"], reading.seconds)
+        if self.meter.has_diverged:
+            raise UserError(
+                f"Training has diverged: the loss was not finite for {DIVERGED_AFTER_STEPS} steps. {DIVERGED}"
+            )
+
+    def close(self) -> None:
+        if self.metrics:
+            self.metrics.close()

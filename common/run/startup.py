@@ -1,0 +1,121 @@
+"""The start and the end of a launch: processes, signals, console and run folder."""
+
+import logging
+import socket
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+
+from common.base.console import Console, open_console
+from common.base.distributed import World, choose_backend, choose_device, join_world
+from common.base.errors import UserError
+from common.base.launchers import Launch, detect_launch, exit_before_joining
+from common.base.seeding import choose_kernels, seed_generators
+from common.base.signals import Stop, catch_stop_signals, requeue_slurm_job
+from common.run.loop import Run, Stopped
+from common.run.metrics_file import require_tensorboard
+from common.run.runfolder import RunFolder, choose_folder, requested_checkpoints
+from common.run.settings import RunSettings
+
+log = logging.getLogger(__name__)
+
+# Errors of torch that a flag causes, by their words. {} is the text before those.
+_USER_MISTAKES = {
+    "more than 1 value per channel": "BatchNorm cannot train on one sample this small. Raise the batch size.",
+    "does not have a deterministic implementation": "torch has no deterministic {}. Leave out --deterministic.",
+    "CUDA out of memory": "The GPU is out of memory. Lower the batch size, or use --precision bf16.",
+}
+
+
+@contextmanager
+def start_run(settings: RunSettings) -> Iterator[Run]:
+    """The frame of a script's `main`. A stop leaves the block quietly, and a `UserError` with one message."""
+    try:
+        launch = detect_launch(port=settings.port)
+        device = choose_device(settings.device, launch, settings.gpu, cpu_if_crowded=settings.test)
+        backend = choose_backend(settings.backend, device)
+        if settings.tensorboard:
+            require_tensorboard()
+    except UserError as error:
+        exit_before_joining(str(error))
+    choose_kernels(settings.deterministic, settings.tf32)
+
+    with (
+        open_console(is_main=launch.rank == 0) as console,
+        catch_stop_signals(watch_parent=launch.launcher == "torchrun") as stops,
+        join_world(launch, device, backend, settings.peer_timeout, stops.cause_to_give_up) as world,
+        ExitStack() as stack,
+    ):
+        for warning in settings.warnings:
+            log.warning(warning)
+        if settings.backend not in (None, backend):
+            log.warning(f"The backend {settings.backend} needs GPUs, so this run uses {backend}.")
+        log.info(f"{settings.script} on {_describe(launch, device, backend)}.")
+        if device.type == "cuda" and settings.gpu is None:
+            _warn_of_idle_gpus(world)
+        folder = RunFolder(world.from_main(lambda: choose_folder(settings)))
+        stack.callback(folder.release)
+        writes = world.from_main(lambda: _prepare(folder, settings, launch, console))
+        run = Run(settings, world, folder, stops, writes=writes)
+        seed_generators(settings.seed, device)  # equal on all ranks, for the model's initial weights
+        if settings.profile and world.is_main:
+            stack.enter_context(_profiled(folder.path / "trace.json"))
+        reason = Stop.NONE
+        try:
+            yield run
+        except Stopped as stopped:
+            reason = stopped.reason
+        except (ValueError, RuntimeError) as error:
+            for words, message in _USER_MISTAKES.items():
+                if words in str(error):
+                    raise UserError(message.format(str(error).partition(words)[0].strip())) from error
+            raise
+        run.close()
+        # A SIGTERM that arrived during the save is Slurm's cancel, which a requeue would undo.
+        if reason == Stop.SIGUSR1 and Stop.SIGTERM not in world.gather(stops.reason):
+            world.from_main(requeue_slurm_job)
+
+
+def _describe(launch: Launch, device: torch.device, backend: str) -> str:
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+    ranks = f"{launch.size} ranks over {backend}" if launch.size > 1 else "one process"
+    return f"{hardware}: {ranks}, started by {launch.launcher}"
+
+
+def _warn_of_idle_gpus(world: World) -> None:
+    nodes = world.gather((socket.gethostname(), torch.cuda.device_count()))
+    for (host, gpus), ranks in Counter(nodes).items():
+        if gpus > ranks:
+            log.warning(
+                f"{host} has {gpus} GPUs, but runs {ranks} rank(s), and each rank uses one. "
+                f"To use them all, start the script with `torchrun --nproc_per_node={gpus}`."
+            )
+            return
+
+
+def _prepare(folder: RunFolder, settings: RunSettings, launch: Launch, console: Console) -> bool:
+    """Returns whether this launch writes to the folder: evaluating a run leaves it as it is."""
+    if settings.evaluate and folder.holds_training():
+        return False
+    folder.claim()
+    if settings.fresh and not launch.is_restart:
+        if settings.resume:
+            requested_checkpoints(settings.resume)  # a typo must not move the run
+            if settings.resume.resolve().is_relative_to(folder.path.resolve()):
+                raise UserError("--fresh would move away the checkpoint that --resume names. Give only one.")
+        folder.move_aside()
+    folder.require_same_run(settings)
+    console.copy_to(folder.log)
+    log.info(f"Run folder: {folder.path}")
+    return True
+
+
+@contextmanager
+def _profiled(trace: Path) -> Iterator[None]:
+    with torch.profiler.profile() as profiler:
+        yield
+    profiler.export_chrome_trace(str(trace))
+    log.info(f"Wrote the profiler's trace to {trace}")

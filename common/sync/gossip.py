@@ -1,0 +1,227 @@
+"""Stochastic Gradient Push (Assran, Loizou, Ballas and Rabbat, ICML 2019), its overlapped forms, and D-PSGD.
+
+    gossip = Gossip(model, overlap=True)        # after model.to(device), in place of DDP
+    for step, batch in enumerate(batches):
+        loss(model, batch).backward()
+        gossip.before_update()
+        optimizer.step()
+        gossip.mix(step)
+    weights = gossip.average()
+
+An agent has parameters x and a weight w, and its model is z = x / w. The model's own parameters hold z,
+except between `before_update` and `mix`, when they hold x.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from common.base.distributed import collective_timeout
+from common.base.errors import UserError
+from common.checkpoint.state import load_into
+from common.sync.exchange import Exchange
+from common.sync.topologies import Graph, Topology
+
+# In elements. Each parameter starts on a multiple of it, for the sake of vectorised kernels, and the
+# first such block of every flat buffer holds w.
+_ALIGNMENT = 64
+
+
+class Gossip:
+    """All ranks of the default process group create one, and make the same calls on it.
+
+    overlap: a message travels during the next step, and is added at the end of that.
+    staleness: an agent sends every `staleness + 1` steps, and adds a message once it has come, waiting for
+        it only when the next send is due. Results then depend on timing.
+    push_sum: False is D-PSGD. Agents of a bipartite graph exchange in pairs, and w stays 1 unless messages are late.
+    peers: how many agents each one sends to in a round. Give all the numbers that `mix` will be asked for.
+    group_size: so many neighbouring ranks form one agent. Wrap the model in DDP over `self.group`.
+    timeout: the seconds to wait for a message over gloo. Over NCCL, messages go by the default group's own.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        graph: Graph = Graph.N_PEER_EXPONENTIAL,
+        *,
+        overlap: bool = False,
+        staleness: int = 0,
+        push_sum: bool = True,
+        peers: Sequence[int] = (1,),
+        group_size: int = 1,
+        message_dtype: torch.dtype = torch.float32,
+        timeout: float = 300,
+    ) -> None:
+        rank, self._ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        if self._ranks % group_size:
+            raise UserError(f"{self._ranks} ranks do not split into groups of {group_size}. Choose a divisor.")
+        self.agent, self.agents = rank // group_size, self._ranks // group_size
+        self.group = None
+        if group_size > 1:
+            self.group = dist.new_subgroups(group_size, timeout=collective_timeout(dist.get_backend(), timeout))[0]
+        self._topologies = {count: Topology(Graph(graph), self.agents, count, pairwise=not push_sum) for count in peers}
+        self._model, self._group_size, self._timeout = model, group_size, timeout
+        self._is_late, self._period = overlap or staleness > 0, staleness + 1
+        self._uses_weight = push_sum or self._is_late
+        self._is_leader = rank % group_size == 0  # only one rank of a group uses the network between groups
+
+        self._flat = _flatten(model)
+        self._weight, self._values = self._flat[:1], self._flat[_ALIGNMENT:]
+        if self._ranks > 1:
+            dist.broadcast(self._flat, src=0)
+        # gloo sends only from host memory.
+        wire = self._flat.device if self._ranks > 1 and "nccl" in dist.get_backend() else torch.device("cpu")
+        boxes = 1 + max(peers) if self._is_leader and self.agents > 1 else 0
+        self._boxes = [torch.zeros_like(self._flat, dtype=message_dtype, device=wire) for _ in range(boxes)]
+        # Arithmetic between two types or devices would allocate a copy each time.
+        is_converted = boxes and (message_dtype, wire) != (self._flat.dtype, self._flat.device)
+        self._scratch = torch.zeros_like(self._flat) if is_converted else None
+        self._exchange: Exchange | None = None
+        self._unread = 0  # messages, received or on their way, that are not yet added
+
+    def before_update(self) -> None:
+        """Turn the parameters from z into x, for the optimizer to update."""
+        if self._uses_weight:
+            self._values.mul_(self._weight)
+
+    def mix(self, step: int, peers: int | None = None) -> None:
+        """Exchange shares of (x, w), and turn the parameters back into z. `step` counts from the run's start."""
+        if self._boxes:
+            round_number, phase = divmod(step, self._period)
+            if phase == 0:
+                topology = self._topologies[peers] if peers else next(iter(self._topologies.values()))
+                self._send(topology.partners(self.agent, round_number))
+            if not self._is_late or (phase > 0 and (self._exchange is None or self._exchange.is_done)):
+                self._add_inboxes()
+        if self._uses_weight:
+            self._values.div_(self._weight)
+        else:
+            self._weight.fill_(1)
+        if self.group is not None:
+            dist.broadcast(self._flat, src=self.agent * self._group_size, group=self.group)
+
+    def wait(self) -> None:
+        """Let the messages in flight arrive, without adding them. Call it before the process group ends."""
+        if self._exchange:
+            self._exchange.wait()
+            self._exchange = None
+
+    def totals(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The sums of x, as a flat vector, and of w, over all agents and all messages in flight."""
+        self.wait()
+        total = self._flat * self._weight if self._is_leader else torch.zeros_like(self._flat)
+        total[:1] = self._weight if self._is_leader else 0
+        for inbox in self._boxes[1 : 1 + self._unread]:
+            total += self._unpack(inbox)
+        if self._ranks > 1:
+            dist.all_reduce(total)
+        return total[_ALIGNMENT:], total[0]
+
+    def average(self) -> dict[str, torch.Tensor]:
+        """The state_dict of the model Σx / Σw, with its buffers averaged too. The agents are not disturbed."""
+        values, weight = self.totals()
+        values /= weight
+        state = self._model.state_dict()
+        buffers = {}
+        for name, tensor in state.items():
+            if self._holds(tensor):
+                state[name] = values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            elif tensor.is_floating_point():
+                buffers[name] = tensor
+        if buffers and self._ranks > 1:
+            means = torch.cat([buffer.flatten() for buffer in buffers.values()]) / self._ranks
+            dist.all_reduce(means)
+            for name, mean in zip(buffers, means.split([buffer.numel() for buffer in buffers.values()]), strict=True):
+                state[name] = mean.view_as(buffers[name])
+        return state
+
+    def consensus_distance(self) -> float:
+        """The root mean square, over the agents, of the Euclidean distance from z to the averaged model."""
+        values, weight = self.totals()
+        squared = values.div_(weight).sub_(self._values).square_().sum() / self._ranks
+        if self._ranks > 1:
+            dist.all_reduce(squared)
+        return float(squared.sqrt())
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's own: z, w, the model's buffers, and the messages that it has not yet added."""
+        self.wait()
+        buffers = {name: tensor for name, tensor in self._model.state_dict().items() if not self._holds(tensor)}
+        layout = [parameter.stride() for parameter in self._model.parameters()]
+        return {"flat": self._flat, "layout": layout, "buffers": buffers, "inboxes": self._boxes[1 : 1 + self._unread]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.wait()
+        self._unread = len(state["inboxes"])
+        for target, saved in zip([self._flat, *self._boxes[1:]], [state["flat"], *state["inboxes"]], strict=False):
+            target[:_ALIGNMENT] = saved[:_ALIGNMENT]
+            # Channels-last may have been switched since, which changes the order within a parameter.
+            for parameter, strides in zip(self._model.parameters(), state["layout"], strict=True):
+                shape, offset = parameter.shape, parameter.storage_offset()
+                if self._holds(parameter):
+                    target.as_strided(shape, parameter.stride(), offset).copy_(saved.as_strided(shape, strides, offset))
+        self._model.load_state_dict(state["buffers"], strict=False)
+
+    def _holds(self, tensor: torch.Tensor) -> bool:
+        return tensor.untyped_storage().data_ptr() == self._flat.data_ptr()
+
+    def _send(self, partners: list[tuple[int, int]]) -> None:
+        self.wait()  # the round before must be done with the outbox and the inboxes
+        outbox, count = self._boxes[0], len(partners)
+        if self._scratch is None:
+            torch.mul(self._flat, 1 / (count + 1), out=outbox)
+        else:
+            torch.mul(self._flat, 1 / (count + 1), out=self._scratch)
+            outbox.copy_(self._scratch)
+            outbox[:2].view(torch.float32)[:1].copy_(self._scratch[:1])  # w always travels in fp32
+        # What stays is what is not sent, so that rounding in the message changes no sum.
+        self._flat.sub_(self._unpack(outbox), alpha=count)
+        self._add_inboxes()
+        targets, sources = ([agent * self._group_size for agent in side] for side in zip(*partners, strict=True))
+        self._exchange = Exchange(outbox, targets, self._boxes[1 : 1 + count], sources, self._timeout)
+        self._unread = count
+
+    def _add_inboxes(self) -> None:
+        self.wait()
+        for inbox in self._boxes[1 : 1 + self._unread]:
+            self._flat.add_(self._unpack(inbox))
+        self._unread = 0
+
+    def _unpack(self, box: torch.Tensor) -> torch.Tensor:
+        """A message in fp32 on the model's device. It is valid until the next call."""
+        if self._scratch is None:
+            return box
+        self._scratch.copy_(box)
+        self._scratch[:_ALIGNMENT].zero_()
+        self._scratch[:1].copy_(box[:2].view(torch.float32)[:1])
+        return self._scratch
+
+
+class AveragedState:
+    """The averaged model as an object to checkpoint. Loading it gives the agent that model."""
+
+    def __init__(self, gossip: Gossip, model: nn.Module) -> None:
+        self.state_dict = gossip.average
+        self.model = model
+
+    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
+        load_into(self.model, state, "The checkpoint")
+
+
+def _flatten(model: nn.Module) -> torch.Tensor:
+    """Move the trainable parameters into one buffer, each in its own memory format, with w = 1 in front."""
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if {parameter.dtype for parameter in parameters} != {torch.float32}:
+        raise UserError("Gossip needs a model with trainable fp32 parameters. For lower precision, use autocast.")
+    sizes = [-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in parameters]
+    flat = parameters[0].new_zeros(_ALIGNMENT + sum(sizes))
+    flat[0] = 1
+    offset = _ALIGNMENT
+    for parameter, size in zip(parameters, sizes, strict=True):
+        strides = torch.empty_like(parameter, device="meta").stride()
+        parameter.data = flat.as_strided(parameter.shape, strides, offset).copy_(parameter.detach())
+        offset += size
+    return flat

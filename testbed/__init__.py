@@ -1,0 +1,1 @@
+"""What tests and benchmarks both use: real jobs, networks between them, kills, and a reference L-BFGS."""
