@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from PIL import Image
@@ -18,9 +18,7 @@ from common.data.loader import Loader
 from common.data.pipeline.augment import Augmentation
 from common.data.pipeline.bad_files import MAX_BAD_SHARE, BadFiles
 from common.data.pipeline.crops import Preprocessing
-from common.data.pipeline.dali import DaliLoader
 from common.data.pipeline.feeder import Feeder
-from common.data.pipeline.native import NativeLoader
 from common.data.pipeline.stages import Stage, from_first_epoch, stage_at
 from common.data.sampler import Sampler
 from common.data.sources.cache import open_cache
@@ -28,6 +26,10 @@ from common.data.sources.encoded import orientation
 from common.data.sources.folders import ImageFolder, find_splits
 from common.data.sources.source import ImageSource
 from common.data.sources.splits import Splits, Validation, open_splits
+
+if TYPE_CHECKING:  # a run imports only the loader that it uses
+    from common.data.pipeline.dali import DaliLoader
+    from common.data.pipeline.native import NativeLoader
 
 log = logging.getLogger(__name__)
 
@@ -85,9 +87,11 @@ class ImageData:
         return {"classes": self.classes, "preprocessing": asdict(self.preprocessing)}
 
 
-def image_loader(feeder: Feeder, world: World, options: LoaderOptions) -> DaliLoader | NativeLoader:
+def image_loader(feeder: Feeder, world: World, options: LoaderOptions) -> "DaliLoader | NativeLoader":
     device, workers, channels_last = world.device, options.workers, options.channels_last
     if options.dali or options.dali_cpu:
+        from common.data.pipeline.dali import DaliLoader
+
         return DaliLoader(
             feeder,
             device,
@@ -97,6 +101,8 @@ def image_loader(feeder: Feeder, world: World, options: LoaderOptions) -> DaliLo
             largest_batch=options.largest_batch,
             dtype=options.dtype,
         )
+    from common.data.pipeline.native import NativeLoader
+
     return NativeLoader(feeder, device, workers, channels_last=channels_last, pin=options.pin_memory)
 
 

@@ -94,7 +94,8 @@ def open_small_images(
 
     def samplers(epoch: int) -> tuple[Sampler, Sampler]:
         dealing = (stage_at(options.stages, epoch).batch_size or options.batch_size, world.rank, world.size, seed)
-        return Sampler(len(train.labels), *dealing), Sampler(len(val.labels), *dealing, train=False)
+        training = Sampler(len(train.labels), *dealing, max_steps=options.max_steps_per_epoch)
+        return training, Sampler(len(val.labels), *dealing, train=False)
 
     def begin_epoch(epoch: int) -> None:
         stage = stage_at(options.stages, epoch)
