@@ -9,7 +9,7 @@ INFOCOM 2019) and of mL-BFGS (Niu, Fabian, Lee, Soltanolkotabi and Avestimehr, T
 """
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
@@ -19,39 +19,14 @@ import torch
 from torch import nn
 
 from common import cli
-from common.base.distributed import averaging_gradients, data_parallel
-from common.base.errors import UserError
-from common.cli.optimizers import (
-    build_kfac,
-    build_optimizer,
-    diagnostics,
-    flags_of_other_optimizers,
-    gradient_norm,
-    schedule_kfac,
-)
-from common.cli.parser import (
-    Parser,
-    boolean,
-    non_negative_float,
-    non_negative_int,
-    path,
-    positive_float,
-    positive_int,
-    probability,
-)
+from common.cli import CLASSIC, Recipe
 from common.cli.phases import Phases, parse_phases
-from common.cli.tasks import flags_of_other_datasets, open_task
-from common.models.by_dataset import MODELS, check_model_fits
-from common.models.size import count_flops, count_parameters
-from common.optim.kfac import KFAC
-from common.optim.precision import Precision
-from common.optim.schedules import cosine, set_lr, step_decay, warmup_fraction
-from common.run.loop import Run
-from common.run.progress import Step
-from common.run.settings import RunSettings
-from common.run.startup import start_run
-from common.tasks import selftest
-from common.tasks.task import Task
+from common.cli.tasks import evaluate_task, open_task
+from common.models import by_dataset, size
+from common.optim import Precision, Preconditioner, cosine, scale_to_batch, set_lr, step_decay, warmup_fraction
+from common.run import Run, RunSettings, Step, start_run
+from common.sync import AllReduce, Sync
+from common.tasks import Task, score_models, selftest
 
 COSINE_FLOOR = 1e-4
 MLBFGS_LOSS_SCALE = 1024.0
@@ -71,76 +46,39 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-def build_parser() -> Parser:
-    parser = Parser("trainer_multi", __doc__, test_preset={})
+def build_parser() -> cli.Parser:
+    parser = cli.Parser("trainer_multi", __doc__)
 
     add = parser.group("data and length", may_change=True).add_argument
-    add("--data", "--data-dir", type=path, nargs="+", metavar="DIR", help="the data set's folder (default: ./data)")
-    add("--epochs", "--max-epochs", "--max-epoch", type=positive_int, default=200, metavar="N", help="mlbfgs: 100")
-    add("--start-epoch", type=non_negative_int, default=0, metavar="N", help="where a new run starts")
-    add("-b", "--batch-size", type=positive_int, default=32, metavar="N", help="for each rank")
-    add("-j", "--workers", type=non_negative_int, default=4, metavar="N", help="for each rank, on imagenet and an4")
-    add("-p", "--print-freq", type=positive_int, default=20, metavar="N", help="log every N steps")
-    add("--logdir", type=path, metavar="DIR", help="--output-dir, with --tensorboard if that is installed")
+    add("--data", "--data-dir", type=cli.path, nargs="+", metavar="DIR", help="the data set's folder (default: ./data)")
+    add("--epochs", "--max-epochs", "--max-epoch", type=cli.positive_int, default=200, metavar="N", help="mlbfgs: 100")
+    add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="where a new run starts")
+    add("-b", "--batch-size", type=cli.positive_int, default=32, metavar="N", help="for each rank")
+    add("-j", "--workers", type=cli.non_negative_int, default=4, metavar="N", help="for each rank, on imagenet and an4")
+    add("-p", "--print-freq", type=cli.positive_int, default=20, metavar="N", help="log every N steps")
+    add("--logdir", type=cli.path, metavar="DIR", help="--output-dir, with --tensorboard if that is installed")
     add("--dist-backend", choices=("nccl", "gloo"), help="(default: nccl on GPUs)")
 
     add = parser.group("task; the data set and the recipe change some defaults, by the script's DEFAULTS").add_argument
-    add("--recipe", choices=("mgwfbp", "mlbfgs"), help="(default: mlbfgs if --phases is given)")
-    add("--dataset", choices=MODELS, help="(default: imagenet; mlbfgs: cifar10)")
-    add("--dnn", "--model", default="resnet50", metavar="NAME", help="a wrong name lists those that fit")
-    add("--hidden-size", type=positive_int, metavar="N", help="of lstm and lstman4")
-    add("--hidden-layers", type=positive_int, metavar="N", help="of lstm and lstman4")
-    add("--num-steps", type=positive_int, default=35, metavar="N", help="tokens in a window of ptb")
+    add("--dnn", "--model", "-a", "--arch", default="resnet50", metavar="NAME",
+        help="a wrong name lists those that fit")
+    add("--hidden-size", type=cli.positive_int, metavar="N", help="of lstm and lstman4")
+    add("--hidden-layers", type=cli.positive_int, metavar="N", help="of lstm and lstman4")
+    add("--num-steps", type=cli.positive_int, default=35, metavar="N", help="tokens in a window of ptb")
     add("--init-bn0", action="store_true", help="start each ResNet block's last BatchNorm scale at 0")
     add("--phases", metavar="LIST", help="image size, batch size and rate by epoch; a Python literal or JSON")
 
-    add = parser.group("optimizer and rate").add_argument
-    add("--optimizer", type=str.upper, choices=("SGD", "ADAM", "SLIM", "SLIMBLOCK", "KFAC"), default="SGD",
-        help="ADAM is AdamW")
-    add("--lr", type=non_negative_float, default=0.1, help="not scaled by the batch size")
-    add("--momentum", type=non_negative_float, default=0.9, metavar="M", help="not for ADAM")
-    add("--weight-decay", "--wd", type=non_negative_float, default=1e-4, metavar="W", help="mgwfbp: not on 1-D ones")
-    add("--no-bn-wd", action="store_true", help="no weight decay on norms")
-    add("--normalize-grad", type=boolean, default=False, metavar="BOOL", help="SGD's has norm 1 (default: in mlbfgs)")
-    add("--clip-grad-norm", type=non_negative_float, default=0.0, metavar="MAX", help="0 is off")
-    add("--nsteps-update", type=positive_int, default=1, metavar="N", help="sum the gradients of N batches")
-    add("--lr-schedule", choices=("step", "cosine", "phases"), default="step", help="mlbfgs: cosine")
-    add("--warmup-epochs", type=non_negative_int, default=0, metavar="N", help="mgwfbp on images: 5")
-    add("--lr-decay", type=positive_float, default=0.1, metavar="F", help="the factor of the step schedule")
-    add("--decay-steps", type=non_negative_int, nargs="+", metavar="N", help="the epochs at which it applies")
-    add("--decay-period", type=positive_int, metavar="N", help="or apply it every N epochs")
+    add = parser.group("the mgwfbp and mlbfgs recipes, which do not scale --lr; --phases selects mlbfgs").add_argument
+    add("--nsteps-update", type=cli.positive_int, default=1, metavar="N", help="sum the gradients of N batches")
+    add("--lr-decay", type=cli.positive_float, default=0.1, metavar="F", help="the factor of the step schedule")
+    add("--decay-steps", type=cli.non_negative_int, nargs="+", metavar="N", help="the epochs at which it applies")
+    add("--decay-period", type=cli.positive_int, metavar="N", help="or apply it every N epochs")
     add("--fp16", action="store_true", help="--precision fp16")
-    add("--loss-scale", type=positive_float, metavar="S", help="for fp16 (default: dynamic; mlbfgs: 1024)")
+    add("--loss-scale", type=cli.positive_float, metavar="S", help="for fp16 (default: dynamic; mlbfgs: 1024)")
 
-    add = parser.group("mL-BFGS: SLIM and SLIMBLOCK").add_argument
-    add("--update-freq", type=positive_int, default=200, metavar="N", help="steps between curvature pairs")
-    add("--hist-sz", type=positive_int, default=20, metavar="N", help="pairs kept")
-    add("--mm-p", type=probability, default=0.9, metavar="M", help="decay of the parameters' running mean")
-    add("--mm-g", type=probability, default=0.9, metavar="M", help="decay of the gradients' running mean")
-    add("--lbfgs-damping", type=probability, default=0.2, metavar="D", help="the least share of s in y")
-    add("--grad-clip", type=positive_float, default=0.05, metavar="C", help="SLIM: bounds a step's product with g")
-    add("--mmm", type=probability, default=0.8, metavar="M", help="SLIMBLOCK: the last pair's share in a new one")
-    add("--blocks", nargs="+", metavar="PATTERN", help="SLIMBLOCK: modules by name (default: ResNet stages, or all)")
-
-    add = parser.group("K-FAC").add_argument
-    add("--kfac-cov-update-freq", type=positive_int, default=10, metavar="N", help="steps between statistics")
-    add("--stat-decay", type=probability, default=0.95, metavar="M", help="of their running means")
-    add("--kfac-update-freq", type=non_negative_int, default=100, metavar="N", help="steps a decomposition; 0 is off")
-    add("--kfac-update-freq-alpha", type=positive_float, default=10, metavar="F", help="multiplies that ...")
-    add("--kfac-update-freq-decay", type=non_negative_int, nargs="+", default=[], metavar="N", help="... at epochs")
-    add("--damping", type=positive_float, default=0.001, metavar="D", help="added to the curvature")
-    add("--damping-alpha", type=positive_float, default=0.5, metavar="F", help="multiplies that ...")
-    add("--damping-decay", type=non_negative_int, nargs="+", default=[], metavar="N", help="... at epochs")
-    add("--kl-clip", type=positive_float, default=0.001, metavar="C", help="bounds how far a step moves the outputs")
-    add("--use-inv-kfac", action="store_true", help="two damped inverses, not eigendecompositions")
-    add("--skip-layers", nargs="+", default=[], metavar="NAME", help="types or names, with * and ?")
-    add = parser.group("K-FAC's ranks", may_change=True).add_argument
-    add("--kfac-comm-method", choices=("comm-opt", "mem-opt", "hybrid-opt"), default="comm-opt",
-        help="a layer's decomposition is held by all ranks, by one, or by a fraction")
-    add("--kfac-grad-worker-fraction", type=probability, default=0.25, metavar="P", help="that fraction")
-
-    cli.add_common_flags(parser)
-    cli.add_speed_flags(parser)
+    datasets, papers = [*by_dataset.MODELS], ["mgwfbp", "mlbfgs"]
+    cli.add_shared_flags(parser, papers=papers, datasets=datasets, schedules=["phases"], capital_optimizers=True)
+    parser.set_defaults(recipe=None, dataset=None, warmup_epochs=0, clip_grad_norm=0.0, damping=0.001)
     parser.alias("--pretrain", "--init-from")
     parser.ignore("--distributed", "--dist-url", because="torchrun starts and connects the ranks")
     parser.ignore("--coallocate-layer-factors", because="one rank always decomposes both factors of a layer")
@@ -149,6 +87,9 @@ def build_parser() -> Parser:
 
 
 def choose_defaults(given: argparse.Namespace) -> dict[str, Any]:
+    if given.recipe == "standard":
+        standard = cli.dependent_defaults(given)
+        return {"dnn": standard.pop("arch"), **standard}
     recipe = given.recipe or ("mgwfbp" if given.phases is None else "mlbfgs")
     dataset = given.dataset or ("cifar10" if recipe == "mlbfgs" else "imagenet")
     chosen = {"recipe": recipe, "dataset": dataset, **DEFAULTS[dataset], **DEFAULTS.get(recipe, {})}
@@ -157,23 +98,30 @@ def choose_defaults(given: argparse.Namespace) -> dict[str, Any]:
     if recipe == "mlbfgs":
         chosen["normalize_grad"] = given.optimizer == "SGD"
         chosen["loss_scale"] = MLBFGS_LOSS_SCALE if given.fp16 or given.precision == "fp16" else None
-    return chosen | (selftest.multi_preset(dataset, given.optimizer) if given.test else {})
+    return chosen | (cli.multi_preset(dataset, given.optimizer) if given.test else {})
 
 
 def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Phases, RunSettings]:
     parser = build_parser()
     args = parser.parse(argv, choose_defaults)
+    if args.recipe == "standard":
+        own = ["phases", "nsteps_update", "lr_decay", "decay_steps", "decay_period"]
+        parser.refuse_if_given(own, "with --recipe standard", "use --train-sizes, --accum-steps, --lr-schedule")
+        if args.dataset in ("ptb", "an4"):
+            parser.error(f"--recipe standard is for images: leave it out with --dataset {args.dataset}")
+    if args.nsteps_update > 1:
+        parser.refuse_if_given(["accum_steps"], "with --nsteps-update", "one averages and the other sums")
+    if args.phases:
+        parser.refuse_if_given(["train_sizes"], "with --phases", "give the sizes there")
     try:
-        check_model_fits(args.dnn, args.dataset)
+        by_dataset.check_model_fits(args.dnn, args.dataset)
         phases = parse_phases(args.phases)
-    except UserError as error:
+    except cli.UserError as error:
         parser.error(str(error))
     if args.lr_schedule == "phases" and not phases.ramps:
         parser.error("--lr-schedule phases needs entries with 'lr' in --phases")
     if phases.stages and args.dataset in ("ptb", "an4"):
         parser.error(f"the sizes in --phases are for images: leave them out, and give {args.dataset} a --batch-size")
-    if args.normalize_grad and args.optimizer not in ("SGD", "KFAC"):
-        parser.error(f"--normalize-grad is for SGD, not for {args.optimizer}: leave it out")
     if args.logdir and args.output_dir:
         parser.error("--logdir and --output-dir both name the run folder: give one")
     warn_of_unused_flags(parser, args, phases)
@@ -181,15 +129,12 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Phases, 
         args.precision = "fp16"
     if args.logdir:
         args.output_dir, args.tensorboard = args.logdir, args.tensorboard or find_spec("tensorboard") is not None
-    changes = {"start_epoch": args.start_epoch, "backend": args.dist_backend}
-    second_order = args.optimizer not in ("SGD", "ADAM")
-    changes |= cli.speed_settings(parser, args, accumulates=args.nsteps_update > 1, second_order=second_order)
-    return args, phases, cli.run_settings(parser, args, args.dnn, **changes)
+    changes = {"start_epoch": args.start_epoch, "backend": args.dist_backend, "accumulates": args.nsteps_update > 1}
+    return args, phases, cli.checked_settings(parser, args, args.dnn, **changes)
 
 
-def warn_of_unused_flags(parser: Parser, args: argparse.Namespace, phases: Phases) -> None:
-    parser.warn_if_given(flags_of_other_datasets(args.dataset), f"on {args.dataset}")
-    parser.warn_if_given(flags_of_other_optimizers(args.optimizer), f"under {args.optimizer}")
+def warn_of_unused_flags(parser: cli.Parser, args: argparse.Namespace, phases: Phases) -> None:
+    cli.warn_of_unused_flags(parser, args)
     if args.lr_schedule != "step":
         parser.warn_if_given(["lr_decay", "decay_steps", "decay_period"], "without --lr-schedule step")
     if phases.stages:
@@ -216,89 +161,98 @@ def train_one_epoch(
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
     precision: Precision,
-    schedule: Callable[[Step], float],
-    kfac: KFAC | None = None,
+    schedule: cli.Schedule,
+    kfac: Preconditioner | None = None,
     *,
     batches_per_update: int = 1,
     max_grad_norm: float = 0.0,
     diagnose: bool = False,
+    recipe: Recipe = CLASSIC,
+    sync: Sync | None = None,
+    unscale: bool = True,
 ) -> None:
-    for step, batch in run.steps(task.train, batches_per_update):
-        lr, figures = schedule(step), {}
-        weight = step.weight / step.part  # an update's batches are summed, not averaged
+    """`model` is the one to call, which is `sync.module`. `batches_per_update` are summed, the recipe's averaged."""
+    sync = sync or AllReduce(model)
+    # After a resume this starts in the middle of the epoch. It seeds torch, numpy and `random` for each update.
+    for step, batch in run.steps(task.train, batches_per_update * recipe.accum_steps):
+        lr, metrics = schedule(step), {}  # a function of the position, so there is no scheduler to save
+        weight = step.weight / step.part if batches_per_update > 1 else step.weight
+        if recipe.mix:
+            batch = recipe.mix(*batch)
         if kfac:
             kfac.loss_weight = weight
-        with averaging_gradients(model, now=step.updates):
+        with sync.backward(step.updates):  # the ranks exchange nothing while gradients accumulate
             with precision.autocast():
                 loss = task.loss(model, batch)
-            precision.backward(loss, weight)
+            precision.backward(loss, weight)  # corrects for accumulation, and for a short last batch
         if step.updates:
             set_lr(optimizer, lr)
-            precision.unscale(optimizer, max_grad_norm)
+            if unscale or max_grad_norm or kfac or diagnose:  # from here on, the gradients are free of the loss scale
+                precision.unscale(optimizer, max_grad_norm)
             if diagnose and step.is_logged:
-                figures["grad_norm"] = gradient_norm(model)
+                metrics["grad_norm"] = cli.gradient_norm(model)
             if kfac:
                 kfac.step(lr)
-            run.wait_for_snapshot()
-            precision.step(optimizer)
-            if figures:
-                figures |= diagnostics(model, optimizer)
+            run.wait_for_snapshot()  # a checkpoint may still be reading the weights: change them only after this
+            sync.before_update()
+            precision.step(optimizer)  # unless fp16 overflowed
+            sync.after_update(run.progress.global_step)  # gossip mixes here
+            if metrics:
+                metrics |= cli.diagnostics(model, optimizer)
             optimizer.zero_grad()
-        run.end_step(loss, lr, figures)
+            if recipe.ema and run.progress.global_step % recipe.ema_steps == 0:
+                recipe.ema.update_parameters(model)
+        run.end_step(loss, lr, metrics)  # logs, and saves or stops when it is time
 
 
 def train(args: argparse.Namespace, phases: Phases, run: Run, task: Task, precision: Precision) -> None:
-    model, is_mlbfgs_recipe = task.model, args.recipe == "mlbfgs"
-    flops = f" and {count_flops(model, *task.example):,} FLOPs an image" if is_mlbfgs_recipe and task.example else ""
-    run.say(f"{args.dnn} has {count_parameters(model):,} parameters{flops}.")
-    optimizer, kfac = build_optimizer(args, model), build_kfac(args, model, precision)
-    run.register(optimizer=optimizer, precision=precision, **({"kfac": kfac} if kfac else {}))
+    model, is_standard, is_mlbfgs = task.model, args.recipe == "standard", args.recipe == "mlbfgs"
+    flops = f" and {size.count_flops(model, *task.example):,} FLOPs an image" if is_mlbfgs and task.example else ""
+    run.say(f"{args.dnn} has {size.count_parameters(model):,} parameters{flops}.")
+    recipe = cli.build_recipe(args, model, args.classes or len(task.details.get("classes", ())))
+    sync = cli.build_sync(args, model, run.world)
+    optimizer, kfac = cli.build_optimizers(args, model, sync.group, precision, decay_1d=args.recipe != "mgwfbp")
+    # What is registered is saved in every checkpoint, and restored here if the run resumes. Add your own state.
+    cli.register_training(run, model, sync, recipe.ema, optimizer=optimizer, precision=precision, kfac=kfac)
     task.register(run)
     task.begin_epoch(run.progress.epoch)
-    global_batch = task.train.sampler.global_batch * args.nsteps_update
-    run.begin(task.details, data=task.fingerprint, global_batch=global_batch, peak_lr=args.lr)
-    if is_mlbfgs_recipe and run.progress.global_step == 0:
-        run.keep_copy(__file__)
-        run.log("initial_val", task.evaluate(run, precision))
+    global_batch = task.train.sampler.global_batch * args.nsteps_update * recipe.accum_steps
+    peak_lr = scale_to_batch(args.lr, global_batch) if is_standard else args.lr
+    run.begin(task.details, data=task.fingerprint, global_batch=global_batch, peak_lr=peak_lr)
 
-    wrapped = data_parallel(
-        model, run.world, deterministic=args.deterministic, compile=args.compile, compile_mode=args.compile_mode
+    def validate(split: str = "val") -> dict[str, float]:
+        return score_models(partial(task.evaluate, run, precision, split), model, sync, recipe.ema)
+
+    if is_mlbfgs and run.progress.global_step == 0:
+        run.keep_copy(__file__)
+        run.log("initial_val", validate())
+    schedule = (
+        partial(cli.learning_rate, peak_lr, recipe=recipe) if is_standard else partial(learning_rate, args, phases)
     )
+    options = {"batches_per_update": args.nsteps_update, "max_grad_norm": args.clip_grad_norm, "recipe": recipe}
+    options |= {"sync": sync, "unscale": not is_standard, "diagnose": is_mlbfgs or cli.is_second_order(args)}
     for epoch in run.epochs():
         task.begin_epoch(epoch)
-        if kfac:
-            schedule_kfac(args, kfac, epoch)
-        train_one_epoch(
-            run,
-            task,
-            wrapped,
-            optimizer,
-            precision,
-            partial(learning_rate, args, phases),
-            kfac,
-            batches_per_update=args.nsteps_update,
-            max_grad_norm=args.clip_grad_norm,
-            diagnose=is_mlbfgs_recipe or args.optimizer not in ("SGD", "ADAM"),
-        )
-        run.end_epoch(task.evaluate(run, precision))
+        sync.begin_epoch(epoch)
+        cli.schedule_kfac(args, kfac, epoch)
+        train_one_epoch(run, task, sync.module, optimizer, precision, schedule, kfac, **options)
+        run.end_epoch(validate())
+    if "test" in task.held_out:
+        run.log("test", validate("test"))
+    if args.test and run.progress.last_val:
+        selftest.check_methods(run, sync, optimizer, kfac)
+        run.say(task.verdict(run.progress.last_val))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args, phases, settings = parse_args(argv)
     with start_run(settings) as run, ExitStack() as stack:
         precision = cli.build_precision(args, run, args.loss_scale)
-        dtype = cli.batch_dtype(precision, args.dnn, is_read_by_model_alone=args.optimizer != "KFAC")
-        task = stack.enter_context(open_task(args, run, phases.stages, dtype))
-        run.register(model=task.model)
+        task = stack.enter_context(open_task(args, run, phases.stages, precision))
         if args.evaluate:
-            run.begin(task.details)
-            run.log_validation(task.evaluate(run, precision))
+            evaluate_task(args, run, task, precision)
         else:
             train(args, phases, run, task, precision)
-        if "test" in task.held_out:
-            run.log("test", task.evaluate(run, precision, "test"))
-        if args.test and not args.evaluate and run.progress.last_val:
-            run.say(task.verdict(run.progress.last_val))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ import os
 import random
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -29,7 +28,7 @@ from common.run.gossip_csv import AgentCsv
 from common.run.loop import Run
 from common.sync.gossip import Gossip
 from testbed.network import UNSHAPED, run_on_nodes
-from train_gossip import AGREE_EVERY, train_one_epoch
+from train_gossip import train_one_epoch
 
 NODES = 4
 WIDTH = 500  # four layers of it have a million parameters
@@ -70,7 +69,7 @@ def stepper(mode: str, run: Run, batch_size: int, steps: int, stall_seconds: flo
     def measure() -> float:
         run.progress.position = 0
         world.barrier()
-        train_one_epoch(run, loader, model, optimizer, precision, lambda _: 0.0, csv, gossip, peers=1)
+        train_one_epoch(run, loader, model, optimizer, precision, lambda _: 0.0, csv, gossip)
         if gossip:
             gossip.wait()
         return max(world.gather((loader.starts[-1] - loader.starts[1]) / (steps - 2)))
@@ -93,7 +92,7 @@ def on_a_node(args: argparse.Namespace) -> None:
     # Nodes would have cores of their own. Left to the scheduler, three can end up on one core while another idles.
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cores[int(os.environ["RANK"]) % len(cores) :: NODES])
-    with scratch_run(device="cpu", saving=replace(SavePolicy(every=0), agree_every=AGREE_EVERY)) as run:
+    with scratch_run(device="cpu", saving=SavePolicy(every=0)) as run:
         batch_size, all_reduce = (args.batch_size, 0.0) if args.batch_size else calibrate(run)
         modes = ["ddp", "overlap", "overlap_bf16"] + ["none", "ddp_fp16", "push"] * (args.rate != UNSHAPED)
         times = interleaved_medians({mode: stepper(mode, run, batch_size, args.steps) for mode in modes}, args.rounds)

@@ -21,7 +21,7 @@ import torch
 from common.data.pipeline.native import die_with_parent
 
 ROOT = Path(__file__).resolve().parents[1]
-_PRELOADED = ["common.cli.flags", "common.run.startup", "torch._inductor.config", "nvidia.dali"]
+_PRELOADED = ["common.cli", "common.data.pipeline.native", "torch._inductor.config", "nvidia.dali"]
 
 
 def free_port() -> int:

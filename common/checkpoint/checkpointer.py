@@ -14,6 +14,7 @@ import torch
 from common.base.distributed import World
 from common.base.errors import UserError, first_few, writing
 from common.base.files import sync
+from common.checkpoint.consistency import require_equal_on_all_ranks
 from common.checkpoint.snapshot import Snapshot
 from common.checkpoint.state import Stateful, changed_only_by_updates, map_tensors, non_finite_tensors
 from common.checkpoint.store import commit
@@ -50,7 +51,7 @@ class Checkpointer:
         self._launch = world.from_main(lambda: uuid.uuid4().hex)
         self._snapshot = Snapshot(world.device)
         self._write: Future[float | None] | None = None
-        self._stall = self._wait = 0.0
+        self._stall = self._wait = self._comparing = 0.0
 
     @property
     def is_writing(self) -> bool:
@@ -68,7 +69,9 @@ class Checkpointer:
             if isinstance(owner, torch.optim.Optimizer):  # in case a loop forgets to wait
                 owner.register_step_pre_hook(lambda *_: self.wait_for_snapshot())
 
-    def save(self, path: Path, header: dict[str, Any], last_loss: torch.Tensor | None = None) -> None:
+    def save(
+        self, path: Path, header: dict[str, Any], last_loss: torch.Tensor | None = None, *, compare_ranks: bool = False
+    ) -> None:
         """Start a save. Call `finish` first if the report of the one before matters."""
         started = time.perf_counter()
         self.wait_for_snapshot()
@@ -76,6 +79,7 @@ class Checkpointer:
         # Every rank asks for the shared state, since `state_dict` may be a collective.
         shared = {name: owner.state_dict() for name, owner in self.shared.items()}
         own = {name: owner.state_dict() for name, owner in self.per_rank.items()}
+        self._comparing = self._compare_ranks(shared) if compare_ranks else 0.0
         header = {
             **header,
             "launch": self._launch,
@@ -109,7 +113,17 @@ class Checkpointer:
         write_seconds = write.result() if write else None
         if write_seconds is None:
             return None
-        return SaveReport(self._stall + self._wait, self._stall - self._snapshot.allocation_seconds, write_seconds)
+        usual_stall = self._stall - self._snapshot.allocation_seconds - self._comparing
+        return SaveReport(self._stall + self._wait, usual_stall, write_seconds)
+
+    def _compare_ranks(self, shared: dict[str, Any]) -> float:
+        """Returns the seconds that it took."""
+        started = time.perf_counter()
+        # A run that keeps only the mean of its ranks' models has chosen rank 0's state for the rest.
+        is_inexact = getattr(self.shared.get("model"), "is_rank_average", False) and not self.per_rank
+        if self._world.size > 1 and not is_inexact:
+            require_equal_on_all_ranks(self.shared, shared, self._world)
+        return time.perf_counter() - started
 
     def _persist(self, path: Path, snapshot: dict[str, Any], outcome: "Future[float | None]") -> None:
         started = time.perf_counter()

@@ -1,29 +1,53 @@
 """From flags to objects. Below this folder nothing reads `args`."""
 
+from common.base.errors import UserError
 from common.cli.flags import (
     add_common_flags,
-    add_speed_flags,
-    batch_dtype,
     build_precision,
+    faster_loading,
     loader_options,
     open_images,
     preprocessing,
     run_settings,
     save_policy,
-    speed_settings,
     uses_channels_last,
 )
+from common.cli.images import build_model, evaluate, head_size, new_model, open_data, place_model
+from common.cli.optimizers import build_optimizers, diagnostics, gradient_norm, is_second_order, schedule_kfac
+from common.cli.parser import (
+    BOOL,
+    Parser,
+    boolean,
+    fraction,
+    non_negative_float,
+    non_negative_int,
+    path,
+    positive_float,
+    positive_int,
+    probability,
+)
+from common.cli.presets import ADAMW_LR, WARMUP_EPOCHS, default_rate, dependent_defaults, multi_preset, test_verdict
+from common.cli.recipe import (
+    CLASSIC,
+    Recipe,
+    Schedule,
+    build_recipe,
+    build_schedule,
+    follows_papers_schedule,
+    learning_rate,
+)
+from common.cli.shared import add_shared_flags, checked_settings, warn_of_unused_flags
+from common.cli.sync import GOSSIP_FLAGS, build_gossip, build_sync, register_training
 
+# fmt: off
 __all__ = [
-    "add_common_flags",
-    "add_speed_flags",
-    "batch_dtype",
-    "build_precision",
-    "loader_options",
-    "open_images",
-    "preprocessing",
-    "run_settings",
-    "save_policy",
-    "speed_settings",
-    "uses_channels_last",
+    "ADAMW_LR", "BOOL", "CLASSIC", "GOSSIP_FLAGS", "WARMUP_EPOCHS", "Parser", "Recipe", "Schedule", "UserError",
+    "add_common_flags", "add_shared_flags", "boolean", "build_gossip", "build_model", "build_optimizers",
+    "build_precision", "build_recipe", "build_schedule", "build_sync", "checked_settings", "default_rate",
+    "dependent_defaults", "diagnostics", "evaluate", "faster_loading", "follows_papers_schedule", "fraction",
+    "gradient_norm", "head_size", "is_second_order", "learning_rate", "loader_options", "multi_preset", "new_model",
+    "non_negative_float", "non_negative_int", "open_data", "open_images", "path", "place_model", "positive_float",
+    "positive_int", "preprocessing", "probability", "register_training", "run_settings", "save_policy", "schedule_kfac",
+    "test_verdict", "uses_channels_last", "warn_of_unused_flags",
 ]
+# fmt: on

@@ -13,8 +13,8 @@ from common.base.errors import UserError
 from common.base.hardware import has_bf16
 from common.checkpoint.pacer import SavePolicy
 from common.cli.parser import (
+    BOOL,
     Parser,
-    boolean,
     fraction,
     non_negative_float,
     non_negative_int,
@@ -28,18 +28,16 @@ from common.data.pipeline.bad_files import MAX_BAD_SHARE
 from common.data.pipeline.crops import Preprocessing
 from common.data.sources.folders import has_bare_classes
 from common.data.sources.splits import Validation
-from common.data.sources.synthetic import generated_image_folders
 from common.optim.precision import DTYPES, Precision
 from common.run.loop import Run
 from common.run.settings import RunSettings
 
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-_CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
 
 
 # fmt: off
 def add_common_flags(parser: Parser, *, seed: int = 0) -> None:
-    """The script itself adds --data, --epochs, --batch-size, --lr, --workers and --print-freq."""
+    """The script itself adds --data, --epochs, --batch-size, --workers and --print-freq."""
     add = parser.group("start of the run").add_argument
     add("-t", "--test", action="store_true", help="train on a small generated data set; fail if nothing is learnt")
     add("--seed", type=int, default=seed, metavar="N", help="decides weights, order and augmentation")
@@ -83,7 +81,7 @@ def add_common_flags(parser: Parser, *, seed: int = 0) -> None:
     add("--dali", action="store_true", help="load images with DALI, decoding on the GPU where there is one")
     add("--dali-cpu", action="store_true", help="load images with DALI, decoding on the CPU")
     add("--compile", action="store_true", help="use torch.compile")
-    add("--channels-last", type=boolean, nargs="?", const=True, metavar="BOOL", help="(default: on CUDA)")
+    add("--channels-last", **BOOL, help="(default: on CUDA)")
     add("--deterministic", action="store_true", help="equal commands give bit-equal weights")
     add("--peer-timeout", type=positive_float, default=PEER_TIMEOUT, metavar="S",
         help="end the job when a rank gives no sign of life for S seconds")
@@ -92,7 +90,7 @@ def add_common_flags(parser: Parser, *, seed: int = 0) -> None:
 
 def add_speed_flags(parser: Parser) -> None:
     add = parser.group("GPU kernels", may_change=True).add_argument
-    add("--tf32", type=boolean, nargs="?", const=True, metavar="BOOL",
+    add("--tf32", **BOOL,
         help="TF32 in fp32 matmuls and convolutions (default: on, but off for matmuls under K-FAC and mL-BFGS)")
     add("--compile-mode", choices=COMPILE_MODES, metavar="MODE",
         help=f"use torch.compile in this mode: {', '.join(COMPILE_MODES)}")
@@ -109,19 +107,6 @@ class _PrecisionFlag(argparse.Action):
             args.auto_precision = True
 
 
-def speed_settings(
-    parser: Parser, args: argparse.Namespace, *, accumulates: bool, second_order: bool
-) -> dict[str, Any]:
-    """What `add_speed_flags` changes in the `RunSettings`. TF32's three digits are too few for curvature."""
-    if accumulates and args.compile_mode in _CUDA_GRAPH_MODES:
-        parser.error(
-            f"--compile-mode {args.compile_mode} replays CUDA graphs, which overwrite accumulating gradients: "
-            "take one batch an update, or max-autotune-no-cudagraphs"
-        )
-    args.compile = args.compile or args.compile_mode is not None
-    return {"tf32": True if args.tf32 is None and not second_order else args.tf32}
-
-
 def build_precision(args: argparse.Namespace, run: Run, loss_scale: float | None = None) -> Precision:
     """Under `--precision auto` a run keeps the type that it began with, also on other hardware."""
     name, device = args.precision, run.world.device
@@ -136,18 +121,14 @@ def build_precision(args: argparse.Namespace, run: Run, loss_scale: float | None
     return Precision(name, device, loss_scale)
 
 
-def batch_dtype(precision: Precision, model_name: str, *, is_read_by_model_alone: bool = True) -> torch.dtype:
-    """The autocast type, where the first thing that happens to a batch is a convolution, which would cast it."""
-    rescales_its_input = model_name in ("inception_v3", "inceptionv3", "googlenet")
-    return precision.convolution_dtype() if is_read_by_model_alone and not rescales_its_input else torch.float32
-
-
 def run_settings(parser: Parser, args: argparse.Namespace, model_name: str, **changes: Any) -> RunSettings:
     """`changes` set the fields that only some scripts have flags for."""
     warnings = list(parser.warnings)
     if args.checkfreq and args.chk_freq is not None:
         warnings.append("--chk-freq fixes the interval, so --checkfreq has no effect.")
-    if args.init_from and getattr(args, "pretrained", False):
+    flags = parser.resolved_flags(args)
+    weight_flags = tuple(name for name in ("init_from", "pretrained") if flags.get(name))
+    if len(weight_flags) > 1:
         parser.error("--pretrained and --init-from both set the first weights: give one")
     if args.val_split and args.val_labels:
         parser.error("--val-split and --val-labels both choose the validation images: give one")
@@ -155,15 +136,16 @@ def run_settings(parser: Parser, args: argparse.Namespace, model_name: str, **ch
         script=parser.script,
         model_name=model_name,
         epochs=args.epochs,
-        flags=parser.resolved_flags(args),
+        flags=flags,
         training_flags=parser.training_flags(args),
         command=parser.command,
-        warnings=tuple(warnings),
+        warnings=tuple(dict.fromkeys(warnings)),
         output_dir=args.output_dir,
         resume=args.resume,
         fresh=args.fresh,
         test=args.test,
         evaluate=args.evaluate,
+        weight_flags=weight_flags,
         seed=args.seed,
         deterministic=args.deterministic,
         device=args.device,
@@ -171,7 +153,7 @@ def run_settings(parser: Parser, args: argparse.Namespace, model_name: str, **ch
         max_steps=args.max_steps,
         print_freq=args.print_freq,
         tensorboard=args.tensorboard,
-        faster_loading=_faster_loading(args),
+        faster_loading=faster_loading(args),
         saving=save_policy(args),
     )
     return replace(settings, **changes)
@@ -221,22 +203,19 @@ def loader_options(args: argparse.Namespace, run: Run, **changes: Any) -> Loader
 def open_images(
     args: argparse.Namespace, run: Run, model_name: str, **changes: Any
 ) -> AbstractContextManager[ImageData]:
-    """The loaders that the flags ask for. `changes` go to `loader_options`."""
+    """The loaders of image folders, for a script with only the common flags. `changes` go to `loader_options`."""
+    from common.data.sources.synthetic import generated_image_folders
+
     paths = args.data or [generated_image_folders(run.folder.path / "test-data", run.world) if args.test else Path()]
     options = loader_options(args, run, **changes)
     return open_image_data(paths, preprocessing(args, model_name), options, run.world, args.seed)
 
 
-def _faster_loading(args: argparse.Namespace) -> str:
-    if args.test:
-        return ""
-    flags = {
-        f"more --workers than {args.workers}": True,
-        "--dali": not (args.dali or args.dali_cpu) and getattr(args, "dataset", "imagenet") == "imagenet",
-        "--dali in place of --dali-cpu": args.dali_cpu,
-        "--mint --cache-size N": not getattr(args, "mint", True),
-    }
-    return f"Try {', '.join(flag for flag, helps in flags.items() if helps)}, or a copy of the data on a local disk."
+def faster_loading(args: argparse.Namespace, *more: str, has_dali: bool = True) -> str:
+    """What to try when the run waits for data. `more` are the script's own flags that would help."""
+    dali = ["--dali in place of --dali-cpu"] if args.dali_cpu else [] if args.dali or not has_dali else ["--dali"]
+    flags = ", ".join([f"more --workers than {args.workers}", *dali, *more])
+    return "" if args.test else f"Try {flags}, or a copy of the data on a local disk."
 
 
 def _resume_path(text: str) -> Path | None:

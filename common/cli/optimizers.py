@@ -1,9 +1,10 @@
-"""trainer_multi.py's choice of optimizer: building it from the flags, and its diagnostics."""
+"""--optimizer: its flags, building it, and its diagnostics."""
 
 import argparse
 import logging
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -11,39 +12,137 @@ from torch import nn
 
 from common.base.distributed import collective_timeout
 from common.base.errors import UserError
-from common.optim.basic import NormalizedSGD, adamw, fused_sgd, parameter_groups
-from common.optim.kfac import KFAC
-from common.optim.mlbfgs import MLBFGS, BlockMLBFGS
+from common.cli.parser import (
+    BOOL,
+    Parser,
+    boolean,
+    non_negative_float,
+    non_negative_int,
+    positive_float,
+    positive_int,
+    probability,
+)
+from common.optim.basic import Groups, NormalizedSGD, adamw, fused_sgd, parameter_groups
 from common.optim.precision import Precision
 from common.optim.schedules import step_decay
 
+if TYPE_CHECKING:  # only the runs that use a second-order optimizer import it
+    from common.optim.kfac import KFAC
+
 log = logging.getLogger(__name__)
 
+OPTIMIZERS = ("sgd", "adamw", "kfac", "slim", "slimblock")
 RESNET_STAGES = ("layer1", "layer2", "layer3", "layer4")
 _FLAGS_BY_OPTIMIZERS = {
-    ("SGD", "SLIM", "SLIMBLOCK", "KFAC"): "momentum",
-    ("SLIM", "SLIMBLOCK"): "update_freq hist_sz mm_p mm_g lbfgs_damping",
-    ("SLIM",): "grad_clip",
-    ("SLIMBLOCK",): "mmm blocks",
-    ("KFAC",): "kfac_cov_update_freq stat_decay kfac_update_freq kfac_update_freq_alpha kfac_update_freq_decay damping "
+    ("sgd", "slim", "slimblock", "kfac"): "momentum",
+    ("slim", "slimblock"): "update_freq hist_sz mm_p mm_g lbfgs_damping",
+    ("slim",): "grad_clip",
+    ("slimblock",): "mmm blocks",
+    ("kfac",): "kfac_cov_update_freq stat_decay kfac_update_freq kfac_update_freq_alpha kfac_update_freq_decay damping "
     "damping_alpha damping_decay kl_clip use_inv_kfac skip_layers kfac_comm_method kfac_grad_worker_fraction",
 }
 
 
+# fmt: off
+def add_optimizer_flags(parser: Parser, *, in_capitals: bool = False) -> None:
+    """`in_capitals` is how the name is stored, on which the names of a script's run folders depend."""
+    spell = _in_capitals if in_capitals else _plain_name
+    add = parser.group("optimizer").add_argument
+    add("--optimizer", type=spell, choices=[*map(spell, OPTIMIZERS)], default=spell("sgd"),
+        help="in any letter case; adam is AdamW, kfac is SGD behind K-FAC, and slim and slimblock are mL-BFGS")
+    add("--lr", "--learning-rate", type=non_negative_float, default=0.1,
+        help="peak rate; the standard recipe multiplies it by the global batch over 256")
+    add("--momentum", type=non_negative_float, default=0.9, metavar="M", help="momentum of all but AdamW")
+    add("--nesterov", **BOOL, default=False, help="Nesterov's momentum in SGD")
+    add("--weight-decay", "--wd", type=non_negative_float, default=1e-4, metavar="W", help="weight decay")
+    add("--no-norm-bias-decay", action="store_true", help="no weight decay on norms and biases")
+    add("--no-bn-wd", action="store_true", help="no weight decay on norms")
+    add("--normalize-grad", type=boolean, default=False, metavar="BOOL", help="give SGD's gradient a norm of 1")
+
+    add = parser.group("mL-BFGS: SLIM and SLIMBLOCK").add_argument
+    add("--update-freq", type=positive_int, default=200, metavar="N", help="steps between curvature pairs")
+    add("--hist-sz", type=positive_int, default=20, metavar="N", help="pairs kept")
+    add("--mm-p", type=probability, default=0.9, metavar="M", help="decay of the parameters' running mean")
+    add("--mm-g", type=probability, default=0.9, metavar="M", help="decay of the gradients' running mean")
+    add("--lbfgs-damping", type=probability, default=0.2, metavar="D", help="the least share of s in y")
+    add("--grad-clip", type=positive_float, default=0.05, metavar="C", help="SLIM: bounds a step's product with g")
+    add("--mmm", type=probability, default=0.8, metavar="M", help="SLIMBLOCK: the last pair's share in a new one")
+    add("--blocks", nargs="+", metavar="PATTERN", help="SLIMBLOCK: modules by name (default: ResNet stages, or all)")
+
+    add = parser.group("K-FAC").add_argument
+    add("--kfac-cov-update-freq", type=positive_int, default=10, metavar="N", help="steps between statistics")
+    add("--stat-decay", type=probability, default=0.95, metavar="M", help="of their running means")
+    add("--kfac-update-freq", type=non_negative_int, default=100, metavar="N", help="steps a decomposition; 0 is off")
+    add("--kfac-update-freq-alpha", type=positive_float, default=10, metavar="F", help="multiplies that ...")
+    add("--kfac-update-freq-decay", type=non_negative_int, nargs="+", default=[], metavar="N", help="... at epochs")
+    add("--damping", type=positive_float, default=0.1, metavar="D", help="added to the curvature")
+    add("--damping-alpha", type=positive_float, default=0.5, metavar="F", help="multiplies that ...")
+    add("--damping-decay", type=non_negative_int, nargs="+", default=[], metavar="N", help="... at epochs")
+    add("--kl-clip", type=positive_float, default=0.001, metavar="C", help="bounds how far a step moves the outputs")
+    add("--use-inv-kfac", action="store_true", help="two damped inverses, not eigendecompositions")
+    add("--skip-layers", nargs="+", default=[], metavar="NAME", help="types or names, with * and ?")
+    add = parser.group("K-FAC's ranks", may_change=True).add_argument
+    add("--kfac-comm-method", choices=("comm-opt", "mem-opt", "hybrid-opt"), default="comm-opt",
+        help="a layer's decomposition is held by all ranks, by one, or by a fraction")
+    add("--kfac-grad-worker-fraction", type=probability, default=0.25, metavar="P", help="that fraction")
+# fmt: on
+
+
+def optimizer_name(args: argparse.Namespace) -> str:
+    """One of `OPTIMIZERS`, however the script stores it."""
+    return _plain_name(args.optimizer)
+
+
+def is_second_order(args: argparse.Namespace) -> bool:
+    return optimizer_name(args) not in ("sgd", "adamw")
+
+
 def flags_of_other_optimizers(optimizer: str) -> list[str]:
-    return [name for users, names in _FLAGS_BY_OPTIMIZERS.items() if optimizer not in users for name in names.split()]
+    own = _plain_name(optimizer)
+    return [name for users, names in _FLAGS_BY_OPTIMIZERS.items() if own not in users for name in names.split()]
+
+
+def check_optimizer_flags(parser: Parser, args: argparse.Namespace) -> None:
+    for flag, is_on in (("--normalize-grad", args.normalize_grad), ("--nesterov", args.nesterov)):
+        if is_on and optimizer_name(args) not in ("sgd", "kfac"):
+            parser.error(f"{flag} is for SGD, not for {args.optimizer}: leave it out")
+    if args.nesterov and (args.normalize_grad or not args.momentum):
+        parser.error("--nesterov needs a --momentum above 0, and no --normalize-grad")
+
+
+def build_optimizers(
+    args: argparse.Namespace,
+    model: nn.Module,
+    group: dist.ProcessGroup | None,
+    precision: Precision,
+    *,
+    decay_1d: bool = True,
+) -> tuple[torch.optim.Optimizer, "KFAC | None"]:
+    """The optimizer, and K-FAC if that goes before it. `group` is the sync's. The step sets the rate."""
+    groups = parameter_groups(model, decay_1d=decay_1d and not args.no_norm_bias_decay, decay_norms=not args.no_bn_wd)
+    return _optimizer(args, model, groups, args.nesterov), build_kfac(args, model, precision, group)
 
 
 def build_optimizer(args: argparse.Namespace, model: nn.Module) -> torch.optim.Optimizer:
-    groups = parameter_groups(model, decay_1d=args.recipe == "mlbfgs", decay_norms=not args.no_bn_wd)
-    basics = (args.lr, args.momentum, args.weight_decay)
-    if args.optimizer == "ADAM":
+    """The optimizer alone, under the recipes of MG-WFBP and mL-BFGS."""
+    return _optimizer(
+        args, model, parameter_groups(model, decay_1d=args.recipe == "mlbfgs", decay_norms=not args.no_bn_wd)
+    )
+
+
+def _optimizer(
+    args: argparse.Namespace, model: nn.Module, groups: Groups, nesterov: bool = False
+) -> torch.optim.Optimizer:
+    name, basics = optimizer_name(args), (args.lr, args.momentum, args.weight_decay)
+    if name == "adamw":
         return adamw(groups, args.lr, args.weight_decay)
-    if args.optimizer in ("SGD", "KFAC"):
-        return (NormalizedSGD if args.normalize_grad else fused_sgd)(groups, *basics)
+    if name in ("sgd", "kfac"):
+        return NormalizedSGD(groups, *basics) if args.normalize_grad else fused_sgd(groups, *basics, nesterov=nesterov)
+
+    from common.optim.mlbfgs import MLBFGS, BlockMLBFGS
 
     options = {"mm_p": args.mm_p, "mm_g": args.mm_g, "update_freq": args.update_freq, "history": args.hist_sz}
-    if args.optimizer == "SLIM":
+    if name == "slim":
         optimizer = MLBFGS(groups, *basics, damping=args.lbfgs_damping, grad_clip=args.grad_clip, **options)
     else:
         blocks = choose_blocks(model, args.blocks)
@@ -68,9 +167,11 @@ def choose_blocks(model: nn.Module, patterns: Sequence[str] | None) -> list[list
     return [list(model.get_submodule(name).parameters()) for name in chosen or [""]]
 
 
-def build_kfac(args: argparse.Namespace, model: nn.Module, precision: Precision) -> KFAC | None:
-    if args.optimizer != "KFAC" or not args.kfac_update_freq:
+def build_kfac(args: argparse.Namespace, model: nn.Module, precision: Precision, group: Any = "all") -> "KFAC | None":
+    if optimizer_name(args) != "kfac" or not args.kfac_update_freq:
         return None
+    from common.optim.kfac import KFAC
+
     holders = {"comm-opt": 1.0, "mem-opt": 0.0, "hybrid-opt": args.kfac_grad_worker_fraction}
     try:
         kfac = KFAC(
@@ -83,6 +184,7 @@ def build_kfac(args: argparse.Namespace, model: nn.Module, precision: Precision)
             holder_fraction=holders[args.kfac_comm_method],
             grad_scaler=precision.scaler,
             timeout=collective_timeout(dist.get_backend(), args.peer_timeout) if dist.is_initialized() else None,
+            group=group,
         )
     except ValueError as error:
         raise UserError(f"{error}. Give fewer --skip-layers, or another --optimizer.") from error
@@ -91,7 +193,9 @@ def build_kfac(args: argparse.Namespace, model: nn.Module, precision: Precision)
     return kfac
 
 
-def schedule_kfac(args: argparse.Namespace, kfac: KFAC, epoch: int) -> None:
+def schedule_kfac(args: argparse.Namespace, kfac: "KFAC | None", epoch: int) -> None:
+    if kfac is None:
+        return
     kfac.damping = args.damping * step_decay(epoch, args.damping_decay, args.damping_alpha)
     growth = step_decay(epoch, args.kfac_update_freq_decay, args.kfac_update_freq_alpha)
     kfac.decompose_every = max(1, round(args.kfac_update_freq * growth))
@@ -103,6 +207,14 @@ def gradient_norm(model: nn.Module) -> float:
 
 def diagnostics(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, float]:
     """For after the optimizer's step, while the gradients are still there."""
-    figures = optimizer.diagnostics() if isinstance(optimizer, MLBFGS) else {"direction_norm": gradient_norm(model)}
+    figures = optimizer.diagnostics() if hasattr(optimizer, "diagnostics") else {"direction_norm": gradient_norm(model)}
     norms = {"preconditioned_grad_norm": figures.pop("direction_norm")}
     return norms | {"param_norm": nn.utils.get_total_norm([p.detach() for p in model.parameters()]).item()} | figures
+
+
+def _plain_name(text: str) -> str:
+    return "adamw" if text.lower() == "adam" else text.lower()
+
+
+def _in_capitals(text: str) -> str:
+    return _plain_name(text).upper().removesuffix("W")

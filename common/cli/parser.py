@@ -16,6 +16,7 @@ from common.base.launchers import exit_before_joining
 from common.base.rows import read_lines
 
 _COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?:^|\s)#.*""")  # shlex would also cut `run#2` short
+Defaults = Callable[[argparse.Namespace], Mapping[str, Any]]
 
 
 class Parser(argparse.ArgumentParser):
@@ -25,13 +26,20 @@ class Parser(argparse.ArgumentParser):
     `@FILE` stands for the flags in that file.
     """
 
-    def __init__(self, script: str, description: str | None, test_preset: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        script: str,
+        description: str | None,
+        test_preset: Mapping[str, Any] | None = None,
+        defaults: Defaults = lambda _: {},
+    ) -> None:
+        """`defaults` makes some depend on the flags that are given."""
         super().__init__(f"{script}.py", "%(prog)s [flags]", description, formatter_class=_Help, allow_abbrev=False)
         self.script = script
         self.command: tuple[str, ...] = ()
         self.warnings: list[str] = []
         self.given: set[str] = set()  # the names in `args` of the flags on the command line
-        self._test_preset = test_preset
+        self._test_preset, self._dependent_defaults = test_preset or {}, defaults
         self._changeable_groups: list[argparse._ArgumentGroup] = []
         self._ignored: dict[str, str] = {}
         self._ignored_group: argparse._ArgumentGroup | None = None
@@ -65,23 +73,29 @@ class Parser(argparse.ArgumentParser):
     def parse(
         self,
         argv: Sequence[str] | None = None,
-        defaults: Callable[[argparse.Namespace], Mapping[str, Any]] = lambda _: {},
+        defaults: Defaults = lambda _: {},
     ) -> argparse.Namespace:
-        """The flags. `defaults` makes some depend on those that are given. Under --test the preset wins."""
+        """The flags. These `defaults` win over the parser's own. Under --test the preset wins."""
         argv = sys.argv[1:] if argv is None else argv
         self.command = (self.prog, *argv)
         spelled = self._spelled_out(argv)
         actions = (self._option_string_actions.get(word.partition("=")[0]) for word in spelled)
         self.given = {action.dest for action in actions if action}
         args = self._parse(spelled, {})
-        args = self._parse(spelled, {**defaults(args), **(self._test_preset if getattr(args, "test", False) else {})})
+        preset = self._test_preset if getattr(args, "test", False) else {}
+        args = self._parse(spelled, {**self._dependent_defaults(args), **defaults(args), **preset})
         self.warnings = [warning for name, warning in self._ignored.items() if vars(args).pop(name, None) is not None]
         return args
 
     def warn_if_given(self, names: Iterable[str], where: str) -> None:
         """For flags that this run has no use for."""
-        if given := sorted(f"--{name.replace('_', '-')}" for name in self.given.intersection(names)):
-            self.warnings.append(f"No effect {where}: {', '.join(given)}.")
+        if given := self._given_among(names):
+            self.warnings.append(f"No effect {where}: {given}.")
+
+    def refuse_if_given(self, names: Iterable[str], where: str, fix: str) -> None:
+        """For flags whose wish this run cannot grant."""
+        if given := self._given_among(names):
+            self.error(f"{given} cannot be used {where}: {fix}")
 
     def resolved_flags(self, args: argparse.Namespace) -> dict[str, Any]:
         return _as_json(vars(args))
@@ -98,6 +112,9 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         exit_before_joining(f"{message.rstrip('.')}. See {self.prog} --help.", status=2)
+
+    def _given_among(self, names: Iterable[str]) -> str:
+        return ", ".join(sorted(f"--{name.replace('_', '-')}" for name in self.given.intersection(names)))
 
     def _parse(self, argv: list[str], preset: Mapping[str, Any]) -> argparse.Namespace:
         args, unknown = self.parse_known_args(argv, argparse.Namespace(**preset))
@@ -121,6 +138,8 @@ class Parser(argparse.ArgumentParser):
                 inner = shlex.split(text)
             except (UserError, ValueError) as error:
                 self.error(f"{word}: {error}")
+            if "--recipe" not in self._option_string_actions:  # a copy of train_imagenet.py that knows no other
+                inner = [word for word in inner if word != "--recipe=standard"]
             words += self._spelled_out(inner, (*open_files, file.resolve()))
         return words
 
@@ -150,6 +169,9 @@ def boolean(text: str) -> bool:
     if text.lower() in ("false", "no", "off", "0", ""):
         return False
     raise argparse.ArgumentTypeError(f"expected True or False, not {text!r}")
+
+
+BOOL: dict[str, Any] = {"type": boolean, "nargs": "?", "const": True, "metavar": "BOOL"}  # `--flag` or `--flag False`
 
 
 def path(text: str) -> Path:

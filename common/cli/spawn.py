@@ -1,12 +1,34 @@
 """Start a node's ranks from plain `python`, for the old --multiprocessing-distributed commands."""
 
+import argparse
 import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 from urllib.parse import urlsplit
 
-from common.base.launchers import DEFAULT_PORT, LOOPBACK, exit_before_joining
+import torch
+
+from common.base.launchers import DEFAULT_PORT, LOOPBACK, detect_launch, exit_before_joining
+from common.cli.parser import Parser, non_negative_int
+
+
+def add_spawn_flags(parser: Parser) -> None:
+    add = parser.group("starting ranks without torchrun", may_change=True).add_argument
+    add("--multiprocessing-distributed", action="store_true", help="start one rank for each GPU of this node")
+    add("--world-size", type=int, default=-1, metavar="N", help="number of nodes")
+    add("--rank", type=int, default=-1, metavar="N", help="rank of this node")
+    add("--dist-url", metavar="URL", help="tcp://HOST:PORT of the first node (default: loopback)")
+    add("--dist-backend", choices=("nccl", "gloo"), help="(default: nccl on GPUs)")
+    add("--gpu", type=non_negative_int, metavar="N", help="the GPU of a single process")
+
+
+def spawn_if_asked(script: str, parser: Parser, args: argparse.Namespace) -> None:
+    if detect_launch().launcher == "python" and (args.multiprocessing_distributed or args.world_size > 1):
+        gpus = torch.cuda.device_count() if args.multiprocessing_distributed and args.device != "cpu" else 0
+        nodes = max(1, args.world_size)
+        node_rank = max(0, args.rank) if nodes == 1 else args.rank
+        spawn_ranks(script, parser.command[1:], ranks=max(1, gpus), nodes=nodes, node_rank=node_rank, url=args.dist_url)
 
 
 def spawn_ranks(

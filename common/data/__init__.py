@@ -1,1 +1,10 @@
-"""Loaders whose batches are a pure function of (seed, epoch, sample)."""
+"""What a script opens: loaders whose batches are a function of seed, epoch and sample."""
+
+from common.data.images import ImageData
+from common.data.loader import Loader
+
+# fmt: off
+__all__ = [
+    "ImageData", "Loader",
+]
+# fmt: on

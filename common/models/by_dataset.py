@@ -1,4 +1,4 @@
-"""The image models of trainer_multi.py: which there are for each data set, and at what size."""
+"""The models by name: which there are for each data set, and at what size."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,12 +9,11 @@ from torchvision import models
 from common.base.errors import UserError
 from common.models import small
 from common.models.classifiers import OWN_MODELS, build_classifier, suiting_size
-from common.models.deit import deit_tiny
-from common.models.inception_v4 import inception_v4
 
 _MNIST = {"lr": small.logistic_regression, "fcn5net": small.fcn5net, "lenet": small.lenet, "mnistnet": small.mnistnet}
+_SMALL_RESNETS = {f"resnet{depth}": partial(small.cifar_resnet, depth) for depth in (20, 56, 110)}
 _CIFAR: dict[str, Callable[[int], nn.Module]] = {
-    **{f"resnet{depth}": partial(small.cifar_resnet, depth) for depth in (20, 56, 110)},
+    **_SMALL_RESNETS,
     **{f"vgg{depth}": partial(small.cifar_vgg, depth) for depth in (16, 19)},
     **{name: partial(small.small_stem_resnet, name) for name in ("resnet18", "resnet50")},
     **OWN_MODELS,
@@ -32,6 +31,7 @@ MODELS = {
         *_TORCHVISION_NAMES,
         "inceptionv4",
         "deit",
+        *_SMALL_RESNETS,
         *OWN_MODELS,
     ],
     "ptb": ["lstm"],
@@ -42,9 +42,7 @@ MODELS = {
 def check_model_fits(name: str, dataset: str) -> None:
     if name not in MODELS[dataset] and not (dataset == "imagenet" and name in models.list_models(models)):
         more = ", or any other classifier of torchvision" if dataset == "imagenet" else ""
-        raise UserError(
-            f"The model {name} does not fit {dataset}. Give --dnn one of: {', '.join(MODELS[dataset])}{more}."
-        )
+        raise UserError(f"The model {name} does not fit {dataset}. Choose one of: {', '.join(MODELS[dataset])}{more}.")
 
 
 def usual_image_size(name: str, dataset: str) -> int:
@@ -53,13 +51,23 @@ def usual_image_size(name: str, dataset: str) -> int:
     return 28 if dataset == "mnist" and name != "lenet" else 32
 
 
-def build_image_model(name: str, dataset: str, classes: int, image_size: int) -> nn.Module:
+def torchvision_name(name: str) -> str:
+    return _TORCHVISION_NAMES.get(name, name)
+
+
+def build_image_model(
+    name: str, dataset: str, classes: int, image_size: int, *, for_pretrained: bool = False
+) -> nn.Module:
+    if dataset == "imagenet" and name not in ("deit", "inceptionv4", *_SMALL_RESNETS):
+        return build_classifier(torchvision_name(name), classes, image_size, for_pretrained=for_pretrained)
     check_model_fits(name, dataset)
     if name == "deit":
+        from common.models.deit import deit_tiny
+
         with suiting_size(name, image_size):
             return deit_tiny(classes, image_size)
     if name == "inceptionv4":
+        from common.models.inception_v4 import inception_v4
+
         return inception_v4(classes)
-    if dataset == "imagenet":
-        return build_classifier(_TORCHVISION_NAMES.get(name, name), classes, image_size)
     return (_MNIST if dataset == "mnist" else _CIFAR)[name](classes)

@@ -14,7 +14,7 @@ from torchvision import models
 
 from common.base.distributed import World
 from common.base.errors import UserError
-from common.checkpoint.weights import Weights, load_weights, read_weights
+from common.checkpoint.weights import Weights, head_of, load_weights, read_weights
 from common.models.tiny import tiny_net
 
 log = logging.getLogger(__name__)
@@ -71,11 +71,16 @@ def suiting_size(name: str, image_size: int, flag: str = "--image-size") -> Iter
 
 
 def require_image_sizes(
-    model: nn.Module, name: str, sizes: Iterable[int], flag: str = "--image-size", channels: int = 3
+    model: nn.Module,
+    name: str,
+    sizes: Iterable[int],
+    flag: str = "--image-size",
+    channels: int = 3,
+    device: torch.device | None = None,
 ) -> None:
     for size in set(sizes):
         with suiting_size(name, size, flag), torch.no_grad():
-            model.eval()(torch.zeros(1, channels, size, size))
+            model.eval()(torch.zeros(1, channels, size, size, device=device))
     model.train()
 
 
@@ -87,9 +92,15 @@ def zero_residual_branches(model: nn.Module) -> None:
             nn.init.zeros_(last.weight)
 
 
+def initialise_like_goyal(model: nn.Module) -> None:
+    """Blocks that start as the identity, and a head from N(0, 0.01²)."""
+    zero_residual_branches(model)
+    nn.init.normal_(model.get_parameter(f"{head_of(model)}.weight"), std=0.01)
+
+
 def pretrained_weights(name: str) -> Weights:
     """torchvision's ImageNet weights: the first version, whose preprocessing is our default."""
-    if name in OWN_MODELS:
+    if name not in models.list_models(models):
         raise UserError(f"{name} has no pretrained weights. Leave out --pretrained, or name another model.")
     versions = models.get_model_weights(name)
     version = getattr(versions, "IMAGENET1K_V1", versions.DEFAULT)

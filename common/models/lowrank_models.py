@@ -10,13 +10,13 @@ from torch import nn
 
 from common.base.errors import UserError
 from common.checkpoint.weights import Weights, read_weights
-from common.models.classifiers import build_classifier
+from common.models.by_dataset import build_image_model
 from common.models.lowrank import Factors, Plan, factorize, factorized_names
 
 
 @dataclass(frozen=True)
 class Architecture:
-    base: str  # a name that `build_classifier` knows
+    base: str  # a name that `build_image_model` knows
     factorized: tuple[str, ...] = ()  # patterns of layer names
     batch_norm: tuple[str, ...] = ()  # those of them with a BatchNorm between the factors
     fp16: bool = False
@@ -35,10 +35,20 @@ NAMED_ARCHITECTURES = {
 }
 
 
-def describe_model(base: str, plan: Plan, *, for_pretrained: bool) -> dict[str, Any]:
+def describe_model(
+    base: str, plan: Plan, *, for_pretrained: bool, dataset: str = "imagenet", outputs: int | None = None
+) -> dict[str, Any]:
     """The part of config.json that `load_lowrank_model` reads."""
     layers = {name: factors._asdict() for name, factors in plan.items()}
-    return {"lowrank": {"base": base, "for_pretrained": for_pretrained, "layers": layers}}
+    return {
+        "lowrank": {
+            "base": base,
+            "for_pretrained": for_pretrained,
+            "dataset": dataset,
+            "outputs": outputs,
+            "layers": layers,
+        }
+    }
 
 
 def load_lowrank_model(run_folder: str | Path, weights: str = "weights.pt") -> nn.Module:
@@ -49,7 +59,8 @@ def load_lowrank_model(run_folder: str | Path, weights: str = "weights.pt") -> n
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"{run_folder} is not a run folder of train_lowrank.py. Give its --output-dir.") from error
     state = read_weights(Path(run_folder, weights))
-    model = build_classifier(about["base"], len(config["classes"]), size, for_pretrained=about["for_pretrained"])
+    dataset, outputs = about.get("dataset", "imagenet"), about.get("outputs") or len(config["classes"])
+    model = build_image_model(about["base"], dataset, outputs, size, for_pretrained=about["for_pretrained"])
     if factorized_names(state):  # during the warm-up, best.pt is still of full rank
         factorize(model, {name: Factors(**factors) for name, factors in about["layers"].items()}, decompose=False)
     model.load_state_dict(state)

@@ -1,12 +1,26 @@
 """torch's fused optimizers, set up so that they are safe under loss scaling, and SGD with normalised gradients."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
 Groups = list[dict[str, Any]]
 _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
+
+
+class Preconditioner(Protocol):
+    """What a step needs of K-FAC, which only the runs that use it import."""
+
+    loss_weight: float
+
+    def step(self, lr: float) -> None: ...
+
+    def close(self) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 def parameter_groups(model: nn.Module, *, decay_1d: bool = True, decay_norms: bool = True) -> Groups:

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -95,7 +95,9 @@ class KFAC:
     `skip` holds types or names of layers, with * and ?. `holder_fraction` is the share of the ranks that hold a
     layer's decomposition; the others receive its result in each step. `damping` and the two intervals may be
     changed between steps. Where the loss is not the plain mean of a batch, set `loss_weight` to its factor.
-    `timeout` is that of the process groups that this makes.
+
+    `group` holds the ranks whose gradients are equal: all, this one alone (None), or one of several groups of equally
+    many neighbours. `timeout` is that of the process groups that this makes.
     """
 
     def __init__(
@@ -112,6 +114,7 @@ class KFAC:
         holder_fraction: float = 1.0,
         grad_scaler: torch.amp.GradScaler | None = None,
         timeout: timedelta | None = None,
+        group: dist.ProcessGroup | Literal["all"] | None = "all",
     ) -> None:
         self.damping, self.factor_every, self.decompose_every = damping, factor_every, decompose_every
         self.loss_weight = 1.0
@@ -123,16 +126,23 @@ class KFAC:
         self.layers = _find_layers(model, list(skip))
         self._layer_of: dict[nn.Module, Layer] = {layer.module: layer for layer in self.layers}
         self._device = self.layers[0].module.weight.device
-        self._share_work(holder_fraction, timeout)
+        self._share_work(dist.group.WORLD if isinstance(group, str) else group, holder_fraction, timeout)
 
         shapes = [shape for layer in self.layers for shape in (*((side, side) for side in layer.sides), (2,))]
         sizes = [torch.Size(shape).numel() for shape in shapes]
         self._sums = torch.zeros(sum(sizes), device=self._device)  # one buffer, for one all-reduce
         views = (piece.view(shape) for piece, shape in zip(self._sums.split(sizes), shapes, strict=True))
+        self._hooks = []
         for layer in self.layers:
             layer.sums = [next(views) for _ in range(3)]
             # A copy of the model would copy a bound method, and all of this with it.
-            layer.module.register_forward_hook(torch.compiler.disable(lambda *call: self._observe(*call)))
+            hook = torch.compiler.disable(lambda *call: self._observe(*call))
+            self._hooks.append(layer.module.register_forward_hook(hook))
+
+    def close(self) -> None:
+        """Leave the model, which may go on without this object."""
+        for hook in self._hooks:
+            hook.remove()
 
     def memory_bytes(self) -> int:
         """On this rank: the sums, the factors, and the decompositions that it holds."""
@@ -157,7 +167,7 @@ class KFAC:
         for layer in self.layers:
             parts = layer.decomposition
             if layer.is_decomposed and self._holders < self._ranks:
-                parts = self._from_owner(layer, parts, None)
+                parts = self._from_owner(layer, parts, self._group)
                 parts = parts if self._holds(layer) else [part.cpu() for part in parts]
             layers[layer.name] = {"factors": layer.factors, "decomposition": parts}
         return {"steps": self._steps, "due": (self._factors_are_due, self._decomposition_is_due), "layers": layers}
@@ -172,17 +182,20 @@ class KFAC:
             ]
             layer.is_decomposed = bool(saved["decomposition"])
 
-    def _share_work(self, holder_fraction: float, timeout: timedelta | None) -> None:
+    def _share_work(self, group: dist.ProcessGroup | None, holder_fraction: float, timeout: timedelta | None) -> None:
         """The ranks form a grid. The owner's row holds a layer, and each rank of that row serves its column."""
-        self._rank, self._ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self._rank, self._ranks = (dist.get_rank(group), dist.get_world_size(group)) if group else (0, 1)
+        self._first_rank = dist.get_global_rank(group, 0) if group else 0
         divisors = [count for count in range(1, self._ranks + 1) if self._ranks % count == 0]
         self._holders = min(divisors, key=lambda count: abs(count - holder_fraction * self._ranks))
-        self._row: Any = None  # as a group, None is all ranks
-        self._column: Any = None
+        self._group = group
+        self._row: Any = group
+        self._column: Any = group
         if 1 < self._holders < self._ranks:
-            grid = torch.arange(self._ranks).view(-1, self._holders)
+            grids = torch.arange(dist.get_world_size()).view(-1, self._ranks // self._holders, self._holders)
             self._row, self._column = (
-                dist.new_subgroups_by_enumeration(lines.tolist(), timeout)[0] for lines in (grid, grid.T)
+                dist.new_subgroups_by_enumeration(lines.flatten(0, 1).tolist(), timeout)[0]
+                for lines in (grids, grids.mT)
             )
         loads = [0] * self._ranks
         for layer in sorted(self.layers, key=_cost, reverse=True):
@@ -213,7 +226,7 @@ class KFAC:
     def _update_factors(self) -> bool:
         """False if the step overflowed on any rank."""
         if self._ranks > 1:
-            dist.all_reduce(self._sums)
+            dist.all_reduce(self._sums, group=self._group)
         gradients = [layer.module.weight.grad for layer in self.layers if layer.module.weight.grad is not None]
         is_finite = bool(nn.utils.get_total_norm([self._sums, *gradients], torch.inf).isfinite())
         if is_finite:
@@ -235,7 +248,7 @@ class KFAC:
         fresh = {layer: self._try_to_decompose(layer) for layer in layers if layer.owner == self._rank}
         failures = torch.tensor([float(fresh.get(layer) == []) for layer in layers], device=self._device)
         if self._ranks > 1:
-            dist.all_reduce(failures)
+            dist.all_reduce(failures, group=self._group)
         for layer, has_failed in zip(layers, failures.tolist(), strict=True):
             if has_failed:
                 kept = "the previous one" if layer.is_decomposed else "its plain gradient"
@@ -265,7 +278,7 @@ class KFAC:
         if layer.owner != self._rank:
             parts = [torch.empty(side + (not self._use_inverse), side, device=self._device) for side in layer.sides]
         for part in parts:
-            dist.broadcast(part, layer.owner, group)
+            dist.broadcast(part, self._first_rank + layer.owner, group)
         return parts
 
     def _precondition(self, lr: float) -> None:
@@ -280,7 +293,7 @@ class KFAC:
             works: list[Any] = []
             for layer, result in results.items():
                 server = layer.owner - layer.owner % self._holders + self._rank % self._holders
-                works.append(dist.broadcast(result, server, self._column, async_op=True))
+                works.append(dist.broadcast(result, self._first_rank + server, self._column, async_op=True))
             for work in works:
                 work.wait()
         change = lr**2 * torch.stack([(results[layer] * gradients[layer]).sum() for layer in results]).sum().abs()

@@ -1,5 +1,13 @@
 """A run: its position, logs and folder, and when it saves."""
 
+from common.run.accuracy import validate
 from common.run.loop import Run, Stopped
+from common.run.progress import Step
+from common.run.settings import RunSettings
+from common.run.startup import start_run
 
-__all__ = ["Run", "Stopped"]
+# fmt: off
+__all__ = [
+    "Run", "RunSettings", "Step", "Stopped", "start_run", "validate",
+]
+# fmt: on

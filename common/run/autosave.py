@@ -1,7 +1,7 @@
 """Keeps a run recoverable: restores registered state, and has all ranks save or stop on the same step."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +38,15 @@ class Keeper:
         self._folder, self._world, self._stops, self._report = folder, world, stops, report
         self._policy = policy
         self._agreement = Agreement(world, 3)
-        self._is_pending = False
+        self._is_pending = self._has_saved = False
+
+    def new_names(self, names: Iterable[str]) -> list[str]:
+        return [
+            name for name in names if name not in self.checkpointer.shared and name not in self.checkpointer.per_rank
+        ]
 
     def register(self, objects: dict[str, Stateful], *, per_rank: bool) -> None:
-        first_time = objects.keys() - self.checkpointer.shared.keys() - self.checkpointer.per_rank.keys()
+        first_time = self.new_names(objects)
         self.checkpointer.register(objects, per_rank=per_rank)
         if self.restored is None:
             return
@@ -73,8 +78,10 @@ class Keeper:
             return
         self.finish()
         is_kept = self._policy.keep_epochs and progress.position == 0
-        self.checkpointer.save(self._folder / checkpoint_name(*place, self._policy.prefix, is_kept), header, loss)
-        self.saved_at, self._is_pending = place, True
+        path = self._folder / checkpoint_name(*place, self._policy.prefix, is_kept)
+        # Comparing the ranks makes the host wait for the GPU, which the later saves within an epoch do without.
+        self.checkpointer.save(path, header, loss, compare_ranks=not (mid_epoch and self._has_saved))
+        self.saved_at, self._is_pending, self._has_saved = place, True, True
         self.pacer.save_started(between_steps=mid_epoch)
 
     def finish(self) -> None:

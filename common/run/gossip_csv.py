@@ -74,7 +74,7 @@ class AgentCsv:
         sums = torch.cat([loss.detach()[None] * len(labels), 100.0 * count_correct(logits.detach(), labels)])
         self._totals[:3] += sums
         self._totals[3] += len(labels)
-        if step.index % self._print_freq == 0 or step.is_last:
+        if step.updates and (step.index % self._print_freq == 0 or step.is_last):
             pairs = zip((sums / len(labels)).tolist(), (self._totals[:3] / self._totals[3]).tolist(), strict=True)
             self._row(step.epoch, step.index, ",".join(f"{now:.4f},{mean:.4f}" for now, mean in pairs), "-1")
 

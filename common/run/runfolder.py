@@ -158,7 +158,7 @@ class RunFolder:
         """The checkpoints to try, best first."""
         own, requested = list_checkpoints(self.checkpoints), settings.resume
         if requested is None and settings.evaluate and (differences := self.differences(settings)):
-            if any(settings.flags.get(name) for name in differences.keys() & {"init_from", "pretrained"}):
+            if differences.keys() & settings.weight_flags:
                 return []  # these weights are what the user asks about, not the run's
             log.warning(f"The run in {self.path} had other flags: {'; '.join(differences.values())}.")
         if requested is None:

@@ -43,6 +43,7 @@ class RunSettings:
     saving: SavePolicy = field(default_factory=SavePolicy)
     faster_loading: str = ""  # what to try if the run waits for data
     tf32: bool | None = None
+    weight_flags: tuple[str, ...] = ()  # the names of the given flags that supply first weights
 
     @property
     def default_output_dir(self) -> Path:

@@ -1,1 +1,10 @@
 """How the ranks agree on a model."""
+
+from common.sync.all_reduce import AllReduce
+from common.sync.protocol import Sync
+
+# fmt: off
+__all__ = [
+    "AllReduce", "Sync",
+]
+# fmt: on

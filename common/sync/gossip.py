@@ -8,20 +8,22 @@
         gossip.mix(step)
     weights = gossip.average()
 
-An agent has parameters x and a weight w, and its model is z = x / w. The model's own parameters hold z,
-except between `before_update` and `mix`, when they hold x.
+An agent has parameters x and a weight w, and its model is z = x / w. The model's own parameters hold z, so that
+is what the optimizer sees and decays. The change that it makes is then added to x.
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from common.base.distributed import collective_timeout
-from common.base.errors import UserError
-from common.checkpoint.state import load_into
+from common.base.distributed import averaging_gradients, collective_timeout
+from common.base.errors import UserError, first_few
+from common.sync.averaging import AveragedState as AveragedState
+from common.sync.averaging import mean_over_ranks
 from common.sync.exchange import Exchange
 from common.sync.topologies import Graph, Topology
 
@@ -38,9 +40,12 @@ class Gossip:
         it only when the next send is due. Results then depend on timing.
     push_sum: False is D-PSGD. Agents of a bipartite graph exchange in pairs, and w stays 1 unless messages are late.
     peers: how many agents each one sends to in a round. Give all the numbers that `mix` will be asked for.
-    group_size: so many neighbouring ranks form one agent. Wrap the model in DDP over `self.group`.
+    peer_epochs: the epoch from which on `after_update` uses each of those numbers.
+    group_size: so many neighbouring ranks form one agent. Set `self.module` to the model in DDP over `self.group`.
     timeout: the seconds to wait for a message over gloo. Over NCCL, messages go by the default group's own.
     """
+
+    is_replicated = False
 
     def __init__(
         self,
@@ -54,12 +59,13 @@ class Gossip:
         group_size: int = 1,
         message_dtype: torch.dtype = torch.float32,
         timeout: float = 300,
+        peer_epochs: Sequence[int] = (0,),
     ) -> None:
         rank, self._ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         if self._ranks % group_size:
             raise UserError(f"{self._ranks} ranks do not split into groups of {group_size}. Choose a divisor.")
         self.agent, self.agents = rank // group_size, self._ranks // group_size
-        self.group = None
+        self.module, self.group = model, None
         if group_size > 1:
             self.group = dist.new_subgroups(group_size, timeout=collective_timeout(dist.get_backend(), timeout))[0]
         self._topologies = {count: Topology(Graph(graph), self.agents, count, pairwise=not push_sum) for count in peers}
@@ -79,16 +85,48 @@ class Gossip:
         # Arithmetic between two types or devices would allocate a copy each time.
         is_converted = boxes and (message_dtype, wire) != (self._flat.dtype, self._flat.device)
         self._scratch = torch.zeros_like(self._flat) if is_converted else None
+        # Late messages keep w below 1, and x apart from z. The gap between them waits here during an update.
+        self._gap = None
+        if boxes and self._is_late:
+            unused = self._scratch if is_converted else torch.zeros_like(self._flat) if staleness else self._boxes[0]
+            assert unused is not None
+            self._gap = unused[_ALIGNMENT:]
+        self._gap_is_in_outbox = self._gap is not None and not (is_converted or staleness)
+        self._is_updating = False
         self._exchange: Exchange | None = None
         self._unread = 0  # messages, received or on their way, that are not yet added
+        self._peers_from = dict(zip(peer_epochs, peers, strict=False))
+        self.peers = peers[0] if len(peer_epochs) == 1 else None
+        self.last_step: int | None = None  # that was mixed in this launch
+
+    def begin_epoch(self, epoch: int) -> None:
+        self.peers = self._peers_from[max(first for first in self._peers_from if first <= epoch)]
+
+    def backward(self, updates: bool) -> AbstractContextManager[Any]:
+        return averaging_gradients(self.module, now=updates)
 
     def before_update(self) -> None:
-        """Turn the parameters from z into x, for the optimizer to update."""
-        if self._uses_weight:
+        """Call this, then the optimizer, and then `mix` or `after_update`."""
+        if self._gap is not None:
+            if self._gap_is_in_outbox:
+                self.wait()
+            torch.mul(self._values, self._weight - 1, out=self._gap)
+        elif self._uses_weight and not self._is_late:  # w is 1 here, but for rounding
             self._values.mul_(self._weight)
+        self._is_updating = True
+
+    def after_update(self, global_step: int) -> None:
+        if self.peers is None:
+            raise UserError("The number of peers changes by epoch. Call sync.begin_epoch(epoch) before its steps.")
+        self.mix(global_step, self.peers)
 
     def mix(self, step: int, peers: int | None = None) -> None:
-        """Exchange shares of (x, w), and turn the parameters back into z. `step` counts from the run's start."""
+        """Exchange shares of (x, w), and leave the new z in the parameters. `step` counts from the run's start."""
+        if self.last_step is None:
+            self._require_same_layers()
+        if self._gap is not None and self._is_updating:
+            self._values.add_(self._gap)
+        self.last_step, self._is_updating = step, False
         if self._boxes:
             round_number, phase = divmod(step, self._period)
             if phase == 0:
@@ -111,6 +149,7 @@ class Gossip:
 
     def totals(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The sums of x, as a flat vector, and of w, over all agents and all messages in flight."""
+        self._require_same_layers()
         self.wait()
         total = self._flat * self._weight if self._is_leader else torch.zeros_like(self._flat)
         total[:1] = self._weight if self._is_leader else 0
@@ -125,18 +164,13 @@ class Gossip:
         values, weight = self.totals()
         values /= weight
         state = self._model.state_dict()
-        buffers = {}
-        for name, tensor in state.items():
-            if self._holds(tensor):
-                state[name] = values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-            elif tensor.is_floating_point():
-                buffers[name] = tensor
-        if buffers and self._ranks > 1:
-            means = torch.cat([buffer.flatten() for buffer in buffers.values()]) / self._ranks
-            dist.all_reduce(means)
-            for name, mean in zip(buffers, means.split([buffer.numel() for buffer in buffers.values()]), strict=True):
-                state[name] = mean.view_as(buffers[name])
-        return state
+        mixed = [name for name, tensor in state.items() if self._holds(tensor)]
+        for name in mixed:
+            state[name] = values.as_strided(state[name].shape, state[name].stride(), state[name].storage_offset())
+        return mean_over_ranks(state, except_for=set(mixed))
+
+    def metrics(self) -> dict[str, float]:
+        return {"consensus": self.consensus_distance()}
 
     def consensus_distance(self) -> float:
         """The root mean square, over the agents, of the Euclidean distance from z to the averaged model."""
@@ -148,6 +182,7 @@ class Gossip:
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's own: z, w, the model's buffers, and the messages that it has not yet added."""
+        self._require_same_layers()
         self.wait()
         buffers = {name: tensor for name, tensor in self._model.state_dict().items() if not self._holds(tensor)}
         layout = [parameter.stride() for parameter in self._model.parameters()]
@@ -167,6 +202,13 @@ class Gossip:
 
     def _holds(self, tensor: torch.Tensor) -> bool:
         return tensor.untyped_storage().data_ptr() == self._flat.data_ptr()
+
+    def _require_same_layers(self) -> None:
+        if loose := [name for name, p in self._model.named_parameters() if p.requires_grad and not self._holds(p)]:
+            raise UserError(
+                f"{first_few(loose, 3)} was replaced, moved or unfrozen after the gossip was built, so it would never "
+                "be mixed. Finish the model first, or build the sync and the optimizer again."
+            )
 
     def _send(self, partners: list[tuple[int, int]]) -> None:
         self.wait()  # the round before must be done with the outbox and the inboxes
@@ -198,17 +240,6 @@ class Gossip:
         self._scratch[:_ALIGNMENT].zero_()
         self._scratch[:1].copy_(box[:2].view(torch.float32)[:1])
         return self._scratch
-
-
-class AveragedState:
-    """The averaged model as an object to checkpoint. Loading it gives the agent that model."""
-
-    def __init__(self, gossip: Gossip, model: nn.Module) -> None:
-        self.state_dict = gossip.average
-        self.model = model
-
-    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
-        load_into(self.model, state, "The checkpoint")
 
 
 def _flatten(model: nn.Module) -> torch.Tensor:

@@ -14,12 +14,12 @@ _CLASSES_IN_TEST_DATA = 10  # at most
 
 
 class ImageTask:
-    def __init__(self, data: ImageData, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, data: ImageData, model: nn.Module, device: torch.device, label_smoothing: float = 0.0) -> None:
         self.train, self.held_out = data.train, {"val": data.val}
         self.fingerprint, self.details = data.fingerprint, data.describe()
         self.model = model
         self.example: Batch = (data.example(device),)
-        self._data = data
+        self._data, self._label_smoothing = data, label_smoothing
 
     def register(self, run: Run) -> None:
         pass
@@ -29,10 +29,14 @@ class ImageTask:
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         images, labels = batch
-        return nn.functional.cross_entropy(model(images), labels)
+        return nn.functional.cross_entropy(model(images), labels, label_smoothing=self._label_smoothing)
 
-    def evaluate(self, run: Run, precision: Precision, split: str = "val") -> dict[str, float]:
-        return validate(self.model, run.stoppable(self.held_out[split]), run.world, precision)
+    def evaluate(
+        self, run: Run, precision: Precision, split: str = "val", model: nn.Module | None = None
+    ) -> dict[str, float]:
+        return validate(
+            self.model if model is None else model, run.stoppable(self.held_out[split]), run.world, precision
+        )
 
     def verdict(self, figures: dict[str, float]) -> str:
         return selftest.verdict(figures["top1"], min(len(self._data.classes), _CLASSES_IN_TEST_DATA))

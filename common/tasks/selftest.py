@@ -1,48 +1,20 @@
-"""What --test means: a preset to start from, and the verdict."""
+"""What --test checks at its end: that the run has learnt, and that its methods did something."""
 
+from collections.abc import Iterable
 from typing import Any
 
+import torch
+from torch import nn
+
 from common.base.errors import UserError
-from common.base.launchers import detect_launch
+from common.checkpoint.format import read_checkpoint
+from common.checkpoint.store import list_checkpoints
+from common.optim.basic import Preconditioner
+from common.run.loop import Run
+from common.sync.protocol import Sync
 
-GLOBAL_BATCH = 64
 _WITHOUT_THEM = "If you gave flags beside --test, try it without them."
-_MULTI_PRESETS: dict[str, dict[str, Any]] = {
-    "mnist": {"dnn": "lenet", "lr": 0.03, "clip_grad_norm": 1.0},
-    "cifar10": {"dnn": "tiny", "lr": 0.1},
-    "cifar100": {"dnn": "tiny", "lr": 0.1},
-    "imagenet": {"dnn": "tiny", "lr": 0.1, "image_size": 32},
-    "ptb": {"hidden_size": 32, "num_steps": 10, "lr": 2.0, "momentum": 0.9},
-    "an4": {"hidden_size": 32, "hidden_layers": 1, "lr": 0.03, "clip_grad_norm": 2.0},
-}
-_OPTIMIZER_PRESETS: dict[str, dict[str, Any]] = {
-    "ADAM": {"lr": 0.01},
-    "SLIM": {"update_freq": 5, "hist_sz": 3, "grad_clip": 1.0},
-    "SLIMBLOCK": {"update_freq": 5, "hist_sz": 3, "lr": 0.1},
-    "KFAC": {"kfac_cov_update_freq": 2, "kfac_update_freq": 10, "damping": 0.1, "kl_clip": 0.01},
-}
-
-
-def image_preset() -> dict[str, Any]:
-    return {"image_size": 32, **_loading(GLOBAL_BATCH)}
-
-
-def multi_preset(dataset: str, optimizer: str) -> dict[str, Any]:
-    """For trainer_multi.py."""
-    basics = {"epochs": 4, "warmup_epochs": 1, **_loading(16 if dataset == "an4" else GLOBAL_BATCH)}
-    chosen = basics | _MULTI_PRESETS[dataset] | _OPTIMIZER_PRESETS.get(optimizer, {})
-    return chosen | (
-        {"skip_layers": ["Conv2d"]} if (dataset, optimizer) == ("an4", "KFAC") else {}
-    )  # slow to decompose
-
-
-def _loading(global_batch: int) -> dict[str, Any]:
-    """The same global batch on any number of ranks, so that the run learns alike on all of them."""
-    try:
-        ranks = detect_launch().size
-    except UserError:  # `start_run` reports it
-        ranks = 1
-    return {"batch_size": max(2, global_batch // ranks), "workers": 1, "print_freq": 5}
+_MIXING_STEPS = 200
 
 
 def verdict(top1: float, classes: int) -> str:
@@ -60,3 +32,63 @@ def verdict_below(name: str, value: float, limit: float) -> str:
     if not value <= limit:
         raise UserError(f"The test failed: {name} is {value:.1f}, and must be at most {limit:.1f}. {_WITHOUT_THEM}")
     return f"The test passed: {name} is {value:.1f}, where {limit:.1f} would do."
+
+
+def require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise UserError(f"The test failed: {otherwise}. {_WITHOUT_THEM}")
+
+
+def check_methods(run: Run, sync: Sync, optimizer: torch.optim.Optimizer, kfac: Preconditioner | None) -> None:
+    """Call it last: it probes the sync and the optimizer, which spoils the weights in memory."""
+    saved = sync.average()
+    if run.world.is_main:
+        _check_checkpoint(run, saved)
+    if not sync.is_replicated:
+        _check_mixing(run, sync)
+    if kfac or hasattr(optimizer, "blocks"):
+        _check_preconditioning(optimizer, kfac)
+
+
+def check_factorized(model: nn.Module, layers: Iterable[str], optimizer: torch.optim.Optimizer) -> None:
+    trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    parameters = dict(model.named_parameters())
+    for name in layers:
+        factors = [parameters.get(f"{name}.{factor}.weight") for factor in "uv"]
+        require(all(factor in trained for factor in factors), f"{name} is not trained as two factors")
+
+
+def _check_checkpoint(run: Run, weights: dict[str, torch.Tensor]) -> None:
+    newest = list_checkpoints(run.folder.checkpoints)[:1]
+    saved = read_checkpoint(newest[0])["state"]["model"] if newest else {}
+    is_equal = saved.keys() == weights.keys() and all(torch.equal(saved[name], weights[name].cpu()) for name in saved)
+    require(is_equal, "the last checkpoint does not hold the trained weights")
+
+
+def _check_mixing(run: Run, sync: Any) -> None:
+    next_step = run.progress.global_step
+    require(sync.last_step == next_step - 1 or not run.steps_this_launch, "the ranks did not mix in the last step")
+    with torch.no_grad():
+        for parameter in sync.module.parameters():
+            parameter += sync.agent
+    apart = sync.metrics()["consensus"]
+    for step in range(next_step, next_step + _MIXING_STEPS):
+        sync.before_update()
+        sync.after_update(step)
+    require(sync.agents == 1 or sync.metrics()["consensus"] < apart / 2, "mixing does not bring the ranks together")
+
+
+def _check_preconditioning(optimizer: torch.optim.Optimizer, kfac: Preconditioner | None) -> None:
+    """Without momentum and decay, SGD would move straight against any gradient."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    for group in optimizer.param_groups:
+        group.update(lr=0.1, momentum=0.0, weight_decay=0.0, decay=0.0)
+    for parameter in parameters:
+        parameter.grad = parameter.detach().clone()
+    before = torch.cat([parameter.detach().flatten() for parameter in parameters])
+    if kfac:
+        kfac.step(0.1)
+    optimizer.step()
+    move = before - torch.cat([parameter.detach().flatten() for parameter in parameters])
+    cosine = nn.functional.cosine_similarity(move.double(), before.double(), dim=0).item()
+    require(0 < cosine < 1 - 1e-6, "the optimizer moves as SGD would, so it has learnt no curvature")

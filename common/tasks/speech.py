@@ -51,13 +51,16 @@ class SpeechTask:
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         return _summed_ctc(model(*batch[:2]), batch) / len(batch[0])
 
-    def evaluate(self, run: Run, precision: Precision, split: str = "val") -> dict[str, float]:
+    def evaluate(
+        self, run: Run, precision: Precision, split: str = "val", model: nn.Module | None = None
+    ) -> dict[str, float]:
         totals = torch.zeros(6, dtype=torch.float64)
-        with evaluating(self.model, run.world):
+        model = self.model if model is None else model
+        with evaluating(model, run.world):
             for batch in run.stoppable(self.held_out[split]):
                 spectrograms, frames, targets, characters = batch
                 with precision.autocast():
-                    logits = self.model(spectrograms, frames)
+                    logits = model(spectrograms, frames)
                 totals[:2] += torch.tensor([len(logits), _summed_ctc(logits, batch).item()])
                 rows = zip(logits.argmax(2).tolist(), output_frames(frames), targets.tolist(), characters, strict=True)
                 for best, best_length, target, target_length in rows:

@@ -1,4 +1,4 @@
-"""What trainer_multi.py's one loop expects of images, text and speech."""
+"""What one loop expects of images, text and speech."""
 
 from typing import Any, Protocol
 
@@ -25,7 +25,10 @@ class Task(Protocol):
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor: ...
 
-    def evaluate(self, run: Run, precision: Precision, split: str = "val") -> dict[str, float]: ...
+    def evaluate(
+        self, run: Run, precision: Precision, split: str = "val", model: nn.Module | None = None
+    ) -> dict[str, float]:
+        """Of `model`, or else of the task's own."""
 
     def verdict(self, figures: dict[str, float]) -> str:
         """Whether --test has learnt. Raises if not."""

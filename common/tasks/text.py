@@ -61,12 +61,15 @@ class TextTask:
         self._hidden = [(h.clone(), c.clone()) for h, c in hidden]  # a CUDA graph overwrites its outputs
         return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
-    def evaluate(self, run: Run, precision: Precision, split: str = "val") -> dict[str, float]:
+    def evaluate(
+        self, run: Run, precision: Precision, split: str = "val", model: nn.Module | None = None
+    ) -> dict[str, float]:
         totals, hidden = torch.zeros(2, dtype=torch.float64, device=self._device), None
-        with evaluating(self.model, run.world):
+        model = self.model if model is None else model
+        with evaluating(model, run.world):
             for inputs, targets in run.stoppable(self.held_out[split]):
                 with precision.autocast():
-                    logits, hidden = self.model(inputs, hidden)
+                    logits, hidden = model(inputs, hidden)
                 totals[0] += nn.functional.cross_entropy(
                     logits.float().flatten(0, 1), targets.flatten(), reduction="sum"
                 )

@@ -75,9 +75,9 @@ def test_a_gpu_that_is_older_than_torchs_kernels_or_only_emulates_bf16(monkeypat
 
 
 def with_bf16(_rank):
-    from common import cli
+    from common.cli import flags
 
-    cli.has_bf16 = lambda _: True
+    flags.has_bf16 = lambda _: True
 
 
 def test_auto_precision_takes_bf16_where_there_is_one_and_a_run_keeps_its_type(images, tmp_path):

@@ -75,7 +75,7 @@ def test_default_folder_follows_the_training_flags_alone():
 
 def test_help_shows_groups_defaults_and_aliases():
     text = " ".join(build_parser().format_help().split())
-    assert all(words in text for words in ("model and optimizer:", "(default: resnet18)", "--chk-prefix"))
+    assert all(words in text for words in ("optimizer:", "(default: resnet18)", "--chk-prefix"))
 
 
 @pytest.mark.parametrize("form", SAVED_FORMS)

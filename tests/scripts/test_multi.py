@@ -10,20 +10,28 @@ import torch
 from torch import nn
 
 import trainer_multi
+from common.base.distributed import World
 from common.checkpoint.store import list_checkpoints
+from common.cli import multi_preset
+from common.data.images import LoaderOptions, open_image_data
+from common.data.pipeline.crops import Preprocessing
 from common.data.sources.audio import read_wav, spectrogram
 from common.data.sources.manifests import LABELS, read_utterances
 from common.data.sources.synthetic_sets import WRITERS
 from common.data.text import read_corpus
 from common.models.recurrent import DeepSpeech, LanguageModel
 from common.models.small import logistic_regression
+from common.models.tiny import tiny_net
 from common.optim.basic import NormalizedSGD, parameter_groups
+from common.optim.kfac import KFAC
+from common.optim.mlbfgs import MLBFGS, BlockMLBFGS
 from common.run.progress import Step
 from common.tasks.error_rates import decode_greedily
 from testbed.jobs import Job, free_port
 from tests.helpers import Torchrun, assert_same_weights, events, needs_dali, only_error, weights
 
 OPTIMIZERS = ["SGD", "ADAM", "SLIM", "SLIMBLOCK", "KFAC"]
+CURVATURE = {"update_freq": 2, "history": 2, "mm_p": 0.7, "mm_g": 0.6, "damping": 0.3}
 PHASES = "[{'ep': 0, 'sz': 16, 'bs': 40}, {'ep': 1, 'sz': 24, 'bs': 64}, {'ep': (0, 2), 'lr': (0.01, 0.03)}]"
 
 
@@ -105,10 +113,16 @@ def test_error_rates_equal_jiwers_on_any_number_of_ranks(data, tmp_path):
 
 
 def assert_resumes_bit_equal(tmp_path, flags, stops, ranks):
-    flags = ["--test", "--deterministic", "--epochs", 2, *flags]
+    # The sizes of --test without its verdict, for which two epochs are too few.
+    preset = multi_preset(
+        *(getattr(trainer_multi.parse_args(list(map(str, flags)))[0], n) for n in ("dataset", "optimizer"))
+    )
+    preset["batch_size"] //= ranks
+    flags = [*(f"--{name}={value}" for name, value in preset.items()), "--deterministic", "--epochs", 2, *flags]
     for name, more in (("unbroken", []), *(("run", ["--max-steps", steps]) for steps in stops), ("run", [])):
-        job = start(tmp_path / name, *flags, *more, ranks=ranks)
-        assert not any(job.wait()) or "The test failed" in job.output, job.output  # two epochs may be too few to pass
+        start(tmp_path / name, *flags, *more, ranks=ranks).succeed()
+    losses = [line["loss"] for line in events(tmp_path / "run", "val")]
+    assert losses[1] < losses[0]
     assert len(events(tmp_path / "run", "resume")) == len(stops)
     assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
 
@@ -140,7 +154,7 @@ def test_second_order_resumes_bit_equal_on_three_ranks_across_a_phase(images, tm
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_every_optimizer_moves_every_parameter_and_resumes_across_a_phase(data, tmp_path, optimizer, precision, device):
+def test_every_optimizer_learns_and_resumes_across_a_phase(data, tmp_path, optimizer, precision, device):
     flags = ["--data", data["cifar10"], "--model", "tiny", "--optimizer", optimizer.lower(), "--precision", precision]
     flags += ["--phases", PHASES, "--max-epoch", 2, "--lr", 0.01, "--wd", 0, "--nsteps-update", 2, "--device", device]
     flags += ["--update-freq", 2, "--hist-sz", 2, "--kfac-update-freq", 4, "--kfac-cov-update-freq", 2]
@@ -153,6 +167,8 @@ def test_every_optimizer_moves_every_parameter_and_resumes_across_a_phase(data, 
     launch(tmp_path / "run", *flags)
     assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
     assert not any(torch.equal(value, middle[name]) for name, value in weights(tmp_path / "run").items())
+    losses = [line["loss"] for line in events(tmp_path / "unbroken", "train")]
+    assert losses[-1] < 0.9 * losses[0], losses
 
 
 @pytest.mark.cuda
@@ -168,7 +184,52 @@ def test_kfac_on_resnet_and_deit_with_accumulation_and_fp16(data, tmp_path, mode
     sizes = ["--dataset", "cifar10", "--image-size", 8, "-b", 2, "--max-steps", 3, "-p", 1, "--loss-scale", 128]
     output = start(tmp_path, *flags, *sizes, "--warmup-epochs", 0, ranks=2).succeed()
     assert ("out_proj" in output) == (model == "deit") and "failed" not in output
-    assert all(0 < line["grad_norm"] != line["preconditioned_grad_norm"] for line in events(tmp_path, "train"))
+    # After the first statistics each factor is still at least 0.95 of the identity, which bounds the gain.
+    gains = [line["preconditioned_grad_norm"] / line["grad_norm"] for line in events(tmp_path, "train")]
+    assert len(gains) == 3 and all(0 < gain < 1 / 0.95**2 and abs(gain - 1) > 1e-3 for gain in gains), gains
+
+
+@pytest.mark.parametrize(
+    ("flags", "build"),
+    [
+        (
+            "SGD --nesterov",
+            lambda model: torch.optim.SGD(model.parameters(), 0.05, 0.8, weight_decay=0.01, nesterov=True),
+        ),
+        ("ADAM", lambda model: torch.optim.AdamW(model.parameters(), 0.05, weight_decay=0.01)),
+        (
+            "SLIM --update-freq 2 --hist-sz 2 --mm-p 0.7 --mm-g 0.6 --lbfgs-damping 0.3 --grad-clip 0.5",
+            lambda model: MLBFGS(model.parameters(), 0.05, 0.8, 0.01, **CURVATURE, grad_clip=0.5),
+        ),
+        (
+            "SLIMBLOCK --update-freq 2 --hist-sz 2 --mm-p 0.7 --mm-g 0.6 --lbfgs-damping 0.3 --mmm 0.4",
+            lambda model: BlockMLBFGS(model.parameters(), None, 0.05, 0.8, 0.01, **CURVATURE, mmm=0.4),
+        ),
+        (
+            "KFAC --kfac-cov-update-freq 2 --kfac-update-freq 4 --stat-decay 0.5 --damping 0.3 --kl-clip 0.01",
+            lambda model: torch.optim.SGD(model.parameters(), 0.05, 0.8, weight_decay=0.01),
+        ),
+    ],
+)
+def test_each_optimizers_run_equals_a_plain_loop(images, tmp_path, flags, build):
+    torch.manual_seed(0)
+    model = tiny_net(8, batch_norm=False)
+    torch.save(model.state_dict(), tmp_path / "start.pt")
+    recipe = "--recipe standard -a tiny_groupnorm --image-size 16 -j 0 -b 64 --epochs 1 --warmup-epochs 0"
+    rates = ["--lr", 0.05 * 256 / 64, "--momentum", 0.8, "--wd", 0.01, "--optimizer", *flags.split()]
+    in_process(tmp_path / "run", *recipe.split(), *rates, "--data", images, "--init-from", tmp_path / "start.pt")
+
+    optimizer, kfac = build(model), None
+    if flags.startswith("KFAC"):
+        kfac = KFAC(model, factor_every=2, decompose_every=4, stat_decay=0.5, damping=0.3, kl_clip=0.01)
+    with open_image_data([images], Preprocessing(16, 18), LoaderOptions(64, 0), World(), 0) as loaders:
+        for pixels, labels in loaders.train.epoch(0):
+            nn.functional.cross_entropy(model(pixels), labels).backward()
+            if kfac:
+                kfac.step(0.05)
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(weights(tmp_path / "run"), model.state_dict(), atol=1e-3, rtol=1e-3)
 
 
 def test_accumulated_gradients_are_summed(data, tmp_path):

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from common.base.distributed import data_parallel, join_world
+from common.base.errors import UserError
 from common.base.launchers import detect_launch
 from common.sync.gossip import Gossip
 from common.sync.topologies import Graph, Topology
@@ -36,7 +37,7 @@ def simulate(ranks, graph, *, overlap=False, push_sum=True, group_size=1):
     momentum, in_flight = np.zeros((agents, SIZE)), 0
     for step in range(STEPS):
         targets = np.array([target(rank, step) for rank in range(ranks)]).reshape(agents, group_size, SIZE).mean(1)
-        momentum = MOMENTUM * momentum + state[:, :-1] / state[:, -1:] - targets + DECAY * state[:, :-1]
+        momentum = MOMENTUM * momentum + (1 + DECAY) * state[:, :-1] / state[:, -1:] - targets
         state[:, :-1] -= LR * momentum
         matrix = mixing_matrix(Topology(graph, agents, min(peers_at(step), agents - 1), not push_sum), step)
         kept = np.diag(np.diag(matrix))
@@ -182,3 +183,32 @@ def count_memory():
 
 def test_a_step_allocates_nothing_and_the_buffers_are_p_plus_one_copies():
     Job(count_memory, [], 3).succeed()
+
+
+def only_decay():
+    with join_world(detect_launch(), torch.device("cpu")):
+        modes = [{}, {"overlap": True}, {"overlap": True, "peers": [2]}, {"staleness": 2}]
+        for mode in [*modes, {"overlap": True, "message_dtype": torch.bfloat16}]:
+            for kind in (torch.optim.SGD, torch.optim.AdamW):
+                model = nn.Linear(1, 1, bias=False)
+                nn.init.ones_(model.weight)
+                gossip, optimizer = Gossip(model, **mode), kind(model.parameters(), 0.001, weight_decay=1)
+                for step in range(100):
+                    model.weight.grad = torch.zeros(1, 1)
+                    gossip.before_update()
+                    optimizer.step()
+                    gossip.mix(step)
+                assert 1 - gossip.average()["weight"].item() == pytest.approx(1 - 0.999**100, rel=0.01), mode
+
+
+def test_late_messages_leave_the_weight_decay_whole():
+    Job(only_decay, [], 3).succeed()
+
+
+def test_a_layer_that_is_replaced_after_the_gossip_is_built_is_an_error():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    gossip = Gossip(model)
+    model[1] = nn.Linear(2, 3)
+    for call in (lambda: gossip.mix(0), gossip.average, gossip.state_dict):
+        with pytest.raises(UserError, match=r"1\.weight, 1\.bias was replaced"):
+            call()

@@ -1,0 +1,108 @@
+"""Low rank from flags: which layers, from which weights, and what the switch reports."""
+
+import argparse
+import gc
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from common.base.distributed import World
+from common.base.errors import UserError, first_few
+from common.base.launchers import detect_launch
+from common.checkpoint.weights import load_weights, read_weights
+from common.cli.parser import Parser
+from common.data.images import ImageData
+from common.models.by_dataset import torchvision_name
+from common.models.classifiers import pretrained_weights
+from common.models.lowrank import Plan, factorized_names, matching_layers, plan_factorization, stable_rank
+from common.models.lowrank_models import NAMED_ARCHITECTURES, describe_model, from_original_names
+from common.models.lowrank_models import Architecture as Architecture
+from common.models.size import count_flops, count_parameters
+from common.run.loop import Run
+
+NAMES = ", ".join(NAMED_ARCHITECTURES)
+
+
+def choose_architecture(parser: Parser, args: argparse.Namespace) -> Architecture:
+    architecture = NAMED_ARCHITECTURES.get(args.arch, Architecture(args.arch))
+    patterns = args.factorize or architecture.factorized or (["*"] if args.test else [])
+    if args.mode == "lowrank" and not patterns:
+        parser.error(f"--mode lowrank needs to know which layers of {args.arch} to split: add --factorize PATTERN")
+    if args.mode == "vanilla" and args.factorize:
+        parser.error("--mode vanilla factorises nothing: leave out that or --factorize")
+    if args.vanilla_arch not in (None, architecture.base):
+        parser.error(f"{args.arch} is made from {architecture.base}, not {args.vanilla_arch}: leave out --vanilla-arch")
+    return replace(architecture, factorized=() if args.mode == "vanilla" else tuple(patterns))
+
+
+def batch_for_rank(run: Run, node_batch: int) -> int:
+    ranks = run.world.from_main(lambda: detect_launch().local_size)
+    batch = max(1, node_batch // ranks)
+    if batch * ranks != node_batch:
+        run.warn(f"{ranks} ranks cannot share a batch of {node_batch} evenly, so a node's batch is {batch * ranks}.")
+    return batch
+
+
+def make_plan(
+    run: Run, model: nn.Module, architecture: Architecture, rank_factor: float, example: torch.Tensor
+) -> Plan:
+    plan, left = plan_factorization(model, architecture.factorized, rank_factor, example, architecture.batch_norm)
+    for reason in dict.fromkeys(left.values()):
+        run.say(f"Left at full rank ({reason}): {', '.join(name for name in left if left[name] == reason)}")
+    if left and not plan:
+        raise UserError(f"None of {first_few(left)} can be factorised. Raise --rank-factor, or pick other layers.")
+    return plan
+
+
+def load_first_weights(
+    args: argparse.Namespace, world: World, model: nn.Module, base: str, split_layers: Callable[[], object]
+) -> bool:
+    """Rank 0 reads them. Calls `split_layers` first if they are of low rank, and returns whether there are any."""
+    if not (args.init_from or args.pretrained):
+        return False
+    weights = {}
+    if world.is_main and args.init_from:
+        weights = from_original_names(read_weights(args.init_from))
+    elif world.is_main:
+        weights = pretrained_weights(torchvision_name(base))
+    if world.from_main(lambda: bool(factorized_names(weights))):
+        split_layers()
+    if world.is_main:
+        load_weights(model, weights, args.init_from or f"torchvision's {base}")
+    world.copy_from_main(model.state_dict().values())
+    return True
+
+
+def describe(args: argparse.Namespace, base: str, plan: Plan) -> dict[str, Any]:
+    return describe_model(base, plan, for_pretrained=args.pretrained, dataset=args.dataset, outputs=args.classes)
+
+
+def stable_ranks(model: nn.Module, plan: Plan) -> dict[str, float]:
+    return {name: stable_rank(model.get_submodule(name)) for name in plan or matching_layers(model, ["*"])}
+
+
+def size_of(model: nn.Module, data: ImageData, run: Run) -> dict[str, float]:
+    return {"parameters": count_parameters(model), "flops": count_flops(model, data.example(run.world.device))}
+
+
+def free_the_full_model() -> None:
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def log_switch(
+    run: Run,
+    plan: Plan,
+    energies: Mapping[str, float],
+    seconds: float,
+    before: Mapping[str, float],
+    after: Mapping[str, float],
+) -> None:
+    for name, energy in energies.items():
+        run.say(f"  {name}: rank {plan[name].rank}, {energy:.1%} of the energy")
+    sides = {"before": before, "after": after}
+    run.log("switch", {"seconds": seconds} | {f"{name}_{when}": sides[when][name] for name in before for when in sides})

@@ -1,0 +1,128 @@
+"""The recipe: schedule, regularisation and augmentation, with the same flags in every script."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+from torchvision.transforms import v2
+
+from common.cli.parser import Parser, fraction, non_negative_float, non_negative_int, positive_int, probability
+from common.cli.presets import WARMUP_EPOCHS
+from common.optim.ema import MovingAverage
+from common.optim.schedules import cosine, step_decay, warmup_fraction
+from common.run.progress import Step
+
+IMAGE_DATASETS = ("imagenet", "cifar10", "cifar100", "mnist")
+Schedule = Callable[[Step], float]
+_FOR_IMAGES = "classes pretrained sync_bn iters label_smoothing mixup_alpha cutmix_alpha train_sizes"
+_FOR_FOLDERS = "pretrained trivial_augment random_erase"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a step does beyond the classic recipe, which these defaults give."""
+
+    warmup_epochs: int = WARMUP_EPOCHS
+    cosine_epochs: int | None = None
+    label_smoothing: float = 0.0
+    mix: Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]] | None = None
+    max_grad_norm: float | None = None
+    accum_steps: int = 1
+    ema: AveragedModel | None = None
+    ema_steps: int = 1
+
+
+CLASSIC = Recipe()
+
+
+# fmt: off
+def add_recipe_flags(
+    parser: Parser, papers: Sequence[str] = (), datasets: Sequence[str] = IMAGE_DATASETS, schedules: Sequence[str] = ()
+) -> None:
+    """`papers` names the script's own recipes, the default first, and `schedules` its own schedules."""
+    recipes = (*papers, "standard")
+    add = parser.group("recipe; @recipes/NAME.args holds a whole one").add_argument
+    add("--recipe", choices=recipes, default=recipes[0],
+        help="whose conventions to follow; with standard, every flag means what it does in train_imagenet.py")
+    add("--dataset", choices=datasets, default="imagenet", help="imagenet is any folders of images")
+    add("--classes", type=positive_int, metavar="N", help="outputs of the head (default: one for each class)")
+    add("--pretrained", action="store_true", help="start from torchvision's ImageNet weights")
+    add("--iters", type=int, default=-1, metavar="N", help="end each epoch after N steps; -1 is all")
+    add("--lr-schedule", choices=("step", "cosine", *schedules), default="step", help="how the rate falls")
+    add("--warmup-epochs", type=non_negative_int, default=WARMUP_EPOCHS, metavar="N",
+        help="epochs in which the rate rises from 0")
+    add("--label-smoothing", type=probability, default=0.0, metavar="P",
+        help="share of a label spread over all classes")
+    add("--clip-grad-norm", type=non_negative_float, metavar="MAX", help="largest norm of all gradients; 0 is off")
+    add("--accum-steps", type=positive_int, default=1, metavar="N", help="batches averaged in one update")
+    add("--mixup-alpha", type=_alpha, default=0.0, metavar="A", help="strength of mixup; 0 is off")
+    add("--cutmix-alpha", type=_alpha, default=0.0, metavar="A", help="strength of CutMix; with both, a batch gets one")
+    add("--trivial-augment", action="store_true", help="one random operation of TrivialAugment on each image")
+    add("--random-erase", type=probability, default=0.0, metavar="P", help="the chance that an image loses a box")
+    add("--ema-decay", type=fraction, metavar="D", help="keep a moving average of the model, and validate it too")
+    add("--ema-steps", type=positive_int, default=1, metavar="N", help="update that average every N steps")
+    add("--train-sizes", type=non_negative_int, nargs="+", default=[], metavar="N",
+        help="pairs of an epoch and the side of the training crops from then on; validation keeps --image-size")
+# fmt: on
+
+
+def check_recipe_flags(parser: Parser, args: argparse.Namespace) -> None:
+    size_epochs, sizes = args.train_sizes[::2], args.train_sizes[1::2]
+    if len(size_epochs) != len(sizes) or size_epochs != sorted(set(size_epochs)) or 0 in sizes:
+        parser.error("--train-sizes takes pairs of a rising epoch and a size, such as 0 128 30 176 80 224")
+    if args.ema_steps > 1 and not args.ema_decay:
+        parser.error("--ema-steps needs --ema-decay, such as 0.999")
+
+    def in_use(names: str) -> list[str]:
+        return [name for name in names.split() if getattr(args, name) != parser.get_default(name)]
+
+    where = f"with --dataset {args.dataset}"
+    if args.dataset not in IMAGE_DATASETS:
+        parser.refuse_if_given(in_use(f"{_FOR_IMAGES} {_FOR_FOLDERS}"), where, "that is for images")
+    elif args.dataset != "imagenet":
+        parser.refuse_if_given(in_use(_FOR_FOLDERS), where, "give its images as class folders, with --dataset imagenet")
+
+
+def build_recipe(args: argparse.Namespace, model: nn.Module, classes: int) -> Recipe:
+    alphas = {v2.MixUp: args.mixup_alpha, v2.CutMix: args.cutmix_alpha}
+    mixes = [kind(alpha=alpha, num_classes=classes) for kind, alpha in alphas.items() if alpha]
+    return Recipe(
+        warmup_epochs=args.warmup_epochs,
+        cosine_epochs=args.epochs if args.lr_schedule == "cosine" else None,
+        label_smoothing=args.label_smoothing or 0.0,
+        mix=v2.RandomChoice(mixes) if mixes else None,
+        max_grad_norm=args.clip_grad_norm,
+        accum_steps=args.accum_steps,
+        ema=MovingAverage(model, args.ema_decay) if args.ema_decay else None,
+        ema_steps=args.ema_steps,
+    )
+
+
+def learning_rate(peak_lr: float, step: Step, recipe: Recipe = CLASSIC) -> float:
+    """The standard schedules: a warm-up, and then a cosine to 0, or a tenth at epochs 30, 60, 80, 90, 120 and so on."""
+    warmup = warmup_fraction(step.epoch, step.index, step.per_epoch, recipe.warmup_epochs)
+    if recipe.cosine_epochs is None:
+        return peak_lr * warmup * step_decay(step.epoch, [80, *range(30, step.epoch + 1, 30)])
+    since_warmup = step.epoch + step.index / step.per_epoch - recipe.warmup_epochs
+    return warmup * cosine(peak_lr, 0, since_warmup / max(1, recipe.cosine_epochs - recipe.warmup_epochs))
+
+
+def follows_papers_schedule(args: argparse.Namespace) -> bool:
+    return args.recipe != "standard" and args.lr_schedule == "step"
+
+
+def build_schedule(args: argparse.Namespace, recipe: Recipe, peak_lr: float, papers: Schedule) -> Schedule:
+    """The script's own schedule, after any --warmup-epochs, unless the flags ask for a standard one."""
+    if not follows_papers_schedule(args):
+        return partial(learning_rate, peak_lr, recipe=recipe)
+    return lambda step: warmup_fraction(step.epoch, step.index, step.per_epoch, recipe.warmup_epochs) * papers(step)
+
+
+def _alpha(text: str) -> float:
+    if 0 < (alpha := non_negative_float(text)) < 1e-6 or alpha > 1e6:  # beyond these, draws in fp32 fail
+        raise argparse.ArgumentTypeError(f"expected 0, or a number from 1e-6 to 1e6 such as 0.2, not {text!r}")
+    return alpha

@@ -1,0 +1,62 @@
+"""The flags of all four scripts together: adding them, and refusing what does not combine."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+from common.cli.flags import add_common_flags, add_speed_flags, faster_loading, run_settings
+from common.cli.images import flags_of_other_datasets
+from common.cli.optimizers import add_optimizer_flags, check_optimizer_flags, flags_of_other_optimizers, is_second_order
+from common.cli.parser import Parser
+from common.cli.recipe import IMAGE_DATASETS, add_recipe_flags, check_recipe_flags
+from common.cli.sync import add_sync_flags, check_sync_flags
+from common.run.settings import RunSettings
+
+_CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
+
+
+def add_shared_flags(
+    parser: Parser,
+    *,
+    papers: Sequence[str] = (),
+    datasets: Sequence[str] = IMAGE_DATASETS,
+    schedules: Sequence[str] = (),
+    capital_optimizers: bool = False,
+) -> None:
+    """With train_imagenet.py's defaults, which `parser.set_defaults` changes afterwards."""
+    add_recipe_flags(parser, papers, datasets, schedules)
+    add_optimizer_flags(parser, in_capitals=capital_optimizers)
+    add_sync_flags(parser)
+    add_common_flags(parser)
+    add_speed_flags(parser)
+
+
+def checked_settings(
+    parser: Parser, args: argparse.Namespace, model_name: str, *, accumulates: bool = False, **changes: Any
+) -> RunSettings:
+    """Check the shared flags. `accumulates` is for a script's own way of that, and `changes` go to the settings."""
+    warn_of_unused_flags(parser, args)
+    check_recipe_flags(parser, args)
+    check_optimizer_flags(parser, args)
+    check_sync_flags(parser, args)
+    if (accumulates or args.accum_steps > 1) and args.compile_mode in _CUDA_GRAPH_MODES:
+        parser.error(
+            f"--compile-mode {args.compile_mode} replays CUDA graphs, which overwrite accumulating gradients: "
+            "take one batch an update, or max-autotune-no-cudagraphs"
+        )
+    args.compile = args.compile or args.compile_mode is not None
+    tf32 = True if args.tf32 is None and not is_second_order(args) else args.tf32  # too few digits for curvature
+    advice = faster_loading(args, has_dali=args.dataset == "imagenet")
+    return run_settings(parser, args, model_name, **{"tf32": tf32, "faster_loading": advice} | changes)
+
+
+def warn_of_unused_flags(parser: Parser, args: argparse.Namespace) -> None:
+    parser.warn_if_given(flags_of_other_datasets(args.dataset), f"on {args.dataset}")
+    parser.warn_if_given(flags_of_other_optimizers(args.optimizer), f"under {args.optimizer}")
+
+
+def with_shared_defaults(args: argparse.Namespace) -> argparse.Namespace:
+    """A script need not have all the shared flags. This gives those that it lacks their defaults."""
+    parser = Parser("", None)
+    add_shared_flags(parser)
+    return parser.parse_args([], argparse.Namespace(**vars(args)))
