@@ -3,7 +3,6 @@
 import logging
 import os
 import socket
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -18,14 +17,12 @@ from torch.nn.parallel import DistributedDataParallel
 from common.base.errors import UserError
 from common.base.hardware import count_gpus, require_kernels
 from common.base.launchers import Launch
-from common.base.rendezvous import INTERFACE_VARIABLE, choose_gloo_interface, exit_if_torchrun_is_gone, meet
-from common.base.rendezvous import JOIN_TIMEOUT as JOIN_TIMEOUT
-from common.base.watchdog import Watchdog, is_lost_contact
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PEER_TIMEOUT = 300.0
+JOIN_TIMEOUT = timedelta(minutes=10)
 
 
 @dataclass(frozen=True)
@@ -148,7 +145,7 @@ def join_world(
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if launch.launcher == "torchrun":
-        exit_if_torchrun_is_gone(launch)
+        _exit_if_torchrun_is_gone(launch)
     if launch.size == 1:
         try:
             yield World(device=device)
@@ -157,38 +154,21 @@ def join_world(
             raise SystemExit(1) from None
         return
 
-    store = meet(launch, stop_cause)
-    watchdog = Watchdog(store.clone(), launch.rank, launch.size, peer_timeout)
-    try:
-        world = _connect(store, launch, device, choose_backend(backend, device), peer_timeout)
+    from common.base.rendezvous import join_ranks
+
+    with join_ranks(launch, device, choose_backend(backend, device), peer_timeout, stop_cause) as world:
         yield world
-        world.barrier()
-        watchdog.close()
-        world.barrier()  # no watchdog is left to miss the store when rank 0 exits
-    except UserError as error:
-        watchdog.fail(str(error))
-    except Exception as error:
-        if is_lost_contact(error):
-            watchdog.fail_on_lost_contact(error)
-        watchdog.fail(f"Rank {launch.rank} crashed.\n{traceback.format_exc()}")
-    dist.destroy_process_group()
 
 
-def _connect(store: dist.Store, launch: Launch, device: torch.device, backend: str, peer_timeout: float) -> World:
-    choose_gloo_interface(store, launch)
-    timeout = collective_timeout(backend, peer_timeout)
-    try:
-        dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.size, timeout=timeout)
-        return World(launch.rank, launch.size, device, peer_timeout=peer_timeout).with_own_channel()
-    except RuntimeError as error:
-        if "gloo" not in str(error).lower():
-            raise
-        interface = os.environ.get(INTERFACE_VARIABLE, "that of its host name")
-        raise UserError(
-            f"The ranks have met, but rank {launch.rank} cannot connect to the others over the network interface "
-            f"{interface}: {str(error).splitlines()[0]}\nOn each node, set {INTERFACE_VARIABLE} to an interface "
-            "that the other nodes can reach. `ip address` lists them."
-        ) from error
+def _exit_if_torchrun_is_gone(launch: Launch) -> None:
+    """If it was killed while this rank imported torch, its store is gone and joining would hang."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        try:
+            socket.create_connection((launch.address, launch.port), timeout=60).close()
+        except ConnectionRefusedError:
+            raise SystemExit("error: torchrun was killed before training began.") from None
+        except OSError:
+            return  # joining retries, and explains a failure better
 
 
 def collective_timeout(backend: str, peer_timeout: float) -> timedelta:

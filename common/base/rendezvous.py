@@ -8,22 +8,64 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import suppress
-from datetime import timedelta
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
+from common.base.distributed import JOIN_TIMEOUT, World, collective_timeout
+from common.base.errors import UserError
 from common.base.launchers import Launch, exit_before_joining
+from common.base.watchdog import Watchdog, is_lost_contact
 
 log = logging.getLogger(__name__)
 
-JOIN_TIMEOUT = timedelta(minutes=10)
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 _GRACE_SECONDS = 2  # ranks that are about to meet do so, and stop together
 _SIOCGIFADDR = 0x8915
+
+
+@contextmanager
+def join_ranks(
+    launch: Launch, device: torch.device, backend: str, peer_timeout: float, stop_cause: Callable[[], str | None]
+) -> Iterator[World]:
+    """`join_world`, for more than one rank."""
+    store = meet(launch, stop_cause)
+    watchdog = Watchdog(store.clone(), launch.rank, launch.size, peer_timeout)
+    try:
+        world = _connect(store, launch, device, backend, peer_timeout)
+        yield world
+        world.barrier()
+        watchdog.close()
+        world.barrier()  # no watchdog is left to miss the store when rank 0 exits
+    except UserError as error:
+        watchdog.fail(str(error))
+    except Exception as error:
+        if is_lost_contact(error):
+            watchdog.fail_on_lost_contact(error)
+        watchdog.fail(f"Rank {launch.rank} crashed.\n{traceback.format_exc()}")
+    dist.destroy_process_group()
+
+
+def _connect(store: dist.Store, launch: Launch, device: torch.device, backend: str, peer_timeout: float) -> World:
+    choose_gloo_interface(store, launch)
+    timeout = collective_timeout(backend, peer_timeout)
+    try:
+        dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.size, timeout=timeout)
+        return World(launch.rank, launch.size, device, peer_timeout=peer_timeout).with_own_channel()
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        interface = os.environ.get(INTERFACE_VARIABLE, "that of its host name")
+        raise UserError(
+            f"The ranks have met, but rank {launch.rank} cannot connect to the others over the network interface "
+            f"{interface}: {str(error).splitlines()[0]}\nOn each node, set {INTERFACE_VARIABLE} to an interface "
+            "that the other nodes can reach. `ip address` lists them."
+        ) from error
 
 
 def meet(launch: Launch, stop_cause: Callable[[], str | None]) -> dist.Store:
@@ -53,17 +95,6 @@ def meet(launch: Launch, stop_cause: Callable[[], str | None]) -> dist.Store:
             f"The {launch.size} ranks could not meet at {url}: {str(error).splitlines()[0]}\n"
             "Check that all of them started and can reach that host, or set another MASTER_PORT."
         )
-
-
-def exit_if_torchrun_is_gone(launch: Launch) -> None:
-    """If it was killed while this rank imported torch, its store is gone and joining would hang."""
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        try:
-            socket.create_connection((launch.address, launch.port), timeout=60).close()
-        except ConnectionRefusedError:
-            raise SystemExit("error: torchrun was killed before training began.") from None
-        except OSError:
-            return  # joining retries, and explains a failure better
 
 
 def choose_gloo_interface(store: dist.Store, launch: Launch) -> None:

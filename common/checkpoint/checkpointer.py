@@ -14,7 +14,6 @@ import torch
 from common.base.distributed import World
 from common.base.errors import UserError, first_few, writing
 from common.base.files import sync
-from common.checkpoint.consistency import require_equal_on_all_ranks
 from common.checkpoint.snapshot import Snapshot
 from common.checkpoint.state import Stateful, changed_only_by_updates, map_tensors, non_finite_tensors
 from common.checkpoint.store import commit
@@ -122,6 +121,8 @@ class Checkpointer:
         # A run that keeps only the mean of its ranks' models has chosen rank 0's state for the rest.
         is_inexact = getattr(self.shared.get("model"), "is_rank_average", False) and not self.per_rank
         if self._world.size > 1 and not is_inexact:
+            from common.checkpoint.consistency import require_equal_on_all_ranks
+
             require_equal_on_all_ranks(self.shared, shared, self._world)
         return time.perf_counter() - started
 
