@@ -24,7 +24,7 @@ from common.base.distributed import World, prefer_network
 from common.cli import BOOL, CLASSIC, WARMUP_EPOCHS, Recipe
 from common.data import ImageData, Loader
 from common.models.classifiers import initialise_like_goyal
-from common.optim import Precision, Preconditioner, scale_to_batch, set_lr, warmup_fraction
+from common.optim import Precision, Preconditioner, set_lr, warmup_fraction
 from common.run import Run, RunSettings, Step, start_run, validate
 from common.run.gossip_csv import AgentCsv
 from common.sync import AllReduce, Sync
@@ -187,7 +187,7 @@ def validate_agents(
 def train(args: argparse.Namespace, run: Run, data: ImageData, model: nn.Module, precision: Precision) -> None:
     world, recipe = run.world, cli.build_recipe(args, model, cli.head_size(args, data))
     global_batch = data.train.sampler.global_batch * recipe.accum_steps
-    peak_lr = scale_to_batch(args.lr, global_batch)
+    peak_lr = cli.scaled_rate(args, run, data.train)  # --lr x global batch / 256
     schedule = cli.build_schedule(args, recipe, peak_lr, partial(learning_rate, args, peak_lr))
     sync = cli.build_sync(args, model, world)
     optimizer, kfac = cli.build_optimizers(args, model, sync.group, precision)

@@ -21,7 +21,7 @@ from torch import nn
 from common import cli
 from common.cli import CLASSIC, Recipe, build_recipe, learning_rate
 from common.data import ImageData, Loader
-from common.optim import Precision, Preconditioner, scale_to_batch, set_lr
+from common.optim import Precision, Preconditioner, set_lr
 from common.run import Run, RunSettings, start_run, validate
 from common.sync import AllReduce, Sync
 from common.tasks import score_models, selftest
@@ -165,7 +165,7 @@ def train(
     recipe: Recipe = CLASSIC,
 ) -> None:
     global_batch = data.train.sampler.global_batch * recipe.accum_steps
-    peak_lr = scale_to_batch(args.lr, global_batch)
+    peak_lr = cli.scaled_rate(args, run, data.train)  # --lr x global batch / 256
     sync = cli.build_sync(args, model, run.world)
     optimizer, kfac = cli.build_optimizers(args, model, sync.group, precision)
     # What is registered is saved in every checkpoint, and restored here if the run resumes. Add your own state.

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ from common.checkpoint import Values
 from common.cli import CLASSIC, Recipe, lowrank, spawn
 from common.data import ImageData, Loader
 from common.models.lowrank import Plan, factorize
-from common.optim import Precision, Preconditioner, scale_to_batch, set_lr, step_decay
+from common.optim import Precision, Preconditioner, set_lr, step_decay
 from common.run import Run, RunSettings, start_run, validate
 from common.sync import AllReduce, Sync
 from common.tasks import score_models, selftest
@@ -166,10 +166,9 @@ class Training:
     sync: Sync | None = None
     kfac: Any = None
 
-    @property
+    @cached_property
     def peak_lr(self) -> float:
-        global_batch = self.data.train.sampler.global_batch * self.args.accum_steps
-        return scale_to_batch(self.args.lr, global_batch) if self.args.recipe == "standard" else self.args.lr
+        return cli.scaled_rate(self.args, self.run, self.data.train) if self.args.recipe == "standard" else self.args.lr
 
     def validate(self) -> dict[str, float]:
         def score(each: nn.Module) -> dict[str, float]:
@@ -221,6 +220,7 @@ class Training:
             model.load_state_dict(self.sync.average())  # under gossip, no one rank's weights are the model
         if self.kfac:
             self.kfac.close()
+        lowrank.require_finite_weights(model)
         energies = self.split_layers(decompose=run.world.is_main)
         run.world.copy_from_main(model.state_dict().values())
         optimizer = self.new_optimizer()

@@ -23,7 +23,7 @@ from common.cli import CLASSIC, Recipe
 from common.cli.phases import Phases, parse_phases
 from common.cli.tasks import evaluate_task, open_task
 from common.models import by_dataset, size
-from common.optim import Precision, Preconditioner, cosine, scale_to_batch, set_lr, step_decay, warmup_fraction
+from common.optim import Precision, Preconditioner, cosine, set_lr, step_decay, warmup_fraction
 from common.run import Run, RunSettings, Step, start_run
 from common.sync import AllReduce, Sync
 from common.tasks import Task, score_models, selftest
@@ -217,7 +217,7 @@ def train(args: argparse.Namespace, phases: Phases, run: Run, task: Task, precis
     task.register(run)
     task.begin_epoch(run.progress.epoch)
     global_batch = task.train.sampler.global_batch * args.nsteps_update * recipe.accum_steps
-    peak_lr = scale_to_batch(args.lr, global_batch) if is_standard else args.lr
+    peak_lr = cli.scaled_rate(args, run, task.train) if is_standard else args.lr
     run.begin(task.details, data=task.fingerprint, global_batch=global_batch, peak_lr=peak_lr)
 
     def validate(split: str = "val") -> dict[str, float]:

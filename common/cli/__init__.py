@@ -35,6 +35,7 @@ from common.cli.recipe import (
     build_schedule,
     follows_papers_schedule,
     learning_rate,
+    scaled_rate,
 )
 from common.cli.shared import add_shared_flags, checked_settings, warn_of_unused_flags
 from common.cli.sync import GOSSIP_FLAGS, build_gossip, build_sync, register_training
@@ -47,7 +48,7 @@ __all__ = [
     "dependent_defaults", "diagnostics", "evaluate", "faster_loading", "follows_papers_schedule", "fraction",
     "gradient_norm", "head_size", "is_second_order", "learning_rate", "loader_options", "multi_preset", "new_model",
     "non_negative_float", "non_negative_int", "open_data", "open_images", "path", "place_model", "positive_float",
-    "positive_int", "preprocessing", "probability", "register_training", "run_settings", "save_policy", "schedule_kfac",
-    "test_verdict", "uses_channels_last", "warn_of_unused_flags",
+    "positive_int", "preprocessing", "probability", "register_training", "run_settings", "save_policy", "scaled_rate",
+    "schedule_kfac", "test_verdict", "uses_channels_last", "warn_of_unused_flags",
 ]
 # fmt: on

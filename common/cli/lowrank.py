@@ -12,6 +12,8 @@ from torch import nn
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.base.launchers import detect_launch
+from common.checkpoint.checkpointer import require_finite
+from common.checkpoint.state import non_finite_tensors
 from common.checkpoint.weights import load_weights, read_weights
 from common.cli.parser import Parser
 from common.data.images import ImageData
@@ -86,6 +88,11 @@ def stable_ranks(model: nn.Module, plan: Plan) -> dict[str, float]:
 
 def size_of(model: nn.Module, data: ImageData, run: Run) -> dict[str, float]:
     return {"parameters": count_parameters(model), "flops": count_flops(model, data.example(run.world.device))}
+
+
+def require_finite_weights(model: nn.Module) -> None:
+    """The SVD would fail on others, with no word of the cause."""
+    require_finite(non_finite_tensors(model.state_dict()))
 
 
 def free_the_full_model() -> None:

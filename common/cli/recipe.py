@@ -12,8 +12,10 @@ from torchvision.transforms import v2
 
 from common.cli.parser import Parser, fraction, non_negative_float, non_negative_int, positive_int, probability
 from common.cli.presets import WARMUP_EPOCHS
+from common.data.loader import Loader
 from common.optim.ema import MovingAverage
-from common.optim.schedules import cosine, step_decay, warmup_fraction
+from common.optim.schedules import cosine, scale_to_batch, step_decay, warmup_fraction
+from common.run.loop import Run
 from common.run.progress import Step
 
 IMAGE_DATASETS = ("imagenet", "cifar10", "cifar100", "mnist")
@@ -109,6 +111,17 @@ def learning_rate(peak_lr: float, step: Step, recipe: Recipe = CLASSIC) -> float
         return peak_lr * warmup * step_decay(step.epoch, [80, *range(30, step.epoch + 1, 30)])
     since_warmup = step.epoch + step.index / step.per_epoch - recipe.warmup_epochs
     return warmup * cosine(peak_lr, 0, since_warmup / max(1, recipe.cosine_epochs - recipe.warmup_epochs))
+
+
+def scaled_rate(args: argparse.Namespace, run: Run, loader: Loader) -> float:
+    """The peak rate, where --lr is that of a global batch of 256."""
+    global_batch, samples = loader.sampler.global_batch * args.accum_steps, loader.sampler.size
+    if global_batch > samples:
+        run.warn(
+            f"The rate is scaled to a global batch of {global_batch:,}, but there are only {samples:,} samples, so it "
+            f"is {global_batch / samples:.3g} times too high for the real batch. Lower --batch-size."
+        )
+    return scale_to_batch(args.lr, global_batch)
 
 
 def follows_papers_schedule(args: argparse.Namespace) -> bool:
