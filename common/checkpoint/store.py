@@ -5,6 +5,7 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,10 @@ from common.checkpoint.format import DamagedCheckpoint, read_checkpoint, write_c
 log = logging.getLogger(__name__)
 
 KEEP = 2
-_NAME = re.compile(r"(?P<stem>.*epoch(?P<epoch>\d+)-step(?P<step>\d+)(?P<kept>-kept)?)(?:\.rank(?P<rank>\d+))?\.pt")
+_NAME = re.compile(
+    r"(?P<stem>(?P<prefix>.*)epoch(?P<epoch>\d{4,})-step(?P<step>\d{8,})(?P<kept>-kept)?)(?:\.rank(?P<rank>\d+))?\.pt",
+    re.S,
+)
 
 
 @dataclass(frozen=True)
@@ -30,11 +34,17 @@ def checkpoint_name(epoch: int, global_step: int, prefix: str = "", is_kept: boo
     return f"{prefix}epoch{epoch:04}-step{global_step:08}{'-kept' if is_kept else ''}.pt"
 
 
-def list_checkpoints(folder: Path) -> list[Path]:
-    """Newest first."""
-    found = [match for match in _matches(folder) if match["rank"] is None]
-    found.sort(key=lambda match: (int(match["step"]), int(match["epoch"])), reverse=True)
-    return [folder / match[0] for match in found]
+def list_checkpoints(folder: Path, prefix: str | None = None) -> list[Path]:
+    """Newest first. With a `prefix`, only that run's own, and not a copy that someone keeps there."""
+    found = [match for match in _matches(folder) if match["rank"] is None and prefix in (None, match["prefix"])]
+    return sorted((folder / match[0] for match in found), key=place_of, reverse=True)
+
+
+def place_of(path: Path) -> tuple[int, int]:
+    """The step and the epoch in a checkpoint's name."""
+    match = _NAME.fullmatch(path.name)
+    assert match
+    return int(match["step"]), int(match["epoch"])
 
 
 def rank_file(path: Path, rank: int) -> Path:
@@ -49,10 +59,12 @@ def commit(path: Path, shared: dict[str, Any] | None, own: dict[str, Any] | None
     if own is not None:
         _write_together(rank_file(path, world.rank), own, world)
     _write_together(path, shared, world)
-    newest = world.from_main(lambda: [file.stem for file in list_checkpoints(path.parent)[:KEEP]])
+    prefix = name["prefix"] if (name := _NAME.fullmatch(path.name)) else None
+    newest = world.from_main(lambda: [path.stem, *(file.stem for file in list_checkpoints(path.parent, prefix)[:KEEP])])
     for match in _matches(path.parent, TEMPORARY_SUFFIX):
+        is_old = match["prefix"] == prefix and match["stem"] not in newest and not match["kept"]
         # Nodes may not share a disk, so each rank removes its own files.
-        if match["stem"] not in newest and not match["kept"] and int(match["rank"] or 0) % world.size == world.rank:
+        if is_old and int(match["rank"] or 0) % world.size == world.rank:
             with suppress(OSError):
                 (path.parent / match.string).unlink()
 
@@ -89,14 +101,17 @@ def restore(candidates: list[Path], world: World) -> Restored:
 
 
 def set_aside_newer(restored: Path, world: World) -> None:
-    """Rename the checkpoints that a run has gone back behind, so that they are neither resumed nor pruned."""
     checkpoints = world.from_main(lambda: list_checkpoints(restored.parent))
-    newer = checkpoints[: checkpoints.index(restored)] if restored in checkpoints else []
-    for path in newer:
+    set_aside(checkpoints[: checkpoints.index(restored)] if restored in checkpoints else [], world)
+
+
+def set_aside(checkpoints: list[Path], world: World) -> None:
+    """Rename those that a run has gone back behind, so that they are neither resumed nor pruned."""
+    for path in checkpoints:
         for file in [path] * world.is_main + [rank_file(path, world.rank)]:
-            copies = len(list(file.parent.glob(f"{file.name}.unused*")))
+            names = (Path(f"{file}.unused{number or ''}") for number in count())
             with writing(file), suppress(FileNotFoundError):
-                file.rename(f"{file}.unused{copies or ''}")
+                file.rename(next(name for name in names if not name.exists()))
         log.info(f"Set {path.name} aside, with the suffix .unused.")
 
 

@@ -33,6 +33,11 @@ from common.run.loop import Run
 from common.run.settings import RunSettings
 
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+# These may change while a run is unfinished. A finished one has no result for other values of them.
+_RESULT_FLAGS = (
+    *("batch_size", "val_labels", "noeval", "dali", "dali_cpu", "compile", "tf32", "deterministic"),
+    *("chk_freq", "chk_overhead", "chk_min_seconds", "checkfreq", "chk_mode_baseline"),
+)
 
 
 # fmt: off
@@ -116,6 +121,8 @@ def build_precision(args: argparse.Namespace, run: Run, loss_scale: float | None
         name = run.settle("precision", "bf16" if all_have_bf16 else "fp32", if_unrecorded="fp32")
         if is_auto:
             run.say(f"--precision auto: this run is in {name}.")
+        elif name != "fp32" and args.evaluate:
+            name = "fp32"
         elif name != "fp32":
             raise UserError(f"This run began in {name}, by --precision auto. Repeat that, or start another run.")
     return Precision(name, device, loss_scale)
@@ -146,6 +153,9 @@ def run_settings(parser: Parser, args: argparse.Namespace, model_name: str, **ch
         test=args.test,
         evaluate=args.evaluate,
         weight_flags=weight_flags,
+        defining_flags=tuple(parser.defining_flags(args)),
+        result_flags=_RESULT_FLAGS,
+        evaluated=parser.evaluated,
         seed=args.seed,
         deterministic=args.deterministic,
         device=args.device,

@@ -39,6 +39,7 @@ class Parser(argparse.ArgumentParser):
         self.command: tuple[str, ...] = ()
         self.warnings: list[str] = []
         self.given: set[str] = set()  # the names in `args` of the flags on the command line
+        self.evaluated: dict[str, Any] = {}  # the config of the run whose weights --evaluate scores
         self._test_preset, self._dependent_defaults = test_preset or {}, defaults
         self._changeable_groups: list[argparse._ArgumentGroup] = []
         self._ignored: dict[str, str] = {}
@@ -81,9 +82,12 @@ class Parser(argparse.ArgumentParser):
         spelled = self._spelled_out(argv)
         actions = (self._option_string_actions.get(word.partition("=")[0]) for word in spelled)
         self.given = {action.dest for action in actions if action}
-        args = self._parse(spelled, {})
-        preset = self._test_preset if getattr(args, "test", False) else {}
-        args = self._parse(spelled, {**self._dependent_defaults(args), **defaults(args), **preset})
+        args, self.evaluated = self._with_defaults(spelled, defaults, {}), {}
+        if getattr(args, "evaluate", False) and hasattr(args, "init_from"):
+            from common.cli.evaluated import evaluated_run
+
+            self.evaluated, inherited = evaluated_run(self, args)
+            args = self._with_defaults(spelled, defaults, inherited)
         self.warnings = [warning for name, warning in self._ignored.items() if vars(args).pop(name, None) is not None]
         return args
 
@@ -100,18 +104,26 @@ class Parser(argparse.ArgumentParser):
     def resolved_flags(self, args: argparse.Namespace) -> dict[str, Any]:
         return _as_json(vars(args))
 
-    def training_flags(self, args: argparse.Namespace) -> dict[str, Any]:
-        """The flags that define the run, where they are not at their defaults."""
+    def defining_flags(self, args: argparse.Namespace) -> list[str]:
+        """The names of the flags that define the run."""
         changeable = {action.dest for group in self._changeable_groups for action in group._group_actions}
         changeable.add("auto_precision")  # the run itself remembers what that came to
+        return [name for name in vars(args) if name not in changeable and name not in self._ignored]
+
+    def training_flags(self, args: argparse.Namespace) -> dict[str, Any]:
+        """Those flags, where they are not at their defaults."""
+        flags = self.resolved_flags(args)
         return {
-            name: value
-            for name, value in self.resolved_flags(args).items()
-            if name not in changeable and value != _as_json(self.get_default(name))
+            name: flags[name] for name in self.defining_flags(args) if flags[name] != _as_json(self.get_default(name))
         }
 
     def error(self, message: str) -> NoReturn:
         exit_before_joining(f"{message.rstrip('.')}. See {self.prog} --help.", status=2)
+
+    def _with_defaults(self, argv: list[str], defaults: Defaults, inherited: Mapping[str, Any]) -> argparse.Namespace:
+        args = self._parse(argv, inherited)
+        preset = self._test_preset if getattr(args, "test", False) else {}
+        return self._parse(argv, {**self._dependent_defaults(args), **defaults(args), **preset, **inherited})
 
     def _given_among(self, names: Iterable[str]) -> str:
         return ", ".join(sorted(f"--{name.replace('_', '-')}" for name in self.given.intersection(names)))

@@ -12,6 +12,11 @@ class MovingAverage(AveragedModel):
 
     def __init__(self, model: nn.Module, decay: float) -> None:
         super().__init__(model, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=True)
+        self._decay = decay
+
+    @property
+    def share_of_first_weights(self) -> float:
+        return self._decay ** max(0, int(self.n_averaged) - 1)
 
     @torch.no_grad()
     def update_parameters(self, model: nn.Module) -> None:

@@ -32,6 +32,7 @@ class Precision:
         self._device_type = device.type
         self._fixed_scale = None if loss_scale is None else float(loss_scale)
         self._one, self._steps = torch.ones((), device=device), 0
+        self._epoch_steps, self._epoch_has_stepped = 0, torch.zeros((), dtype=torch.bool, device=device)
         self._has_stepped = torch.zeros((), dtype=torch.bool, device=device)
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -56,10 +57,25 @@ class Precision:
     def step(self, optimizer: torch.optim.Optimizer) -> None:
         """Take the optimizer's step, unless fp16 overflowed."""
         self.scaler.step(optimizer)
+        if not self.scaler.is_enabled():
+            return
+        scale = self.scaler.scale(self._one)
         self.scaler.update()
-        if self._fixed_scale is not None and self.scaler.is_enabled():
-            self._watch_overflows(self._fixed_scale)
+        stepped = self.scaler.scale(self._one) >= scale  # the scaler's wish to halve it gives a skipped step away
+        self._epoch_steps += 1
+        self._epoch_has_stepped |= stepped
+        if self._fixed_scale is not None:
+            self._watch_overflows(stepped, self._fixed_scale)
             self.scaler.update(self._fixed_scale)
+
+    def end_epoch(self) -> None:
+        if self._epoch_steps and not self._epoch_has_stepped:
+            log.warning(
+                f"fp16 overflowed in all of the last {self._epoch_steps} step(s), so nothing was learnt in them. "
+                "Lower any --loss-scale, or use --precision bf16."
+            )
+        self._epoch_steps = 0
+        self._epoch_has_stepped.zero_()
 
     def update(self, optimizer: torch.optim.Optimizer) -> None:
         """`step`, and clear the gradients."""
@@ -73,9 +89,9 @@ class Precision:
         if state and self._fixed_scale is None:  # empty if the checkpoint was not trained in fp16
             self.scaler.load_state_dict(state)
 
-    def _watch_overflows(self, fixed_scale: float) -> None:
-        """A scale that cannot adapt may skip every step. The scaler's wish to halve it gives a skipped one away."""
-        self._has_stepped |= self.scaler.scale(self._one) > 0.75 * fixed_scale
+    def _watch_overflows(self, stepped: torch.Tensor, fixed_scale: float) -> None:
+        """A scale that cannot adapt may skip every step."""
+        self._has_stepped |= stepped
         self._steps += 1
         if self._steps % OVERFLOWS_IN_A_ROW == 0:
             if not self._has_stepped:

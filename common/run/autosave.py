@@ -45,6 +45,9 @@ class Keeper:
             name for name in names if name not in self.checkpointer.shared and name not in self.checkpointer.per_rank
         ]
 
+    def find(self, name: str) -> Stateful | None:
+        return self.checkpointer.shared.get(name, self.checkpointer.per_rank.get(name))
+
     def register(self, objects: dict[str, Stateful], *, per_rank: bool) -> None:
         first_time = self.new_names(objects)
         self.checkpointer.register(objects, per_rank=per_rank)

@@ -12,18 +12,27 @@ from typing import Any
 
 import torch
 
-from common.base.console import format_duration, format_figures
+from common.base.console import Console, format_duration, format_figures
 from common.base.distributed import World
 from common.base.errors import UserError, first_few, writing
 from common.base.seeding import Stream, derive, seed_generators
 from common.base.signals import Stop, StopRequests
 from common.checkpoint.state import Stateful
-from common.checkpoint.store import Restored, restore, set_aside_newer
+from common.checkpoint.store import Restored
 from common.data.loader import Batch, Loader
+from common.optim.precision import Precision
 from common.run.autosave import Keeper
-from common.run.metrics_file import MetricsLog
+from common.run.opening import Opening
 from common.run.progress import Progress, Step, plan_steps
-from common.run.resuming import announce_resume, check_start
+from common.run.resuming import (
+    announce_finished,
+    announce_resume,
+    check_data,
+    check_evaluation,
+    check_flags,
+    code_changes,
+    find_start,
+)
 from common.run.runfolder import RunFolder
 from common.run.runlog import RunLog
 from common.run.settings import RunSettings
@@ -44,15 +53,25 @@ class Run:
     """Made by `start_run`. All ranks call every method, at the same points."""
 
     def __init__(
-        self, settings: RunSettings, world: World, folder: RunFolder, stops: StopRequests, *, writes: bool
+        self,
+        settings: RunSettings,
+        world: World,
+        folder: RunFolder,
+        stops: StopRequests,
+        *,
+        writes: bool,
+        starts_over: bool = False,
+        console: Console | None = None,
     ) -> None:
         self.settings, self.world, self.folder = settings, world, folder
         self._writes = writes and world.is_main
-        candidates = world.from_main(lambda: folder.starting_points(settings))
-        restored = restore(candidates, world) if candidates else None
+        restored, self.earlier = find_start(folder, settings, world, starts_over=starts_over)
         self.is_resumed = restored is not None
         self.has_rank_state = restored is not None and restored.own is not None
         self.progress = Progress(**restored.shared["progress"]) if restored else Progress(epoch=settings.start_epoch)
+        self.progress.begin_launch()
+        if restored and not settings.evaluate:
+            check_flags(restored, self.earlier, settings, self.progress, world.size)
         self._log = RunLog(world, self.progress, settings.epochs, settings.faster_loading)
         companion = folder.metrics if self._writes else None
         report = partial(self._log.write, "checkpoint")
@@ -60,10 +79,11 @@ class Run:
         self._keeper.restored = restored
         self._training: dict[str, Any] = {}  # what a resume compares
         self._settled: dict[str, Any] = {}
+        self._opening = Opening(settings, world, folder, self.progress, self._writes, starts_over, console)
         self.steps_this_launch = 0
         self._step = Step(0, 0, 0, 0, 1.0)
         self._last_loss: torch.Tensor | None = None
-        self._is_in_step = False
+        self._is_in_step = self._has_advanced = False
         self._began_epoch: int | None = None  # the last one whose steps this launch has begun
         self._weights = WeightFiles(folder, self._keeper.checkpointer.shared, writes=self._writes)
         self._skipped = SkippedFiles(world, self.progress)
@@ -89,9 +109,8 @@ class Run:
         self._register(objects, per_rank=True)
 
     def settle(self, name: str, choice: Any, if_unrecorded: Any) -> Any:
-        """`choice` for a new run, and for one that continues, what it began with. Call it before `begin`."""
-        restored = None if self.settings.evaluate else self._keeper.restored
-        self._settled[name] = restored.shared["training"].get(name, if_unrecorded) if restored else choice
+        """`choice` for a new run, and for one that is continued or evaluated, what it began with. Before `begin`."""
+        self._settled[name] = self.earlier.get(name, if_unrecorded) if self.earlier or self.is_resumed else choice
         return self._settled[name]
 
     def begin(
@@ -103,27 +122,22 @@ class Run:
         peak_lr: float = 0,
     ) -> None:
         """End the set-up, and write the first files. `details` go into config.json; `data` is a fingerprint."""
-        self._training = {"data": data, "global_batch": global_batch, "peak_lr": peak_lr, **self._settled}
-        restored, progress = self._keeper.restored, self.progress
-        check_start(restored, self.settings, progress, self._training)
-        if self._writes:
-            self.folder.write_config(self.settings, self.world.size, {**details, **self._settled})
-            self._log.metrics = MetricsLog(
-                self.folder.metrics,
-                progress.epoch,
-                progress.global_step,
-                tensorboard=self.settings.tensorboard,
-            )
-        if self.settings.evaluate:
-            return
-        if progress.epoch >= self.settings.epochs:
-            log.info(f"This run is finished: it has {progress.epoch} epochs. Raise --epochs to train on.")
-            if self.world.from_main(lambda: not self.folder.weights.exists()):
-                self._weights.save_final()
-            return
-        if restored:
-            self._continue_from(restored)
-        log.info(self.settings.saving.describe())
+        self._training = {"data": data, "global_batch": global_batch, "peak_lr": peak_lr}
+        restored, progress, settings = self._keeper.restored, self.progress, self.settings
+        details, is_finished = {**details, **self._settled}, progress.epoch >= settings.epochs
+        if settings.evaluate:
+            check_evaluation(restored, self.earlier, settings, details)
+            self._log.metrics = self._opening.open(details)
+        elif restored:
+            if not check_data(restored, self.earlier, details, data, is_finished=is_finished):
+                progress.best_val = None
+            self._continue_from(restored, details, is_finished=is_finished)
+        elif is_finished:
+            raise UserError(f"A run that starts at epoch {progress.epoch} has nothing to do. Lower --start-epoch.")
+        else:
+            self._log.metrics = self._opening.open(details)
+        if not (settings.evaluate or is_finished):
+            log.info(settings.saving.describe())
 
     def keep_copy(self, script: str) -> None:
         """Put the script's file in the run folder, as a record of what ran."""
@@ -181,7 +195,7 @@ class Run:
         progress, step, pacer = self.progress, self._step, self._keeper.pacer
         if not self._is_in_step:
             raise UserError("run.end_step was called outside a step. Call it once for each batch of run.steps.")
-        self._is_in_step = False
+        self._is_in_step, self._has_advanced = False, True
         progress.position += step.samples
         if not step.updates:
             self._log.step_ended(step, loss, lr, ends_line=False)
@@ -229,28 +243,40 @@ class Run:
         if validation:
             self.log_validation(validation)
             if math.isfinite(validation["loss"]) and progress.record_validation(validation):
-                self._weights.save_best()
+                self._keeper.finish()  # the last checkpoint decides which earlier best.pt is kept
+                self._weights.save_best(validation)
+                self._log.write("best", progress.epoch, progress.global_step, validation)
             progress.last_val = dict(validation)
+        if isinstance(precision := self._keeper.find("precision"), Precision):
+            precision.end_epoch()
         progress.epoch += 1
+        self._has_advanced = True
         progress.position, progress.skipped = 0, []
         if progress.epoch == self.settings.epochs:
             self._weights.save_final()  # before the checkpoint that marks the run as finished
         self._save(mid_epoch=False)
         if progress.epoch == self.settings.epochs:
             self._keeper.finish()
+            self._weights.finish()
             log.info(f"Finished in {format_duration(self._log.elapsed)}. The model is {self.folder.weights}")
 
     def close(self) -> None:
         self._keeper.close()
         self._log.close()
 
-    def _continue_from(self, restored: Restored) -> None:
-        progress = self.progress
-        if self.world.from_main(lambda: restored.path.resolve().parent == self.folder.checkpoints.resolve()):
-            set_aside_newer(self.folder.checkpoints / restored.path.name, self.world)
+    def _continue_from(self, restored: Restored, details: Mapping[str, Any], *, is_finished: bool) -> None:
+        progress, world = self.progress, self.world
+        details = {**details, "code_changes": code_changes(self.earlier, self.settings, progress)}
+        self._log.metrics, is_own = self._opening.reopen(restored, details, self._weights)
+        if is_own:
             self._keeper.saved_at = (progress.epoch, progress.global_step)
-        announce_resume(restored, progress, self._training, self.world.size)
-        self._log.write("resume", progress.epoch, progress.global_step, {"world_size": self.world.size})
+        if is_finished:
+            announce_finished(self.earlier, progress)
+            if world.from_main(lambda: not self.folder.weights.exists()):
+                self._weights.save_final()
+        else:
+            announce_resume(restored, progress, self._training, world.size)
+            self._log.write("resume", progress.epoch, progress.global_step, {"world_size": world.size})
 
     def _register(self, objects: dict[str, Stateful], *, per_rank: bool) -> None:
         if self._began_epoch is not None and (late := self._keeper.new_names(objects)):
@@ -265,7 +291,13 @@ class Run:
         self._log.flush()
         self._skipped.count_training()
         progress.elapsed = self._log.elapsed
-        header = {"script": self.settings.script, "progress": asdict(progress), "training": self._training}
+        header: dict[str, Any] = {
+            "script": self.settings.script,
+            "progress": asdict(progress),
+            "training": self._training,
+        }
+        header |= {"config": self._opening.record, "best": self._weights.best}
+        header |= {"log": self._log.metrics.digest} if self._log.metrics else {}
         self._keeper.save(progress, header, self._last_loss, mid_epoch=mid_epoch)
 
     def _stop(self, reason: Stop) -> None:
@@ -273,8 +305,9 @@ class Run:
         if self.settings.evaluate:
             log.info(f"Stopped by {cause}.")
         else:
-            self._save(mid_epoch=False)
-            self._keeper.finish()
+            if self._has_advanced:  # otherwise the next launch redoes all that this one did
+                self._save(mid_epoch=False)
+                self._keeper.finish()
             log.info(
                 f"Stopped by {cause} {'and saved ' * bool(self._keeper.saved_at)}at step {self.progress.global_step}. "
                 f"Run the same command again to continue{self._hint_for_test_run()}."

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -29,18 +30,38 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
     return lines
 
 
+def lines_up_to(path: Path, epoch: int, global_step: int) -> list[dict[str, Any]]:
+    """Without those that a run restored to that place will redo."""
+
+    def is_kept(line: dict[str, Any]) -> bool:
+        # What happens between epochs has the number of the step before, but follows that step's checkpoint.
+        is_between_epochs = line["event"] not in ("train", "checkpoint", "resume")
+        is_redone = is_between_epochs and (line["global_step"], line["epoch"]) >= (global_step, epoch)
+        return line["global_step"] <= global_step and not is_redone
+
+    return list(filter(is_kept, read_metrics(path)))
+
+
+def digest_of(lines: Iterable[Mapping[str, Any]], before: int = 0) -> int:
+    """Tells one history from another. A checkpoint records that of the lines that led to it."""
+    for line in lines:
+        if line["event"] in ("train", "val"):
+            before = zlib.crc32(f"{line['global_step']} {line.get('loss')} {line.get('elapsed')};".encode(), before)
+    return before
+
+
 class MetricsLog:
     """Appends to `path`, after dropping the lines that a run restored to `epoch` and `global_step` will redo."""
 
-    def __init__(self, path: Path, epoch: int, global_step: int, *, tensorboard: bool = False) -> None:
+    def __init__(
+        self, path: Path, epoch: int, global_step: int, *, tensorboard: bool = False, keep_all: bool = False
+    ) -> None:
         self._path = path
+        lines = read_metrics(path) if keep_all else lines_up_to(path, epoch, global_step)
+        self.digest = digest_of(lines)
+        self.best: dict[str, Any] = next((line for line in reversed(lines) if line["event"] == "best"), {})
         with durable_file(path) as file:
-            for line in read_metrics(path):
-                # What happens between epochs has the number of the step before, but follows that step's checkpoint.
-                is_between_epochs = line["event"] not in ("train", "checkpoint", "resume")
-                is_redone = is_between_epochs and (line["global_step"], line["epoch"]) >= (global_step, epoch)
-                if line["global_step"] <= global_step and not is_redone:
-                    file.write(json.dumps(line).encode() + b"\n")
+            file.writelines(json.dumps(line).encode() + b"\n" for line in lines)
         with writing(path):
             self._file = path.open("ab", buffering=0)  # kept open: on a network disk, each opening is a round trip
         self._board = None
@@ -52,7 +73,7 @@ class MetricsLog:
     def write(self, event: str, epoch: int, global_step: int, elapsed: float, figures: Mapping[str, float]) -> None:
         line = {"event": event, "epoch": epoch, "global_step": global_step, "elapsed": round(elapsed, 3)}
         line |= {name: value if math.isfinite(value) else None for name, value in figures.items()}  # JSON has no NaN
-        text = json.dumps(line).encode() + b"\n"
+        text, self.digest = json.dumps(line).encode() + b"\n", digest_of([line], self.digest)
         with writing(self._path):
             while text:  # a disk that fills up takes a part, and only then fails
                 text = text[self._file.write(text) :]

@@ -40,9 +40,16 @@ class Progress:
     best_val: dict[str, float] | None = None
     skipped: list[str] = field(default_factory=list)  # the unreadable files that this epoch has met
 
+    _before_launch = (0, 0.0)
+
     @property
     def samples_per_s(self) -> float:
-        return self.samples_seen / self.train_seconds if self.train_seconds else float("nan")
+        """In this launch, since others may have had other hardware. NaN if it has not trained."""
+        samples, seconds = self.samples_seen - self._before_launch[0], self.train_seconds - self._before_launch[1]
+        return samples / seconds if seconds else float("nan")
+
+    def begin_launch(self) -> None:
+        self._before_launch = (self.samples_seen, self.train_seconds)
 
     def record_validation(self, figures: Mapping[str, float]) -> bool:
         """Returns whether these are the best figures so far."""

@@ -2,38 +2,103 @@
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from common.base.distributed import World
 from common.base.errors import UserError
-from common.checkpoint.store import Restored
+from common.checkpoint.store import Restored, restore
+from common.run.config import config_of
+from common.run.identity import Config, other_conditions, other_run, require_same_labels
 from common.run.progress import Progress
+from common.run.runfolder import RunFolder, requested_checkpoints
 from common.run.settings import RunSettings
 
 log = logging.getLogger(__name__)
 
+_WAYS_ON = "choose another --output-dir, or pass --fresh to move it aside"
 
-def check_start(
-    restored: Restored | None, settings: RunSettings, progress: Progress, training: Mapping[str, Any]
-) -> None:
-    """`training` is what this launch would put in a checkpoint under that key."""
-    if settings.evaluate:
-        if restored:
-            log.info(f"Evaluating {restored.path}.")
-        elif not settings.weight_flags:
-            log.warning("Found no checkpoint, so the weights are random. Give --init-from, --resume or --output-dir.")
-    elif restored is None:
-        if progress.epoch >= settings.epochs:
-            raise UserError(f"A run that starts at epoch {progress.epoch} has nothing to do. Lower --start-epoch.")
-    elif restored.shared["script"] != settings.script:
+
+def find_start(
+    folder: RunFolder, settings: RunSettings, world: World, *, starts_over: bool
+) -> tuple[Restored | None, Config]:
+    """The checkpoint to restore, and the record of the run that is continued or evaluated."""
+
+    def candidates() -> list[Path]:
+        if starts_over:
+            return requested_checkpoints(settings.resume) if settings.resume else []
+        return folder.starting_points(settings)
+
+    if not (found := world.from_main(candidates)):
+        return None, world.from_main(lambda: settings.evaluated)
+    restored = restore(found, world)
+    return restored, world.from_main(lambda: config_of(restored.shared, restored.path))
+
+
+def check_flags(restored: Restored, earlier: Config, settings: RunSettings, progress: Progress, ranks: int) -> None:
+    """Before the script builds anything. `earlier` is the record of the launch that wrote the checkpoint."""
+    if (script := restored.shared["script"]) != settings.script:
+        raise UserError(f"{restored.path} was written by {script}. To use its weights, give --init-from.")
+    if not earlier:
+        log.warning(f"{restored.path} has no record of its flags, so they cannot be compared with this launch's.")
+    elif differences := other_run(earlier, settings):
         raise UserError(
-            f"{restored.path} was written by {restored.shared['script']}. To use its weights, give --init-from."
+            f"{restored.path} is from another run: {'; '.join(differences.values())}. Repeat that run's flags to "
+            "continue it, or start a new run from its weights with --init-from in place of --resume."
         )
-    elif restored.shared["training"]["data"] != training["data"]:
+    if (progress.epoch, progress.position) > (settings.epochs, 0):
+        raise UserError(
+            f"The run of {restored.path} has gone past --epochs {settings.epochs}, so it has no result for that. "
+            f"Raise --epochs to continue it, {_WAYS_ON}."
+        )
+    if earlier and progress.epoch == settings.epochs and (changes := other_conditions(earlier, settings, ranks)):
+        raise _finished_otherwise(restored, "; ".join(changes))
+
+
+def check_data(
+    restored: Restored, earlier: Config, details: Config, fingerprint: str | None, *, is_finished: bool
+) -> bool:
+    """Returns whether the run's validation data is still the same."""
+    if restored.shared["training"]["data"] != fingerprint:
         raise UserError(
             f"{restored.path} was trained on another list of files, so its place in the epoch means nothing "
             "here. Restore the data as it was, or start a new run from its weights: "
             f"--init-from {restored.path} with another --output-dir."
         )
+    require_same_labels(earlier, details, restored.path)
+    old, new = earlier.get("val_fingerprint"), details.get("val_fingerprint")
+    if old is None or new in (None, old):
+        return True
+    if is_finished:
+        raise _finished_otherwise(restored, "the validation data has changed")
+    log.warning("The validation data has changed, so earlier scores do not compare, and best.pt is chosen afresh.")
+    return False
+
+
+def check_evaluation(restored: Restored | None, earlier: Config, settings: RunSettings, details: Config) -> None:
+    require_same_labels(earlier, details, restored.path if restored else settings.flags.get("init_from"))
+    if restored:
+        log.info(f"Evaluating {restored.path}.")
+    elif not settings.weight_flags:
+        log.warning("Found no checkpoint, so the weights are random. Give --init-from, --resume or --output-dir.")
+
+
+def code_changes(earlier: Config, settings: RunSettings, progress: Progress) -> list[str]:
+    """Every change of code within the run so far. Warns of a new one."""
+    changes = list(earlier.get("code_changes", []))
+    if parts := settings.code.changes_from(earlier):
+        changes.append(f"{' and '.join(parts)} changed at step {progress.global_step}")
+        log.warning(
+            f"The code is not that of the last launch: {changes[-1]}. The run goes on, but no one version of the code "
+            "gives its result. For that, pass --fresh or choose another --output-dir."
+        )
+    return changes
+
+
+def announce_finished(earlier: Config, progress: Progress) -> None:
+    log.info(f"This run is finished: it has {progress.epoch} epochs. Raise --epochs to train on.")
+    if (planned := earlier.get("flags", {}).get("epochs", progress.epoch)) != progress.epoch:
+        log.warning(f"It was planned for {planned} epochs, which its schedule may have followed.")
 
 
 def announce_resume(restored: Restored, progress: Progress, training: Mapping[str, Any], ranks: int) -> None:
@@ -47,3 +112,10 @@ def announce_resume(restored: Restored, progress: Progress, training: Mapping[st
         }
         told = [f"{name} {a:g}, as before" if a == b else f"{name} {a:g} -> {b:g}" for name, (a, b) in changes.items()]
         log.info(f"{'; '.join(told)}. The epoch goes on with the samples that it has not seen.")
+
+
+def _finished_otherwise(restored: Restored, how: str) -> UserError:
+    return UserError(
+        f"The run of {restored.path} is finished, and its result is not this command's: {how}. To train anew, "
+        f"{_WAYS_ON}. To score its model, add --evaluate, and to train it on, raise --epochs."
+    )

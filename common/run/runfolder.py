@@ -1,38 +1,49 @@
-"""The run folder: claiming it, its config.json, and which checkpoint a launch starts from."""
+"""The run folder: claiming it, its files, and which checkpoint a launch starts from."""
 
 import errno
 import fcntl
 import json
 import logging
 import os
-import platform
-import subprocess
-import sys
 import tempfile
 import time
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-import torch
-import torchvision
-
-from common.base.errors import UserError, writing
+from common.base.errors import UserError, first_few, writing
 from common.base.files import durable_file
 from common.checkpoint.store import list_checkpoints
+from common.run.config import FOLDER_VERSION as FOLDER_VERSION
+from common.run.config import config_near, describe_launch, read_config
+from common.run.identity import is_same, other_flags, other_run
 from common.run.metrics_file import read_metrics
 from common.run.settings import RunSettings
 
 log = logging.getLogger(__name__)
 
-FOLDER_VERSION = 1
 LOCK_WAIT_SECONDS = 10  # the ranks of a job that was just killed may still be saving
 
 
 def choose_folder(settings: RunSettings) -> Path:
     if settings.output_dir:
         return settings.output_dir
-    return Path(tempfile.mkdtemp(prefix=f"{settings.script}-")) if settings.test else settings.default_output_dir
+    if settings.test:
+        return Path(tempfile.mkdtemp(prefix=f"{settings.script}-"))
+    default = settings.default_output_dir
+    if not RunFolder(default).holds_training():  # its name is a hash of the paths as they were typed
+        for file in sorted(default.parent.glob("*/config.json")):
+            config = config_near(file)
+            is_this_run = config and is_same(config["flags"].get("data"), settings.flags.get("data"))
+            is_default = is_this_run and not (config["flags"].get("output_dir") or other_run(config, settings))
+            if is_default and RunFolder(file.parent).holds_training():
+                return file.parent
+    return default
+
+
+def free_name(folder: Path, stem: str) -> Path:
+    return next(path for number in count(1) if not (path := folder / f"{stem}-{number}").exists())
 
 
 class RunFolder:
@@ -48,7 +59,17 @@ class RunFolder:
         self.best = path / "best.pt"
         self.ema = path / "ema.pt"
         self.script_copy = path / "script-copy"
+        self.best_before = path / ".best-before.pt"
+        self.launches = path / "launches.jsonl"
+        self.source = path / "source"
         self._lock: int | None = None
+
+    def agent_logs(self) -> list[Path]:
+        return sorted(self.path.glob("*out_r*_n*.csv"))
+
+    def results(self) -> list[Path]:
+        """The files that a run would overwrite."""
+        return [*filter(Path.exists, (self.weights, self.best, self.ema, self.metrics)), *self.agent_logs()]
 
     def holds_training(self) -> bool:
         has_trained = any(line["event"] == "train" for line in read_metrics(self.metrics))
@@ -79,73 +100,61 @@ class RunFolder:
 
     def move_aside(self) -> None:
         """Move the run's own files into `previous-N/`. The folder may be a mount point, or hold other things."""
-        if not self.holds_training():
+        moving = self.path / ".moving-aside"  # so that a move that a kill cuts short is completed by the next one
+        if not (self.results() or self.holds_training() or self.config.exists() or moving.exists()):
             return
-        number = 1
-        while (aside := self.path / f"previous-{number}").exists():
-            number += 1
-        with writing(aside):
-            aside.mkdir()
-            files = (
-                self.checkpoints,
-                self.weights,
-                self.best,
-                self.ema,
-                self.script_copy,
-                self.metrics,
-                self.log,
-                self.path / "tensorboard",
-            )
-            for file in (*files, *self.path.glob("*out_r*_n*.csv"), self.config):
+        records = (self.script_copy, self.source, self.launches, self.log, self.path / "tensorboard", self.best_before)
+        with writing(moving):
+            moving.mkdir(exist_ok=True)
+            for file in (self.checkpoints, *self.results(), *records, self.config):
                 with suppress(FileNotFoundError):
-                    file.rename(aside / file.name)
+                    file.rename(moving / file.name)
+            moving.rename(aside := free_name(self.path, "previous"))
         log.info(f"Moved the old run to {aside}.")
 
     def read_config(self) -> dict[str, Any] | None:
-        if not self.config.exists():
-            return None
-        try:
-            config = json.loads(self.config.read_bytes())
-            version = config["folder_version"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise UserError(
-                f"{self.config} is damaged, or belongs to another program. Move it away, or choose another "
-                "--output-dir."
-            ) from error
-        if version > FOLDER_VERSION:
-            raise UserError(f"{self.path} was written by a newer version of the scripts. Update them.")
-        return config
+        return read_config(self.config)
 
     def write_config(self, settings: RunSettings, world_size: int, details: dict[str, Any]) -> None:
-        earlier = self.read_config() or {}
-        config = {
-            "folder_version": FOLDER_VERSION,
-            "script": settings.script,
-            "command": settings.command,
-            "flags": settings.flags,
-            "training_flags": settings.training_flags,
-            "resumed_from": str(settings.resume.resolve()) if settings.resume else earlier.get("resumed_from"),
-            "world_size": world_size,
-            "versions": _versions(),
-            "git_revision": _git_revision(),
-            **details,
-        }
-        with durable_file(self.config) as file:
-            file.write(json.dumps(config, indent=2).encode() + b"\n")
+        self.record_launch(describe_launch(settings, world_size, details), settings, is_current=True)
+
+    def record_launch(self, config: dict[str, Any], settings: RunSettings, *, is_current: bool) -> None:
+        """Add it to launches.jsonl and keep its source. config.json is that of the last launch that `is_current`."""
+        earlier = self.read_config()
+        launches = [earlier, config] if earlier and not self.launches.exists() else [config]
+        before = self.launches.read_bytes() if self.launches.exists() else b""
+        with durable_file(self.launches) as file:
+            file.write(before + b"".join(json.dumps(_in_brief(launch)).encode() + b"\n" for launch in launches))
+        for name, content in settings.code.files.items():
+            if not (copy := self.source / settings.code.digests["the script"] / name).exists():
+                with writing(copy):
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                with durable_file(copy) as file:
+                    file.write(content)
+        if is_current or not earlier:
+            config = config | {"resumed_from": config["resumed_from"] or (earlier or {}).get("resumed_from")}
+            with durable_file(self.config) as file:
+                file.write(json.dumps(config, indent=2).encode() + b"\n")
 
     def differences(self, settings: RunSettings) -> dict[str, str]:
         """In words, for each training flag that differs from the run in this folder."""
         config = self.read_config()
-        if config is None or not self.holds_training():
-            return {}
-        if config["script"] != settings.script:
-            return {"script": f"it was trained by {config['script']}"}
-        old, new = config["training_flags"], settings.training_flags
-        return {
-            name: f"--{name.replace('_', '-')} was {config['flags'].get(name)} and is now {settings.flags.get(name)}"
-            for name in sorted(old.keys() | new.keys())
-            if name not in old or name not in new or old[name] != new[name]
-        }
+        return other_run(config, settings) if config and self.holds_training() else {}
+
+    def require_nothing_overwritten(self, settings: RunSettings) -> None:
+        if list_checkpoints(self.checkpoints) or not (results := self.results()):
+            return
+        events = {line["event"] for line in read_metrics(self.metrics)}
+        has_weights = any(file.suffix == ".pt" for file in results)
+        # A run that was killed before its first checkpoint has nothing to lose.
+        had_checkpoints = "checkpoint" in events or (has_weights and "train" not in events)
+        if not self.config.exists():
+            problem = f"has {first_few(file.name for file in results)} of another program"
+        elif had_checkpoints and not settings.resume:
+            problem = "holds a run whose checkpoints are gone, so only --evaluate and --init-from can use it"
+        else:
+            return
+        raise UserError(f"{self.path} {problem}. Choose another --output-dir, or pass --fresh to move that aside.")
 
     def require_same_run(self, settings: RunSettings) -> None:
         if differences := self.differences(settings):
@@ -156,11 +165,13 @@ class RunFolder:
 
     def starting_points(self, settings: RunSettings) -> list[Path]:
         """The checkpoints to try, best first."""
-        own, requested = list_checkpoints(self.checkpoints), settings.resume
-        if requested is None and settings.evaluate and (differences := self.differences(settings)):
-            if differences.keys() & settings.weight_flags:
+        prefix = None if settings.evaluate else settings.saving.prefix
+        own, requested = list_checkpoints(self.checkpoints, prefix), settings.resume
+        if requested is None and settings.evaluate and own and (config := self.read_config()):
+            if other_flags(config, settings, settings.weight_flags):
                 return []  # these weights are what the user asks about, not the run's
-            log.warning(f"The run in {self.path} had other flags: {'; '.join(differences.values())}.")
+            if config["script"] == settings.script and (differences := other_run(config, settings)):
+                log.warning(f"The run in {self.path} had other flags: {'; '.join(differences.values())}.")
         if requested is None:
             return own
         if not settings.evaluate:
@@ -183,21 +194,10 @@ def requested_checkpoints(path: Path) -> list[Path]:
     return found
 
 
-def _versions() -> dict[str, str]:
-    modules = {"torch": torch, "torchvision": torchvision, "dali": sys.modules.get("nvidia.dali")}
-    versions = {name: str(module.__version__) for name, module in modules.items() if module}
-    return {"python": platform.python_version(), **versions}
-
-
-def _git_revision() -> str | None:
-    """Of the checkout that tracks this file. An installed copy may lie inside someone else's checkout."""
-
-    def git(*arguments: str) -> str:
-        folder = Path(__file__).parent
-        return subprocess.check_output(["git", *arguments], cwd=folder, stderr=subprocess.DEVNULL, text=True)
-
-    try:
-        git("ls-files", "--error-unmatch", Path(__file__).name)
-        return git("describe", "--always", "--dirty", "--abbrev=12").strip()
-    except (OSError, subprocess.CalledProcessError):
-        return None
+def _in_brief(config: dict[str, Any]) -> dict[str, Any]:
+    """Without long lists, such as the classes, which no launch may change."""
+    return {
+        key: value
+        for key, value in config.items()
+        if key == "command" or not (isinstance(value, list) and len(value) > 20)
+    }

@@ -8,6 +8,7 @@ from typing import Any
 
 from common.base.distributed import PEER_TIMEOUT
 from common.checkpoint.pacer import SavePolicy
+from common.run.code import Code
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,17 @@ class RunSettings:
     faster_loading: str = ""  # what to try if the run waits for data
     tf32: bool | None = None
     weight_flags: tuple[str, ...] = ()  # the names of the given flags that supply first weights
+    defining_flags: tuple[str, ...] = ()  # the names of all flags that define the run, at their defaults or not
+    result_flags: tuple[str, ...] = ()  # of those that may change while it runs, but change its result or its speed
+    evaluated: dict[str, Any] = field(default_factory=dict)  # the config of the run whose weights --evaluate scores
+    code: Code = field(default_factory=Code)  # `start_run` fills it in
 
     @property
     def default_output_dir(self) -> Path:
-        # A run may move to a copy of its data, but two data sets should not meet in one default folder.
-        identity = json.dumps([self.training_flags, self.flags.get("data")], sort_keys=True)
-        return Path("runs", self.script, f"{self.model_name}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}")
+        name = f"{self.model_name}-{folder_hash(self.training_flags, self.flags.get('data'))}"
+        return Path("runs", self.script, name)
+
+
+def folder_hash(training_flags: dict[str, Any], data: Any) -> str:
+    """A run may move to a copy of its data, but two data sets should not meet in one default folder."""
+    return hashlib.sha256(json.dumps([training_flags, data], sort_keys=True).encode()).hexdigest()[:8]

@@ -4,20 +4,26 @@ import logging
 import socket
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from common.base.console import Console, open_console
+from common.base.console import open_console
 from common.base.distributed import World, choose_backend, choose_device, join_world
 from common.base.errors import UserError
 from common.base.launchers import Launch, detect_launch, exit_before_joining
 from common.base.seeding import choose_kernels, seed_generators
 from common.base.signals import Stop, catch_stop_signals, requeue_slurm_job
+from common.checkpoint.format import DamagedCheckpoint, read_checkpoint
+from common.checkpoint.store import list_checkpoints
+from common.run.code import calling_script, read_code
+from common.run.config import config_near
+from common.run.identity import other_flags, other_run
 from common.run.loop import Run, Stopped
 from common.run.metrics_file import require_tensorboard
-from common.run.runfolder import RunFolder, choose_folder, requested_checkpoints
+from common.run.runfolder import RunFolder, choose_folder
 from common.run.settings import RunSettings
 
 log = logging.getLogger(__name__)
@@ -41,6 +47,7 @@ def start_run(settings: RunSettings) -> Iterator[Run]:
             require_tensorboard()
     except UserError as error:
         exit_before_joining(str(error))
+    script = calling_script()
     choose_kernels(settings.deterministic, settings.tf32)
 
     with (
@@ -58,8 +65,9 @@ def start_run(settings: RunSettings) -> Iterator[Run]:
             _warn_of_idle_gpus(world)
         folder = RunFolder(world.from_main(lambda: choose_folder(settings)))
         stack.callback(folder.release)
-        writes = world.from_main(lambda: _prepare(folder, settings, launch, console))
-        run = Run(settings, world, folder, stops, writes=writes)
+        settings = replace(settings, code=world.from_main(lambda: read_code(script)))
+        writes, starts_over = world.from_main(lambda: _prepare(folder, settings, launch))
+        run = Run(settings, world, folder, stops, writes=writes, starts_over=starts_over, console=console)
         seed_generators(settings.seed, device)  # equal on all ranks, for the model's initial weights
         if settings.profile and world.is_main:
             stack.enter_context(_profiled(folder.path / "trace.json"))
@@ -96,21 +104,46 @@ def _warn_of_idle_gpus(world: World) -> None:
             return
 
 
-def _prepare(folder: RunFolder, settings: RunSettings, launch: Launch, console: Console) -> bool:
-    """Returns whether this launch writes to the folder: evaluating a run leaves it as it is."""
-    if settings.evaluate and folder.holds_training():
-        return False
+def _prepare(folder: RunFolder, settings: RunSettings, launch: Launch) -> tuple[bool, bool]:
+    """Whether this launch writes to the folder, and whether it first moves aside what is there.
+
+    Nothing changes before `Run.begin`, so a launch that fails in its set-up loses nothing.
+    """
+    if settings.evaluate and (folder.holds_training() or (folder.results() and not folder.config.exists())):
+        return False, False
     folder.claim()
-    if settings.fresh and not launch.is_restart:
-        if settings.resume:
-            requested_checkpoints(settings.resume)  # a typo must not move the run
-            if settings.resume.resolve().is_relative_to(folder.path.resolve()):
-                raise UserError("--fresh would move away the checkpoint that --resume names. Give only one.")
-        folder.move_aside()
-    folder.require_same_run(settings)
-    console.copy_to(folder.log)
     log.info(f"Run folder: {folder.path}")
+    if settings.fresh and not _repeats_fresh(folder, settings, launch):
+        if settings.resume and settings.resume.resolve().is_relative_to(folder.path.resolve()):
+            raise UserError("--fresh would move away the checkpoint that --resume names. Give only one.")
+        return True, True
+    folder.require_same_run(settings)
+    folder.require_nothing_overwritten(settings)
+    config = folder.read_config()
+    return True, bool(config and config["flags"].get("evaluate") and not settings.evaluate)
+
+
+def _repeats_fresh(folder: RunFolder, settings: RunSettings, launch: Launch) -> bool:
+    """Whether this very command began the folder's run, so that running it again is a wish to continue."""
+    config = config_near(folder.config)
+    if not (config and config["flags"].get("fresh")) or other_run(config, settings):
+        return False
+    if launch.is_restart:
+        return True
+    is_other = other_flags(config, settings, ["data", "epochs", *settings.result_flags]) or settings.code.changes_from(
+        config
+    )
+    if is_other or not _is_unfinished(folder, settings):
+        return False
+    log.info("This command began the folder's unfinished run, so it continues that in spite of --fresh.")
     return True
+
+
+def _is_unfinished(folder: RunFolder, settings: RunSettings) -> bool:
+    for path in list_checkpoints(folder.checkpoints, settings.saving.prefix):
+        with suppress(DamagedCheckpoint):
+            return read_checkpoint(path)["progress"]["epoch"] < settings.epochs
+    return False
 
 
 @contextmanager

@@ -1,28 +1,77 @@
 """weights.pt, best.pt and ema.pt."""
 
+import logging
+import shutil
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from common.base.errors import UserError
+from common.base.errors import UserError, writing
+from common.base.files import durable_file, sync
 from common.checkpoint.checkpointer import require_finite
 from common.checkpoint.state import Stateful, non_finite_tensors
+from common.checkpoint.store import Restored
 from common.checkpoint.weights import save_weights
+from common.run.history import History
 from common.run.runfolder import RunFolder
+
+log = logging.getLogger(__name__)
+
+_STALE_AVERAGE = 0.05  # the share of its first weights from which a moving average is warned of
 
 
 class WeightFiles:
-    """All ranks call every method, since a model's `state_dict` may be a collective."""
+    """All ranks call the methods that save, since a model's `state_dict` may be a collective."""
 
     def __init__(self, folder: RunFolder, registered: Mapping[str, Stateful], *, writes: bool) -> None:
+        self.best: dict[str, Any] = {}  # best.pt's checksum and metrics, which each checkpoint records
         self._folder, self._registered, self._writes = folder, registered, writes
 
-    def save_best(self) -> None:
-        self._save(self._folder.best, self._model)
+    def save_best(self, metrics: Mapping[str, float]) -> None:
+        """The one before stays at hand, since the newest checkpoint still counts it as the best."""
+        folder = self._folder
+        self._save(draft := folder.best.with_name(".best-next.pt"), self._model)
+        if self._writes:
+            self.best = {"checksum": _checksum(draft), "metrics": dict(metrics)}
+            with writing(folder.best):
+                if folder.best.exists():
+                    folder.best.replace(folder.best_before)
+                draft.replace(folder.best)
+                sync(folder.path)
 
     def save_final(self) -> None:
-        if (average := getattr(self._registered.get("ema"), "module", None)) is not None:
+        ema = self._registered.get("ema")
+        if (average := getattr(ema, "module", None)) is not None:
             self._save(self._folder.ema, average)
+        if (share := getattr(ema, "share_of_first_weights", 0)) > _STALE_AVERAGE:
+            log.warning(f"The moving average is still {share:.0%} the run's first weights. Lower --ema-decay.")
         self._save(self._folder.weights, self._model)
+
+    def finish(self) -> None:
+        if self._writes:
+            self._folder.best_before.unlink(missing_ok=True)
+
+    def recover_best(self, restored: Restored, history: History) -> bool:
+        """Make best.pt the checkpoint's best model. False if that is not to be found. For rank 0 alone."""
+        folder, best_val = self._folder, restored.shared["progress"]["best_val"]
+        if "best" in restored.shared:
+            self.best = restored.shared["best"]
+        elif history.goes_on and folder.best.exists():  # a checkpoint that does not record it
+            self.best = {"checksum": _checksum(folder.best), "metrics": best_val or {}}
+        its_run = RunFolder(restored.path.parent.parent)
+        places = [folder.best, folder.best_before, its_run.best, its_run.best_before, *folder.path.glob("*-*/best.pt")]
+        found = next((file for file in places if file.is_file() and _checksum(file) == self.best.get("checksum")), None)
+        if found != folder.best:
+            history.supersede(folder.best)
+        if found is None:
+            self.best = {}
+            if best_val:
+                log.warning("The best model up to this checkpoint is gone, so best.pt will be the best from here on.")
+        elif found != folder.best:
+            with durable_file(folder.best) as copy, found.open("rb") as original:
+                shutil.copyfileobj(original, copy)
+        return found is not None
 
     @property
     def _model(self) -> Stateful:
@@ -35,3 +84,11 @@ class WeightFiles:
         if self._writes:
             require_finite(non_finite_tensors(state))
             save_weights(path, state)
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while piece := file.read(1 << 22):
+            checksum = zlib.crc32(piece, checksum)
+    return checksum

@@ -36,6 +36,10 @@ class MeanOverRanks:
     def module(self) -> "MeanOverRanks":
         return MeanOverRanks(self._own.get_submodule("module"))
 
+    @property
+    def share_of_first_weights(self) -> float:
+        return getattr(self._own, "share_of_first_weights", 0)
+
     def state_dict(self) -> State:
         return mean_over_ranks(self._own.state_dict())
 

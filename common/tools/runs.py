@@ -36,15 +36,27 @@ class RunRecord:
         names = self.config.get("classes")
         return f"{len(names)} classes: {first_few(names, 20)}" if names else ""
 
+    @property
+    def best_score(self) -> float:
+        """That of best.pt."""
+        if marked := self.events("best"):
+            return math.nan if (score := marked[-1].get(self.metric)) is None else score
+        scores: list[float] = []
+        for line in self.lines:  # an older run, which chose best.pt afresh after a switch to low rank
+            if line["event"] == "switch":
+                scores = []
+            elif line["event"] == "val" and line[self.metric] is not None:
+                scores.append(line[self.metric])
+        return max(scores, key=lambda score: SCORES[self.metric] * score, default=math.nan)
+
     def summary(self) -> dict[str, float]:
         """A figure that the run does not have is NaN."""
         scores = [math.nan if line[self.metric] is None else line[self.metric] for line in self.events("val")]
-        finite = [score for score in scores if math.isfinite(score)]
         rates = [line["samples_per_s"] for line in self.events("train") if line["samples_per_s"]]
         seconds = max((line["elapsed"] for line in self.lines), default=0) or math.nan
         return {
             "epochs": max((line["epoch"] + 1 for line in self.events("val") or self.events("train")), default=0),
-            "best": max(finite, key=lambda score: SCORES[self.metric] * score, default=math.nan),
+            "best": self.best_score,
             "last": scores[-1] if scores else math.nan,
             "seconds": seconds,
             "samples_per_s": sorted(rates)[len(rates) // 2] if rates else math.nan,

@@ -1,0 +1,75 @@
+"""--evaluate takes the flags that it is not given from the run whose weights it scores."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from common.base.errors import UserError
+from common.checkpoint.format import has_trailer, read_checkpoint
+from common.checkpoint.store import list_checkpoints
+from common.cli.parser import Parser
+from common.run.config import config_near, config_of
+from common.run.identity import is_same
+from common.run.runfolder import RunFolder, requested_checkpoints
+from common.run.settings import folder_hash
+
+_WEIGHT_FILES = ("weights.pt", "best.pt", "ema.pt")
+_OF_ANY_SCRIPT = ("dataset", "classes", "exif_rotate", "image_size", "val_resize")
+_OF_THE_DATA = ("val_split", "split_seed", "val_labels", "test")
+
+
+def evaluated_run(parser: Parser, args: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
+    """That run's config, and the defaults that follow from it. Both are empty for weights from elsewhere."""
+    try:
+        config, weights = _find_run(parser, args)
+    except (UserError, OSError):  # the run reports it, once its ranks have met
+        return {}, {}
+    if not config:
+        return {}, {}
+    flags = {"arch": config["flags"].get("dnn"), "dnn": config["flags"].get("arch"), **config["flags"]}
+    names = (
+        {*parser.defining_flags(args), "epochs"}
+        if config["script"] == parser.script
+        else {"arch", "dnn", *_OF_ANY_SCRIPT}
+    )
+    inherited = {name: flags[name] for name in names - {*_OF_THE_DATA} if name in flags}
+
+    def located(path: str) -> Path:
+        return Path(path) if Path(path).exists() else Path(config.get("directory", ""), path)
+
+    its_data = [located(path) for path in flags.get("data") or []]
+    data = args.data or [path for path in [vars(args).get("dir")] if path]
+    if not data or is_same([*map(str, its_data)], [*map(str, data)]):
+        inherited |= {name: flags[name] for name in _OF_THE_DATA if name in flags}
+        inherited |= {"val_labels": flags.get("val_labels") and located(flags["val_labels"])}
+        inherited |= {} if data else {"data": its_data or None}
+    if weights:
+        inherited |= {"init_from": weights, "pretrained": False}
+    elif inherited.get("init_from"):
+        inherited["init_from"] = Path(inherited["init_from"])
+    return config, {name: value for name, value in inherited.items() if name in vars(args)}
+
+
+def _find_run(parser: Parser, args: argparse.Namespace) -> tuple[dict[str, Any], Path | None]:
+    """Its config, and the file of weights where no checkpoint is restored."""
+    if args.resume:
+        checkpoint = requested_checkpoints(args.resume)[0]
+        return _config_of_file(checkpoint) if args.resume.is_file() else config_near(checkpoint), None
+    name = folder_hash(parser.training_flags(args), parser.resolved_flags(args).get("data"))
+    path = args.output_dir or vars(args).get("logdir") or next(Path("runs", parser.script).glob(f"*-{name}"), None)
+    if path and (folder := RunFolder(path)).holds_training():
+        config = folder.read_config() or {"flags": {}}
+        given = {"init_from": args.init_from and str(args.init_from), "pretrained": vars(args).get("pretrained")}
+        if "script" in config and all(is_same(config["flags"].get(name), given[name]) for name in given if given[name]):
+            return config, None if list_checkpoints(folder.checkpoints) else folder.weights
+    if args.init_from:
+        return _config_of_file(
+            args.init_from / "weights.pt" if args.init_from.is_dir() else args.init_from
+        ), args.init_from
+    return {}, None
+
+
+def _config_of_file(file: Path) -> dict[str, Any]:
+    if has_trailer(file):
+        return config_of(read_checkpoint(file), file)
+    return config_near(file) if file.name in _WEIGHT_FILES else {}

@@ -1,0 +1,86 @@
+"""The record of a launch, which config.json, launches.jsonl and each checkpoint hold."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+import torchvision
+
+from common.base.errors import UserError
+from common.run.settings import RunSettings
+
+FOLDER_VERSION = 1
+
+
+def describe_launch(settings: RunSettings, world_size: int, details: Mapping[str, Any]) -> dict[str, Any]:
+    config = {
+        "folder_version": FOLDER_VERSION,
+        "script": settings.script,
+        "started": datetime.now().astimezone().isoformat(timespec="seconds"),
+        "directory": os.getcwd(),
+        "command": settings.command,
+        "flags": settings.flags,
+        "training_flags": settings.training_flags,
+        "resumed_from": str(settings.resume.resolve()) if settings.resume else None,
+        "world_size": world_size,
+        "versions": _versions(),
+        "git_revision": _git_revision(),
+        "code": settings.code.digests,
+        **details,
+    }
+    return json.loads(json.dumps(config))
+
+
+def read_config(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
+    try:
+        config = json.loads(path.read_bytes())
+        version = config["folder_version"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"{path} is damaged, or belongs to another program. Move it away, or choose another --output-dir."
+        ) from error
+    if version > FOLDER_VERSION:
+        raise UserError(f"{path.parent} was written by a newer version of the scripts. Update them.")
+    return config
+
+
+def config_near(file: Path) -> dict[str, Any]:
+    """Of the run in whose folder a file of weights or a checkpoint lies. Empty if there is none."""
+    folder = file.parent.parent if file.parent.name == "checkpoints" else file.parent
+    with suppress(UserError):
+        return read_config(folder / "config.json") or {}
+    return {}
+
+
+def config_of(checkpoint: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    return json.loads(checkpoint["config"]) if checkpoint.get("config") else config_near(path)
+
+
+def _versions() -> dict[str, str]:
+    modules = {"torch": torch, "torchvision": torchvision, "dali": sys.modules.get("nvidia.dali")}
+    versions = {name: str(module.__version__) for name, module in modules.items() if module}
+    return {"python": platform.python_version(), **versions}
+
+
+def _git_revision() -> str | None:
+    """Of the checkout that tracks this file. An installed copy may lie inside someone else's checkout."""
+
+    def git(*arguments: str) -> str:
+        folder = Path(__file__).parent
+        return subprocess.check_output(["git", *arguments], cwd=folder, stderr=subprocess.DEVNULL, text=True)
+
+    try:
+        git("ls-files", "--error-unmatch", Path(__file__).name)
+        return git("describe", "--always", "--dirty", "--abbrev=12").strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None

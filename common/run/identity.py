@@ -1,0 +1,61 @@
+"""A run is its resolved training flags, its data and its code. Here a launch is compared with a run's record."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from common.base.errors import UserError, first_few
+from common.run.settings import RunSettings
+
+Config = Mapping[str, Any]
+_LABELS = ("classes", "vocabulary", "labels")  # what a model's outputs stand for
+
+
+def other_run(config: Config, settings: RunSettings) -> dict[str, str]:
+    """In words, each thing that makes this launch another run. A default that an edit has changed counts too."""
+    if config["script"] != settings.script:
+        return {"script": f"it was trained by {config['script']}"}
+    # A flag that only one side has counts only where it is not at its default.
+    resolved = config["flags"].keys() & settings.defining_flags
+    return other_flags(config, settings, resolved | config["training_flags"].keys() | settings.training_flags.keys())
+
+
+def other_flags(config: Config, settings: RunSettings, names: Iterable[str]) -> dict[str, str]:
+    old, new = config["flags"], settings.flags
+    return {
+        name: f"--{name.replace('_', '-')} was {_as_typed(old.get(name))} and is now {_as_typed(new.get(name))}"
+        for name in sorted(names)
+        if not is_same(old.get(name), new.get(name))
+    }
+
+
+def other_conditions(config: Config, settings: RunSettings, ranks: int) -> list[str]:
+    """What an unfinished run may change, but a finished one cannot answer for."""
+    changes = [*other_flags(config, settings, config["flags"].keys() & settings.result_flags).values()]
+    changes += [f"it had {config['world_size']} rank(s) and now has {ranks}"] * (config["world_size"] != ranks)
+    return changes + [f"{part} has changed" for part in settings.code.changes_from(config)]
+
+
+def is_same(old: Any, new: Any) -> bool:
+    """Two spellings of a path are the same value."""
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(is_same, old, new))
+    with suppress(OSError, ValueError):
+        return old == new or (isinstance(old, str) and isinstance(new, str) and os.path.samefile(old, new))
+    return False
+
+
+def require_same_labels(config: Config, details: Config, source: object) -> None:
+    for key in _LABELS:
+        if key in config and key in details and list(config[key]) != list(details[key]):
+            raise UserError(
+                f"{source} was trained with other {key} ({len(config[key]):,}: {first_few(config[key])}) than this "
+                f"data has ({len(details[key]):,}: {first_few(details[key])}). Give it the data that it was trained "
+                "on, or start a new run from its weights with --init-from."
+            )
+
+
+def _as_typed(value: Any) -> str:
+    return "unset" if value is None else json.dumps(value) if isinstance(value, list) else str(value)
