@@ -26,15 +26,16 @@ class Stop(IntEnum):
     NONE = 0
     ORPHANED = 1
     SIGUSR1 = 2
-    SIGINT = 3
-    SIGTERM = 4
+    SIGHUP = 3
+    SIGINT = 4
+    SIGTERM = 5
 
     @property
     def cause(self) -> str:
         return {Stop.NONE: "--max-steps", Stop.ORPHANED: "the end of torchrun"}.get(self, self.name)
 
 
-STOP_SIGNALS = (signal.SIGUSR1, signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS = (signal.SIGUSR1, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 _ECHO_SECONDS = 2  # a rank can get one Ctrl-C twice: from the terminal, and from torchrun
 
 
@@ -68,7 +69,9 @@ class StopRequests:
 def catch_stop_signals(*, watch_parent: bool) -> Iterator[StopRequests]:
     """With `watch_parent`, the death of the launcher counts as a request too."""
     requests = StopRequests(watch_parent)
-    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    numbers: tuple[int, ...] = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+        numbers = tuple(number for number in numbers if number != signal.SIGHUP)
     previous = {number: signal.signal(number, requests.handle) for number in numbers}
     try:
         yield requests
