@@ -1,6 +1,7 @@
 """What a run prints: on rank 0's terminal, and again in train.log."""
 
 import logging
+import re
 import shutil
 import sys
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,18 @@ from typing import BinaryIO
 PROGRESS = {"is_progress": True}  # `extra` for a line that the next one may replace
 EVERY_RANK = {"is_from_any_rank": True}  # `extra` for what only this rank knows
 _CLEAR_LINE = "\r\x1b[K"
+# Control codes but the tab, what breaks or reverses a line, and the bytes of a file name that are not UTF-8.
+_NOT_TEXT = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(name: object) -> str:
+    """One line that a terminal shows, and does not obey."""
+    return _NOT_TEXT.sub(lambda found: ascii(found[0])[1:-1], str(name))
+
+
+def printable_lines(message: object) -> str:
+    """Later lines are indented, so that a name with a line break cannot pass for another message."""
+    return "\n  ".join(map(printable, str(message).split("\n")))
 
 
 class Console(logging.Handler):
@@ -31,8 +44,7 @@ class Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         is_problem = record.levelno >= logging.WARNING
-        line = (f"{record.levelname.lower()}: " if is_problem else "") + record.getMessage()
-        line = line.encode(errors="backslashreplace").decode()  # file names need not be valid UTF-8
+        line = (f"{record.levelname.lower()}: " if is_problem else "") + printable_lines(record.getMessage())
         redraw = getattr(record, "is_progress", False) and sys.stdout.isatty()
         with suppress(OSError, UnicodeError):  # the terminal may be gone; that must not prevent a last save
             if self._progress_is_shown:

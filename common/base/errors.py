@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from common.base.console import printable
+
 
 class UserError(Exception):
     """A mistake in a flag, a file or the set-up. The message names the cause and the fix."""
@@ -26,6 +28,6 @@ def writing(path: Path) -> Iterator[None]:
 
 def first_few(names: Iterable[object], limit: int = 5) -> str:
     """List `names` in a message, without letting a long list bury it."""
-    texts = [str(name) for name in names]
+    texts = [printable(name) for name in names]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest

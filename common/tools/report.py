@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from common.base.console import format_duration
+from common.base.console import format_duration, printable, printable_lines
 from common.base.errors import UserError
 from common.cli.parser import path
 from common.tools.runs import RunRecord, differing_flags, read_runs
@@ -50,14 +50,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         write_csv(rows, Path(f"{prefix}.csv"))
         if find_spec("matplotlib"):
             draw(groups, Path(f"{prefix}.png"))
-            print(f"Wrote {prefix}.csv and {prefix}.png")
+            print(printable(f"Wrote {prefix}.csv and {prefix}.png"))
         else:
-            print(f"Wrote {prefix}.csv. For curves, run: pip install matplotlib")
+            print(f"Wrote {printable(prefix)}.csv. For curves, run: pip install matplotlib")
     except UserError as error:
-        raise SystemExit(f"error: {error}") from None
+        raise SystemExit(f"error: {printable_lines(error)}") from None
     except OSError as error:
         raise SystemExit(
-            f"error: Cannot use {error.filename}: {error.strerror}. Check it, or choose another --out."
+            f"error: Cannot use {printable(error.filename)}: {error.strerror}. Check it, or choose another --out."
         ) from None
 
 
@@ -126,7 +126,7 @@ def draw(groups: dict[str, list[RunRecord]], file: Path) -> None:
     handles = []
     for number, (label, runs) in enumerate(groups.items()):
         style: dict[str, Any] = {"color": f"C{number}", "linestyle": ("-", "--", ":")[number // 10 % 3], "marker": "."}
-        name = (label or str(runs[0].path)).encode(errors="backslashreplace").decode().replace("$", r"\$")
+        name = printable(label or runs[0].path).replace("$", r"\$")
         handles.append(Line2D([], [], label=name if len(name) <= 140 else f"{name[:137]}...", **style))
         for run in runs:
             for title, key, lines in (
@@ -151,7 +151,7 @@ def draw(groups: dict[str, list[RunRecord]], file: Path) -> None:
 def _cell(row: Row, name: str) -> str:
     value = row[name]
     if isinstance(value, str):
-        return value
+        return printable(value)
     if not math.isfinite(value):
         return "-"
     if name in ("best", "last"):
