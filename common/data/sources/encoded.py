@@ -6,14 +6,19 @@ import struct
 from contextlib import suppress
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, PngImagePlugin
 
 MAX_PIXELS = 178_956_970  # Pillow's own limit
 MAX_ASPECT_RATIO = 500  # validation enlarges an image until its shorter side fits
+# Pillow refuses a PNG with over 1 MB of colour profile or XMP, as scanners and editors write them.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _PNG_START, _PNG_END = b"\x89PNG\r\n\x1a\n", b"IEND\xaeB`\x82"
 _PPM_HEADER = re.compile(rb"P6\n(\d{1,6}) (\d{1,6})\n255\n")
+_DEEP_COLOUR = re.compile(r"(RGB|LA).?;16|'RGB', 65535")  # in the arguments of Pillow's decoder
+_FEW_LEVELS = 16  # of 256: what is left of a 12-bit sensor's values
+_RESCALE = "scale the values to the full range, or save it with 8 bits"
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
 _START_OF_SCAN = 0xDA
 _PNG_GREY, _PNG_RGB = 0, 2
@@ -54,16 +59,38 @@ def bitmap(pixels: np.ndarray) -> bytes:
 
 
 def decode_with_pillow(content: bytes, exif_rotate: bool = False) -> Image.Image:
-    image: Image.Image = Image.open(io.BytesIO(content))
+    image = Image.open(io.BytesIO(content))
     _checked(image.height, image.width)
+    is_deep_colour = any(_DEEP_COLOUR.search(str(tile[3])) for tile in image.tile)  # `load` keeps the high bytes
     image.load()
     turn = _TURNS.get(orientation(image)) if exif_rotate else None
+    rgb = image if image.mode == "RGB" else _to_rgb(image)
+    if is_deep_colour and np.asarray(rgb).max() < _FEW_LEVELS:
+        raise ValueError(f"it uses at most 12 of its 16 bits, and is black in 8; {_RESCALE}")
+    return rgb if turn is None else rgb.transpose(turn)
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    """Like `convert`, but never wipes the picture out."""
     if image.mode[0] in "IF":  # `convert` would clip these to white or black
         if not (image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))):
             raise ValueError("it has 32 bits a value, and no known range; save it with 8 or 16")
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    image = image if image.mode == "RGB" else image.convert("RGB")
-    return image if turn is None else image.transpose(turn)
+        values = np.asarray(image)
+        high = (values >> 8).astype(np.uint8)
+        # Stretching each image by its own range would make up contrast, and lose the brightness that tells them apart.
+        if np.ptp(high) < _FEW_LEVELS and len(np.unique(values)) >= 2 * len(np.unique(high)):
+            raise ValueError(
+                f"its 16-bit values, {values.min()} to {values.max()}, are nearly one grey in 8; {_RESCALE}"
+            )
+        return Image.fromarray(high).convert("RGB")
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    rgba = image.convert("RGBA")
+    *colours, alpha = np.array(rgba.getextrema())
+    if np.ptp(colours, axis=1).max() < _FEW_LEVELS <= np.ptp(alpha):  # a drawing that lies in the alpha channel alone
+        paper = Image.new("RGBA", image.size, "white" if np.mean(colours) < 128 else "black")
+        rgba = Image.alpha_composite(paper, rgba)
+    return rgba.convert("RGB")
 
 
 def orientation(image: Image.Image) -> int:
