@@ -11,6 +11,7 @@ from common.base.seeding import sample_draws
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+INTERPOLATIONS = ("bilinear", "bicubic")
 _ATTEMPTS = 10
 
 
@@ -23,8 +24,11 @@ class Preprocessing:
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
     exif_rotate: bool = False  # off, as in torchvision, whose published figures depend on it
+    interpolation: str = "bilinear"
 
     def __post_init__(self) -> None:
+        if self.interpolation not in INTERPOLATIONS:
+            raise UserError(f"The loaders have no {self.interpolation} interpolation. Choose bilinear or bicubic.")
         if self.val_resize < self.size:
             raise UserError(f"--val-resize {self.val_resize} is below the image size, {self.size}. Raise it.")
         if not 0 < self.crop_area[0] <= self.crop_area[1] <= 1:

@@ -69,6 +69,7 @@ def define_pipeline(
     is_augmented = augmentation not in (None, Augmentation())
     if whole_images is None:
         whole_images = on_gpu and not gpu_decodes_regions()
+    interpolation = types.INTERP_CUBIC if preprocessing.interpolation == "bicubic" else types.INTERP_LINEAR
     decoder: dict[str, Any] = {"output_type": types.RGB, "adjust_orientation": preprocessing.exif_rotate}
     if on_gpu:
         # Pillow and DALI's CPU decoder upsample colour in the fancy way, which published accuracies depend on.
@@ -81,9 +82,7 @@ def define_pipeline(
             images = fn.slice(fn.decoders.image(files, **decoder), start=box[0], shape=box[1], axis_names="HW")
         else:
             images = fn.decoders.image_slice(files, *box, axis_names="HW", **decoder)
-        images = fn.resize(
-            images, size=fn.external_source(name="resized"), interp_type=types.INTERP_LINEAR, antialias=True
-        )
+        images = fn.resize(images, size=fn.external_source(name="resized"), interp_type=interpolation, antialias=True)
         if is_augmented:
             images = _augmented(images, preprocessing)
         return fn.crop_mirror_normalize(
