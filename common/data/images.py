@@ -22,6 +22,7 @@ from common.data.pipeline.feeder import Feeder
 from common.data.pipeline.stages import Stage, from_first_epoch, stage_at
 from common.data.sampler import Sampler
 from common.data.sources.cache import open_cache
+from common.data.sources.classes import describe_classes
 from common.data.sources.encoded import orientation
 from common.data.sources.folders import ImageFolder, find_splits
 from common.data.sources.source import ImageSource
@@ -55,6 +56,7 @@ class LoaderOptions:
     stages: tuple[Stage, ...] = ()  # by rising epoch
     last_epoch: int = 0  # the loaders start in its stage, which is that of the final model
     dtype: torch.dtype = torch.float32  # of DALI's batches
+    classes: list[str] | None = None  # a trained model's; folders get their labels from these, by name
 
     @property
     def largest_batch(self) -> int:
@@ -119,7 +121,9 @@ def open_image_data(
     @cache
     def splits_of(train_suffix: str, val_suffix: str) -> Splits:
         roots = _with_suffixes(paths, train_suffix, val_suffix)
-        return open_splits(roots, options.validation, world, train=options.train, val=options.val)
+        return open_splits(
+            roots, options.validation, world, train=options.train, val=options.val, classes=options.classes
+        )
 
     @cache
     def bad_files_of(source: ImageSource) -> BadFiles:
@@ -162,6 +166,7 @@ def open_image_data(
         named = {"training": splits.train, "validation": splits.val}
         sizes = " and ".join(f"{len(source.labels):,} {name}" for name, source in named.items() if source)
         log.info(f"Data: {sizes} images in {len(splits.classes)} classes, {_loader_name(options, world)}.")
+        log.info(describe_classes(splits.classes))
         if world.is_main and not preprocessing.exif_rotate:
             _mention_rotated_photos(splits.train or splits.val)
         sources = dict.fromkeys(stage["train"].folder for stage in feeders.values() if "train" in stage)

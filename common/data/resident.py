@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,10 +22,11 @@ from common.data.pipeline.feeder import Feeder
 from common.data.pipeline.native import decode_batch
 from common.data.pipeline.stages import stage_at
 from common.data.sampler import Sampler
+from common.data.sources.classes import describe_classes, labels_by_name
 from common.data.sources.folders import find_splits
-from common.data.sources.small_files import LabelledImages, SmallSet, has_cifar_batches, read_cifar, read_mnist
+from common.data.sources.small_files import LabelledImages, has_cifar_batches, read_cifar, read_mnist
 from common.data.sources.source import ImageSource
-from common.data.sources.splits import Validation, open_splits
+from common.data.sources.splits import open_splits
 
 log = logging.getLogger(__name__)
 
@@ -47,11 +49,11 @@ class ResidentImages:
         channels_last: bool = False,
     ) -> None:
         self.sampler, self.size = sampler, preprocessing.size  # both may change between epochs
-        self._padding, self._device = padding, device
+        self._padding, self._device, self._interpolation = padding, device, preprocessing.interpolation
         self._layout = torch.channels_last if channels_last else torch.contiguous_format
         pixels = torch.from_numpy(images.pixels)
         if not padding:
-            pixels = _resized(pixels, self.size)
+            pixels = _resized(pixels, self.size, self._interpolation)
         self._pixels = nn.functional.pad(pixels, (padding,) * 4).to(device).contiguous()
         self._labels = torch.from_numpy(images.labels).to(device)
         mean, std = torch.tensor([preprocessing.mean, preprocessing.std]).view(2, -1, 1, 1)
@@ -68,7 +70,7 @@ class ResidentImages:
         for rows in plan.split([len(batch) for batch in batches]):
             chosen, top, left, flip = rows.T
             pixels = self._cropped(chosen, top, left, flip) if self._padding else self._pixels.index_select(0, chosen)
-            images = _resized(pixels.to(torch.float32, memory_format=self._layout), self.size)
+            images = _resized(pixels.to(torch.float32, memory_format=self._layout), self.size, self._interpolation)
             yield images.mul_(self._scale).add_(self._shift), self._labels.index_select(0, chosen)
 
     def close(self) -> None:
@@ -89,57 +91,67 @@ def open_small_images(
     name: str, paths: Sequence[Path], preprocessing: Preprocessing, options: LoaderOptions, world: World, seed: int
 ) -> ImageData:
     """`name` is mnist, cifar10 or cifar100."""
-    classes, train, val = _read(name, paths, preprocessing, options, world)
-    final = stage_at(options.stages, options.last_epoch)
+    classes, splits = _read(name, paths, preprocessing, options, world)
 
-    def samplers(epoch: int) -> tuple[Sampler, Sampler]:
-        dealing = (stage_at(options.stages, epoch).batch_size or options.batch_size, world.rank, world.size, seed)
-        training = Sampler(len(train.labels), *dealing, max_steps=options.max_steps_per_epoch)
-        return training, Sampler(len(val.labels), *dealing, train=False)
+    def sampler(split: str, epoch: int) -> Sampler:
+        size, batch_size = len(splits[split].labels), stage_at(options.stages, epoch).batch_size or options.batch_size
+        max_steps = options.max_steps_per_epoch if split == "train" else None
+        return Sampler(size, batch_size, world.rank, world.size, seed, split == "train", max_steps)
 
     def begin_epoch(epoch: int) -> None:
         stage = stage_at(options.stages, epoch)
-        training.sampler, validation.sampler = samplers(epoch)
-        training.size, validation.size = (
-            stage.for_training(preprocessing).size,
-            stage.for_validation(preprocessing).size,
-        )
+        for split, loader in loaders.items():
+            loader.sampler = sampler(split, epoch)
+            loader.size = (stage.for_training if split == "train" else stage.for_validation)(preprocessing).size
 
-    training, validation = (
-        ResidentImages(
-            images, sampler, preprocessing, world.device, padding=padding, channels_last=options.channels_last
+    loaders = {
+        split: ResidentImages(
+            images,
+            sampler(split, 0),
+            preprocessing,
+            world.device,
+            padding=CIFAR_PADDING if split == "train" and name != "mnist" else 0,
+            channels_last=options.channels_last,
         )
-        for images, sampler, padding in zip(
-            (train, val), samplers(0), (CIFAR_PADDING * (name != "mnist"), 0), strict=True
-        )
-    )
+        for split, images in splits.items()
+    }
     begin_epoch(options.last_epoch)
-    log.info(
-        f"Data: {len(train.labels):,} training and {len(val.labels):,} validation images in {len(classes)} classes, "
-        "held on the device."
-    )
-    fingerprint = hashlib.sha256(train.labels.data).hexdigest()[:16]
-    size = final.for_validation(preprocessing).size
-    whole = Preprocessing(size, size, (1, 1), (1, 1), preprocessing.mean, preprocessing.std, preprocessing.exif_rotate)
-    return ImageData(classes, whole, fingerprint, {"train": training, "val": validation}, begin_epoch)
+    train = splits.get("train")
+    sizes = (f"{len(train.labels):,} training and " if train else "") + f"{len(splits['val'].labels):,} validation"
+    log.info(f"Data: {sizes} images in {len(classes)} classes, held on the device.")
+    log.info(describe_classes(classes))
+    fingerprint = hashlib.sha256(train.labels.data).hexdigest()[:16] if train else None
+    size = loaders["val"].size
+    whole = replace(preprocessing, size=size, val_resize=size, crop_area=(1, 1), crop_ratio=(1, 1))
+    return ImageData(classes, whole, fingerprint, {**loaders}, begin_epoch)
 
 
 def _read(
     name: str, paths: Sequence[Path], preprocessing: Preprocessing, options: LoaderOptions, world: World
-) -> SmallSet:
-    has_folders = len(paths) > 1 or os.path.isdir(find_splits(paths)[0]) or options.validation != Validation()
+) -> tuple[list[str], dict[str, LabelledImages]]:
+    train_root, val_root = find_splits(paths)
+    only_folders = len(paths) > 1 or options.validation.is_chosen
+    has_folders = only_folders or os.path.isdir(train_root) or (not options.train and os.path.isdir(val_root))
     if name != "mnist" and has_folders and not has_cifar_batches(name, paths[0]):
-        classes, *sources = open_splits(paths, options.validation, world)
-        whole = Preprocessing(CIFAR_SIZE, CIFAR_SIZE, exif_rotate=preprocessing.exif_rotate)
-        return SmallSet(
-            classes, *(_decode(source, whole, options.max_bad_share, world) for source in sources if source)
+        classes, train, val = open_splits(
+            paths, options.validation, world, train=options.train, classes=options.classes
         )
-    if len(paths) > 1 or options.validation != Validation():
+        whole = replace(preprocessing, size=CIFAR_SIZE, val_resize=CIFAR_SIZE)
+        sources = {split: source for split, source in {"train": train, "val": val}.items() if source}
+        return classes, {
+            split: _decode(source, whole, options.max_bad_share, world) for split, source in sources.items()
+        }
+    if only_folders:
         raise UserError(
             f"{name}'s files bring their own validation images. Give --data-dir one folder, without --val-split "
             "or --val-labels."
         )
-    return read_mnist(paths[0], world) if name == "mnist" else read_cifar(name, paths[0], world)
+    found, *parts = read_mnist(paths[0], world) if name == "mnist" else read_cifar(name, paths[0], world)
+    classes = options.classes or found
+    return classes, {
+        split: LabelledImages(images.pixels, labels_by_name(found, images.labels, classes, paths[0]))
+        for split, images in zip(("train", "val"), parts, strict=True)
+    }
 
 
 def _decode(source: ImageSource, preprocessing: Preprocessing, max_bad_share: float, world: World) -> LabelledImages:
@@ -158,7 +170,8 @@ def _decode(source: ImageSource, preprocessing: Preprocessing, max_bad_share: fl
     )
 
 
-def _resized(images: torch.Tensor, size: int) -> torch.Tensor:
+def _resized(images: torch.Tensor, size: int, interpolation: str) -> torch.Tensor:
     if images.shape[2:] == (size, size):
         return images
-    return nn.functional.interpolate(images, (size, size), mode="bilinear", antialias=True)
+    images = nn.functional.interpolate(images, (size, size), mode=interpolation, antialias=True)
+    return images.clamp_(0, 255) if interpolation == "bicubic" else images  # which overshoots at edges

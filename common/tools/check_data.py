@@ -2,7 +2,7 @@
 
     python -m common.tools.check_data DIR
 
-The exit status is 1 if training would stop or pass over a file.
+The exit status is 1 if training would stop, pass over a file, or warn of the layout.
 """
 
 import argparse
@@ -21,11 +21,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from common.base.console import printable, printable_lines
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.cli.parser import path, positive_int
 from common.data.loader import map_ahead
 from common.data.pipeline.feeder import reason_of
+from common.data.sources.classes import check_classes, numbered_classes_warning
 from common.data.sources.encoded import decode_with_pillow, orientation
 from common.data.sources.folders import ImageFolder, find_splits, has_bare_classes, open_train_folder, open_val_folder
 from common.data.sources.index import EXTENSIONS, class_names
@@ -47,26 +49,44 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         folders, problems = open_folders(args.data, args.val_labels)
     except UserError as error:
-        raise SystemExit(f"error: {error}") from None
+        raise SystemExit(f"error: {printable_lines(error)}") from None
     finally:
         logging.getLogger("common").removeHandler(warnings)
-    problems += [record.getMessage() for record in warnings.buffer if record.name == ImageFolder.__module__]
+    # The index warns only of its cache, which is no fault of the data.
+    problems += [
+        record.getMessage()
+        for record in warnings.buffer
+        if record.levelno >= logging.WARNING and record.name != class_names.__module__
+    ]
     print_classes(folders, args.all_classes)
     for folder in folders.values():
         print_ignored_files(folder.root)
         problems += check_images(folder, args.workers)
-    print(*problems, f"{len(problems):,} problem(s)." if problems else "No problems.", sep="\n")
+    print(*map(printable_lines, problems), f"{len(problems):,} problem(s)." if problems else "No problems.", sep="\n")
     raise SystemExit(bool(problems))
 
 
 def open_folders(data: Sequence[Path], labels_file: Path | None) -> tuple[dict[str, ImageFolder], list[str]]:
     train_root, val_root = find_splits(data)
-    if has_bare_classes(data) and not os.path.isdir(val_root):
+    split = "train"
+    is_bare = has_bare_classes(data) and not (
+        os.path.isdir(val_root) and class_names(val_root)
+    )  # `valid` may be a class
+    if is_bare:
         train_root = data[0]
-    folders = {"train": open_train_folder(train_root, World())}
+    elif not os.path.isdir(train_root) and os.path.isdir(val_root):
+        split, train_root = "val", val_root
+    folders = {split: open_train_folder(train_root, World())}
     problems: list[str] = []
-    if not os.path.isdir(val_root) and len(data) == 1:
-        print("There is no validation folder: train with --val-split 0.1.")
+    try:
+        check_classes(train_root, folders[split].classes_with_images)
+    except UserError as error:
+        problems.append(str(error))
+    if split == "val":
+        print("There is no training folder, so the data serves only --evaluate.")
+        return folders, problems
+    if is_bare or (not os.path.isdir(val_root) and len(data) == 1):
+        print("There is no validation folder" + ("." if problems else ": train with --val-split 0.1."))
         return folders, problems
     try:
         folders["val"] = open_val_folder(val_root, folders["train"].index.classes, World(), labels_file)
@@ -86,14 +106,17 @@ def print_classes(folders: dict[str, ImageFolder], show_all: bool) -> None:
     if show_all or len(classes) <= _CLASSES_SHOWN:
         print(*(f"{split:>9}" for split in counts), " class")
         for name in classes:
-            print(*(f"{count[name]:9,}" for count in counts.values()), f" {name}")
+            print(*(f"{count[name]:9,}" for count in counts.values()), f" {printable(name)}")
     for split, folder in folders.items():
         sizes = [counts[split][name] for name in classes]
         print(
-            f"{folder.root}: {sum(sizes):,} images in {len(classes):,} classes, {min(sizes):,} to {max(sizes):,} each"
+            f"{printable(folder.root)}: {sum(sizes):,} images in {len(classes):,} classes, "
+            f"{min(sizes):,} to {max(sizes):,} each"
         )
         if empty := [name for name in classes if not counts[split][name]]:
             print(f"  Classes without images here: {first_few(empty, 20)}")
+    if note := numbered_classes_warning(classes):
+        print(f"For weights from elsewhere: {note}")
 
 
 def print_ignored_files(root: Path) -> None:
@@ -104,22 +127,22 @@ def print_ignored_files(root: Path) -> None:
         names = (name.lower() for name in files if name[0] != "." and name.lower() != "thumbs.db")
         ignored.update(Path(name).suffix or "without extension" for name in names if not name.endswith(EXTENSIONS))
     if ignored:
-        print(
-            f"{root}: ignored, as not images: {first_few(f'{count:,} {kind}' for kind, count in ignored.most_common())}"
-        )
+        counts = first_few(f"{count:,} {kind}" for kind, count in ignored.most_common())
+        print(f"{printable(root)}: ignored, as not images: {counts}")
 
 
 def check_images(folder: ImageFolder, workers: int) -> list[str]:
     count, findings, last_shown = len(folder.labels), [], time.monotonic()
+    root = printable(folder.root)
     with ThreadPoolExecutor(workers) as pool:
         for done, finding in enumerate(map_ahead(pool, partial(_look_at, folder), range(count), 4 * workers), 1):
             findings += [finding] if finding else []
             if done == count or time.monotonic() - last_shown > (0.2 if sys.stderr.isatty() else 10):
                 end = "\r" if sys.stderr.isatty() and done < count else "\n"
-                print(f"{folder.root}: decoded {done:,} of {count:,}", end=end, file=sys.stderr, flush=True)
+                print(f"{root}: decoded {done:,} of {count:,}", end=end, file=sys.stderr, flush=True)
                 last_shown = time.monotonic()
     if rotated := findings.count(_ROTATED):
-        print(f"{folder.root}: {rotated:,} image(s) are stored on their side. --exif-rotate turns them upright.")
+        print(f"{root}: {rotated:,} image(s) are stored on their side. --exif-rotate turns them upright.")
     return [finding for finding in findings if finding != _ROTATED]
 
 
@@ -129,7 +152,7 @@ def _look_at(folder: ImageFolder, sample: int) -> str | None:
         decode_with_pillow(content)
         return _ROTATED if orientation(Image.open(io.BytesIO(content))) > 1 else None
     except Exception as error:  # Pillow raises many kinds
-        return f"Bad file: {folder.path(sample)} ({reason_of(error)})"
+        return f"Bad file: {printable(folder.path(sample))} ({reason_of(error)})"
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ def test_every_problem_is_reported_and_nothing_changes(images, tmp_path, capsys)
         "1 .heic",
         "hue1/003.jpg",
         "hue2/004.jpg",
-        "4 problem(s).",
+        "5 problem(s).",
     )
     assert status and all(words in report for words in expected), report
     assert file_contents(tmp_path) == before

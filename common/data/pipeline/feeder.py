@@ -18,8 +18,9 @@ from common.data.sources.encoded import Shape, as_bitmap, decode_with_pillow, pl
 from common.data.sources.source import ImageSource as ImageSource
 
 _STAND_INS = 100  # to try for one bad image
-# Other errors, such as a network disk's, may pass. Going on without the image could not be repeated.
-_LASTING_ERRORS = (None, errno.ENOENT, errno.EACCES, errno.ELOOP, errno.EISDIR, errno.ENOTDIR)
+# Other errors, such as a network disk's or a file that has vanished, may pass.
+# Going on without the image could not be repeated.
+_LASTING_ERRORS = (None, errno.EACCES, errno.EISDIR)
 
 
 class Care(Enum):
@@ -67,9 +68,10 @@ class Feeder:
         return EncodedBatch(samples, list(files), labels, plan, augment, bad)
 
     def unreadable(self, sample: int, error: Exception) -> UserError:
+        is_gone = isinstance(error, FileNotFoundError)
+        fix = "It was there when the files were listed. Bring it back" if is_gone else "Check the disk"
         return UserError(
-            f"Cannot read the image {self.folder.path(sample)}: {reason_of(error)}. "
-            "Check the disk, and run the command again."
+            f"Cannot read the image {self.folder.path(sample)}: {reason_of(error)}. {fix}, and run the command again."
         )
 
     def _image_or_stand_in(

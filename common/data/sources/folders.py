@@ -1,5 +1,6 @@
 """A data set as `train/` and `val/` folders: finding them, and checking them against each other."""
 
+import hashlib
 import logging
 import os
 import unicodedata
@@ -14,6 +15,7 @@ import numpy as np
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.base.seeding import Stream, derive, random_bits
+from common.data.sources.classes import labels_by_name
 from common.data.sources.index import EXTENSIONS, FolderIndex, class_names, image_names, load_index
 from common.data.sources.labels_file import index_flat_folder
 
@@ -25,7 +27,8 @@ MAX_FILE_BYTES = 2**30
 LAYOUT = """--data takes a folder laid out like this, or the two paths TRAIN VAL:
     DIR/train/cat/001.jpg    DIR/val/cat/101.jpg
     DIR/train/dog/002.jpg    DIR/val/dog/102.jpg
-With only DIR/train/, or only DIR/cat/ and DIR/dog/, add --val-split 0.1. To try the script without data, add --test."""
+With only DIR/train/, or only DIR/cat/ and DIR/dog/, add --val-split 0.1. --evaluate needs only DIR/val/.
+To try the script without data, add --test."""
 
 
 @dataclass(frozen=True)
@@ -45,13 +48,26 @@ class ImageFolder:
 
     def read(self, sample: int) -> bytes:
         # Fewer system calls than `open`; each one hands the interpreter lock to the training thread and back.
-        descriptor = os.open(self._prefix + self.index.name(sample), os.O_RDONLY)
+        try:
+            descriptor = os.open(self._prefix + self.index.name(sample), os.O_RDONLY)
+        except OSError:
+            if os.fsdecode(self.index.name(sample)) in self.index.broken_links:
+                raise ValueError("it is a broken link") from None
+            raise
         try:
             if (size := os.fstat(descriptor).st_size) > MAX_FILE_BYTES:
                 raise ValueError(f"it has {size:,} bytes, and the limit is {MAX_FILE_BYTES:,}")
             return os.read(descriptor, size)
         finally:
             os.close(descriptor)
+
+    def labelled_as(self, classes: list[str]) -> "ImageFolder":
+        labels = labels_by_name(self.index.classes, self.labels, classes, self.root)
+        return ImageFolder(self.root, replace(self.index, classes=classes, labels=labels))
+
+    @property
+    def classes_with_images(self) -> list[str]:
+        return [self.index.classes[label] for label in np.unique(self.labels)]
 
     @cached_property
     def _prefix(self) -> bytes:
@@ -85,13 +101,19 @@ def read_classes(train_root: Path, world: World) -> list[str]:
 def open_val_folder(root: Path, classes: list[str], world: World, labels_file: Path | None = None) -> ImageFolder:
     """Its labels are positions in `classes`, the training folder's list, whichever of them it has."""
     _require_folder(root, "validation")
-    return ImageFolder(root, world.from_main(lambda: _index_validation(root, classes, labels_file)))
+    return world.from_main(lambda: _open_validation(root, classes, labels_file))
 
 
-def hold_out(folder: ImageFolder, share: float, seed: int) -> tuple[ImageFolder, ImageFolder]:
-    """Training and validation images. A class gives `share` of its images, but at least one and never all."""
+def hold_out(
+    folder: ImageFolder, share: float, seed: int, *, by_position: bool = False
+) -> tuple[ImageFolder, ImageFolder]:
+    """Training and validation images. A class gives `share` of its images, but at least one and never all.
+
+    They are the first by a hash of their names, so a file more or less moves at most one other across the split.
+    """
     labels, counts = folder.labels, np.bincount(folder.labels)
-    by_class = np.lexsort((random_bits(derive(seed, Stream.SPLIT), np.arange(len(labels))), labels))
+    keys = np.arange(len(labels)) if by_position else _name_hashes(folder.index)
+    by_class = np.lexsort((random_bits(derive(seed, Stream.SPLIT), keys), labels))
     place_in_class = np.arange(len(labels)) - (counts.cumsum() - counts)[labels[by_class]]
     wanted = np.minimum(np.maximum(np.rint(share * counts), 1), counts - 1)
     is_held = place_in_class < wanted[labels[by_class]]
@@ -99,6 +121,13 @@ def hold_out(folder: ImageFolder, share: float, seed: int) -> tuple[ImageFolder,
         raise UserError(f"--val-split needs a class with two images or more, and {folder.root} has none.")
     train, val = (folder.index.subset(np.sort(by_class[chosen])) for chosen in (~is_held, is_held))
     return ImageFolder(folder.root, train), ImageFolder(folder.root, val)
+
+
+def _name_hashes(index: FolderIndex) -> np.ndarray:
+    """Of the paths within their class folders, however a system spells accents."""
+    paths = (index.name(sample).partition(b"/")[2].decode(errors="surrogateescape") for sample in range(len(index)))
+    names = (unicodedata.normalize("NFC", path).encode(errors="surrogateescape") for path in paths)
+    return np.frombuffer(b"".join(hashlib.sha256(name).digest()[:8] for name in names), "<u8")
 
 
 def _subfolder(parent: Path, names: Sequence[str]) -> Path:
@@ -109,31 +138,38 @@ def _subfolder(parent: Path, names: Sequence[str]) -> Path:
     return parent / next((found for name in names for found in present if found.lower() == name), names[0])
 
 
-def _index_validation(root: Path, classes: list[str], labels_file: Path | None) -> FolderIndex:
+def _open_validation(root: Path, classes: list[str], labels_file: Path | None) -> ImageFolder:
+    inner = [] if image_names(root) else class_names(root)
+    if len(inner) == 1 and inner[0] not in classes and (labels_file or inner == ["images"]):  # as in Tiny ImageNet
+        root /= inner[0]
     index = load_index(root)
     if labels_file and not image_names(root):
-        raise UserError(f"--val-labels is for images that lie directly in {root}, and there are none. Leave it out.")
-    if labels_file or (not len(index) and image_names(root)):
-        return index_flat_folder(root, classes, labels_file)
-    # The two folders may have come from systems that spell an accented letter in different ways.
-    label_of = {unicodedata.normalize("NFC", name): label for label, name in enumerate(classes)}
-    relabel = np.array([label_of.get(unicodedata.normalize("NFC", name), -1) for name in index.classes], np.int32)
-    if unknown := [index.classes[label] for label in np.unique(index.labels) if relabel[label] < 0]:
         raise UserError(
-            f"{root} has classes that the training folder lacks: {first_few(unknown)}. Labels come from the "
-            "training folder, so give these the same names in both, or move them out."
+            f"--val-labels is for images that lie directly in {root}, and there are none. If its folders are "
+            "classes, leave the flag out. Otherwise name the images' own folder: --data TRAIN VAL."
         )
-    return replace(_with_images(index, root), classes=classes, labels=relabel[index.labels])
+    if labels_file or (not len(index) and image_names(root)):
+        return ImageFolder(
+            root, replace(index_flat_folder(root, classes, labels_file), broken_links=index.broken_links)
+        )
+    return ImageFolder(root, _with_images(index, root)).labelled_as(classes)
 
 
 def _require_folder(root: Path, purpose: str) -> None:
     if not os.path.isdir(root):
-        raise UserError(f"Found no {purpose} folder: looked for {root.absolute()}.\n{LAYOUT}")
+        hint = LAYOUT
+        with suppress(UserError):  # an archive often unpacks into one more folder, which is not a class
+            if len(found := class_names(root.parent)) == 1 and found[0].lower() not in TRAIN_NAMES + VAL_NAMES:
+                hint = f"If the data is in {root.parent / found[0]}, point --data there.\n{LAYOUT}"
+        raise UserError(f"Found no {purpose} folder: looked for {root.absolute()}.\n{hint}")
 
 
 def _with_images(index: FolderIndex, root: Path) -> FolderIndex:
+    kinds = " ".join(EXTENSIONS)
+    if index.ignored:
+        counts = first_few(f"{count:,} {kind}" for kind, count in index.ignored.items())
+        log.warning(f"Some files in {root} are not used: {counts}. If they are images, save them as one of {kinds}.")
     if not len(index):
-        kinds = " ".join(EXTENSIONS)
         raise UserError(f"Found no images ({kinds}) in class folders under {root.absolute()}.\n{LAYOUT}")
     if loose := image_names(root):
         log.warning(

@@ -4,12 +4,14 @@ import hashlib
 import json
 import logging
 import os
+import stat
 import time
 import zipfile
 from array import array
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +21,9 @@ from common.base.errors import UserError
 log = logging.getLogger(__name__)
 
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
-_CACHE_VERSION = 1
+_SIDE_FILES = (".txt", ".md", ".json", ".xml", ".csv", ".yaml", ".html", ".db", ".ini")  # that nobody takes for images
+_MAX_DEPTH = 100
+_CACHE_VERSION = 2
 _MIN_FILES_TO_CACHE = 1000
 _CLOCK_TICK_NS = 2_000_000_000  # the coarsest time stamps that file systems keep
 
@@ -32,13 +36,16 @@ class FolderIndex:
     labels: np.ndarray
     names: np.ndarray  # the bytes of all relative paths, end to end
     offsets: np.ndarray  # where each path starts in `names`, and where the last one ends
+    ignored: dict[str, int] = field(default_factory=dict)  # the counts of other files that may be images, by kind
+    broken_links: frozenset[str] = frozenset()  # when it was listed; any other file that is missing has vanished
 
     @classmethod
     def of(cls, classes: list[str], labels: np.ndarray, names: list[bytes]) -> "FolderIndex":
         return cls(classes, labels, np.frombuffer(b"".join(names), np.uint8), np.cumsum([0, *map(len, names)]))
 
     def subset(self, samples: np.ndarray) -> "FolderIndex":
-        return FolderIndex.of(self.classes, self.labels[samples], [self.name(sample) for sample in samples.tolist()])
+        part = FolderIndex.of(self.classes, self.labels[samples], [self.name(sample) for sample in samples.tolist()])
+        return replace(part, broken_links=self.broken_links)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -54,12 +61,12 @@ class FolderIndex:
 
 
 def class_names(root: Path) -> list[str]:
-    return [entry.name for entry in _entries(str(root)) if entry.is_dir()]
+    return [entry.name for entry in _entries(str(root)) if _kind(entry) == "folder"]
 
 
 def image_names(folder: Path) -> list[str]:
     """Of the images that lie directly in `folder`."""
-    return [entry.name for entry in _entries(str(folder)) if entry.name.lower().endswith(EXTENSIONS)]
+    return [entry.name for entry in _entries(str(folder)) if _is_image(entry.name, _kind(entry))]
 
 
 def load_index(root: Path) -> FolderIndex:
@@ -68,7 +75,8 @@ def load_index(root: Path) -> FolderIndex:
     with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(cache) as saved:
         about = json.loads(saved["about"].tobytes())
         if all(_stamp(folder) == stamp for folder, stamp in about["stamps"].items()):
-            return FolderIndex(about["classes"], saved["labels"], saved["names"], saved["offsets"])
+            arrays = saved["labels"], saved["names"], saved["offsets"]
+            return FolderIndex(about["classes"], *arrays, about["ignored"], frozenset(about["broken_links"]))
     started = time.time_ns()
     index, stamps = _scan(root)
     # A folder that changed a moment ago could change again without getting a new stamp.
@@ -82,24 +90,47 @@ def _scan(root: Path) -> tuple[FolderIndex, dict[str, int]]:
     stamps = {str(root): _stamp(str(root))}
     classes = class_names(root)
     names, offsets, labels = bytearray(), array("q", [0]), array("i")
+    broken = {entry.name for entry in _entries(str(root)) if _kind(entry) == "broken link"}
+    ignored = Counter("broken link" for name in broken if not name.lower().endswith(EXTENSIONS))  # perhaps to a class
     for label, class_name in enumerate(classes):
-        for name in _walk(str(root / class_name), class_name, stamps, (root.resolve(),)):
-            names += os.fsencode(name)
-            offsets.append(len(names))
-            labels.append(label)
-    return FolderIndex(classes, np.array(labels), np.frombuffer(names, np.uint8), np.array(offsets)), stamps
+        for name, kind in _walk(str(root / class_name), class_name, stamps, (root.resolve(),)):
+            if _is_image(name, kind):
+                names += os.fsencode(name)
+                offsets.append(len(names))
+                labels.append(label)
+            elif not name.lower().endswith(_SIDE_FILES):
+                ignored[(Path(name).suffix.lower() or "without extension") if kind == "file" else kind] += 1
+            if kind == "broken link":
+                broken.add(name)
+    arrays = np.array(labels), np.frombuffer(names, np.uint8), np.array(offsets)
+    return FolderIndex(classes, *arrays, dict(ignored.most_common()), frozenset(broken)), stamps
 
 
-def _walk(folder: str, prefix: str, stamps: dict[str, int], parents: tuple[Path, ...]) -> Iterator[str]:
+def _walk(folder: str, prefix: str, stamps: dict[str, int], parents: tuple[Path, ...]) -> Iterator[tuple[str, str]]:
+    """The name and the kind of all that is no folder."""
+    if len(parents) > _MAX_DEPTH:
+        raise UserError(f"{parents[1]} has folders over {_MAX_DEPTH} levels deep. Flatten them, or move them out.")
     real = Path(folder).resolve()
     if real in parents:  # a link back to a folder above
         return
-    entries = _entries(folder, stamps)
-    for entry in entries:
-        if entry.is_dir():
+    for entry in _entries(folder, stamps):
+        if (kind := _kind(entry)) == "folder":
             yield from _walk(entry.path, f"{prefix}/{entry.name}", stamps, (*parents, real))
-        elif entry.name.lower().endswith(EXTENSIONS):
-            yield f"{prefix}/{entry.name}"
+        else:
+            yield f"{prefix}/{entry.name}", kind
+
+
+def _kind(entry: os.DirEntry[str]) -> str:
+    try:
+        if entry.is_dir():
+            return "folder"
+        return "file" if entry.is_file() or not stat.S_ISFIFO(entry.stat().st_mode) else "named pipe"
+    except OSError:
+        return "broken link"
+
+
+def _is_image(name: str, kind: str) -> bool:
+    return name.lower().endswith(EXTENSIONS) and kind != "named pipe"  # reading one would wait for ever
 
 
 def _entries(folder: str, stamps: dict[str, int] | None = None) -> list[os.DirEntry[str]]:
@@ -125,7 +156,13 @@ def _cache_path(root: Path) -> Path:
 
 
 def _write_cache(cache: Path, index: FolderIndex, stamps: dict[str, int]) -> None:
-    about = np.frombuffer(json.dumps({"classes": index.classes, "stamps": stamps}).encode(), np.uint8)
+    facts = {
+        "classes": index.classes,
+        "stamps": stamps,
+        "ignored": index.ignored,
+        "broken_links": [*index.broken_links],
+    }
+    about = np.frombuffer(json.dumps(facts).encode(), np.uint8)
     temporary = cache.with_suffix(f".{os.getpid()}.npz")  # several jobs may scan one folder at once
     try:
         cache.parent.mkdir(parents=True, exist_ok=True)

@@ -14,7 +14,7 @@ from common.data.sources.index import EXTENSIONS, FolderIndex, image_names
 
 log = logging.getLogger(__name__)
 
-LABEL_FILES = ("LOC_val_solution.csv", "val_labels.csv", "val_labels.txt")
+LABEL_FILES = ("LOC_val_solution.csv", "val_labels.csv", "val_labels.txt", "val_annotations.txt")
 _BOXES = re.compile(r"( \d+){4}( .*)?$")  # Kaggle's follow the class in its own cell
 _KAGGLE_DEPTH = 4  # its file lies above ILSVRC/Data/CLS-LOC/val
 

@@ -11,7 +11,9 @@ import numpy as np
 
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
+from common.data.sources.classes import check_classes, labels_by_name
 from common.data.sources.folders import (
+    ImageFolder,
     find_splits,
     has_bare_classes,
     hold_out,
@@ -33,6 +35,11 @@ class Validation:
     labels_file: Path | None = None
     split: float | None = None  # the share of the training images to hold out
     split_seed: int = 0
+    by_position: bool = False  # in the file list, not by name: the split of runs that an earlier version began
+
+    @property
+    def is_chosen(self) -> bool:
+        return bool(self.labels_file or self.split)
 
 
 class Splits(NamedTuple):
@@ -42,15 +49,32 @@ class Splits(NamedTuple):
 
 
 def open_splits(
-    paths: Sequence[Path], validation: Validation, world: World, *, train: bool = True, val: bool = True
+    paths: Sequence[Path],
+    validation: Validation,
+    world: World,
+    *,
+    train: bool = True,
+    val: bool = True,
+    classes: list[str] | None = None,
 ) -> Splits:
-    """A split that is not asked for does not have to exist."""
+    """A split that is not asked for does not have to exist. With `classes`, a trained model's, labels follow those."""
     if len(paths) == 1 and (file := find_hdf5(paths[0])):
-        if validation != Validation():
+        if validation.is_chosen:
             raise UserError(f"{file} has its own validation images. Leave out --val-split and --val-labels.")
         images = Hdf5Images(file, "train"), Hdf5Images(file, "val")
-        classes = [str(label) for label in range(1 + max(split.labels.max() for split in images))]
-        return Splits(classes, images[0] if train else None, images[1] if val else None)
+        numbers = [str(label) for label in range(1 + max(split.labels.max() for split in images))]
+        if len(numbers) == 1 and not classes:
+            raise UserError(f"Every label in {file} is 0, so any model would score 100%. Convert the data again.")
+        for split in images:
+            split.labels = labels_by_name(numbers, split.labels, classes or numbers, file)
+        return Splits(classes or numbers, images[0] if train else None, images[1] if val else None)
+
+    def open_classes(root: Path) -> ImageFolder:
+        folder = open_train_folder(root, world)
+        if classes:
+            return folder.labelled_as(classes)
+        world.from_main(lambda: check_classes(root, folder.classes_with_images))
+        return folder
 
     train_root, val_root = find_splits(paths)
     if validation.split:
@@ -61,17 +85,27 @@ def open_splits(
         elif len(paths) == 1 and (others := [name for name in class_names(paths[0]) if name != train_root.name]):
             log.warning(f"The classes are those in {train_root}, so these folders are not used: {first_few(others)}.")
         train_folder, val_folder = hold_out(
-            open_train_folder(train_root, world), validation.split, validation.split_seed
+            open_classes(train_root), validation.split, validation.split_seed, by_position=validation.by_position
         )
         splits = Splits(train_folder.index.classes, train_folder if train else None, val_folder if val else None)
     else:
-        folder = open_train_folder(train_root, world) if train else None
-        classes = folder.index.classes if folder else read_classes(train_root, world)
-        splits = Splits(
-            classes, folder, open_val_folder(val_root, classes, world, validation.labels_file) if val else None
-        )
+        folder = open_classes(train_root) if train else None
+        names = folder.index.classes if folder else classes or _classes_to_score(train_root, val_root, world)
+        splits = Splits(names, folder, open_val_folder(val_root, names, world, validation.labels_file) if val else None)
     if splits.train:
         counts = np.bincount(splits.train.labels, minlength=len(splits.classes))
         if empty := [splits.classes[label] for label in np.flatnonzero(counts == 0)]:
             log.warning(f"These classes have no training images, but keep their labels: {first_few(empty)}.")
     return splits
+
+
+def _classes_to_score(train_root: Path, val_root: Path, world: World) -> list[str]:
+    """The training folder's if there is one, since validation may lack some."""
+    root = val_root if os.path.isdir(val_root) and not os.path.isdir(train_root) else train_root
+    if not (names := read_classes(root, world)):
+        raise UserError(
+            f"{root} has no class folders, so the classes and their order are unknown. "
+            f"Make a folder for each in {train_root}. They may be empty."
+        )
+    world.from_main(lambda: check_classes(root, names))
+    return names

@@ -69,6 +69,15 @@ def test_the_cache_notices_changes(cached, change):
     assert load_index(cached).fingerprint() != before
 
 
+def test_the_cache_remembers_what_was_passed_over(cached, monkeypatch):
+    touch(cached, "a/1.gif")
+    (cached / "b/link.jpg").symlink_to("nowhere")
+    time.sleep(0.05)
+    load_index(cached)
+    monkeypatch.setattr(os, "scandir", None)
+    assert (load_index(cached).ignored, load_index(cached).broken_links) == ({".gif": 1}, {"b/link.jpg"})
+
+
 def test_a_damaged_or_unwritable_cache_only_costs_time(cached, monkeypatch, caplog):
     (cache,) = (cached.parent / "cache").rglob("*.npz")
     cache.write_bytes(cache.read_bytes()[:200])

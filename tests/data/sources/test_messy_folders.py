@@ -99,7 +99,7 @@ def test_photos_on_their_side_are_pointed_out(tmp_path, caplog):
     exif = Image.Exif()
     exif[0x0112] = 6
     for number in range(3):
-        save(tmp_path / f"train/a/{number}.jpg", exif=exif)
+        save(tmp_path / f"train/{number}/x.jpg", exif=exif)
     with opened(tmp_path, val=False):
         assert "3 of 3 images" in caplog.text and "--exif-rotate" in caplog.text
 
@@ -217,9 +217,9 @@ def test_labels_that_do_not_fit(tmp_path, flat, text, words):
 )
 def test_a_held_out_share_is_stratified_and_apart(counts, share, seed):
     labels = np.repeat(np.arange(len(counts)), counts)
-    index = FolderIndex.of(list(map(str, counts)), labels, [b"%d" % sample for sample in range(len(labels))])
+    index = FolderIndex.of(list(map(str, counts)), labels, [b"c/%d" % sample for sample in range(len(labels))])
     train, val = hold_out(ImageFolder(None, index), share, seed)
-    samples = [[int(part.index.name(sample)) for sample in range(len(part.labels))] for part in (train, val)]
+    samples = [[int(part.index.name(sample)[2:]) for sample in range(len(part.labels))] for part in (train, val)]
     assert sorted(samples[0] + samples[1]) == list(range(len(labels)))
     assert (labels[samples[1]] == val.labels).all()
     for count, held in zip(counts, np.bincount(val.labels, minlength=len(counts)), strict=True):
