@@ -5,14 +5,16 @@ import ctypes
 import gc
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from multiprocessing import connection
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
 from common.base.errors import UserError
 from common.base.signals import STOP_SIGNALS
@@ -25,6 +27,8 @@ from common.data.sources.encoded import decode_with_pillow
 Job = tuple[int, np.ndarray]  # an epoch, and the samples of one batch
 Decoded = tuple[torch.Tensor, torch.Tensor, dict[int, str]]  # uint8 images, labels, and the bad files met
 _PR_SET_PDEATHSIG = 1
+_SECONDS_TO_END = 3  # for a worker that is asked to
+_FULL_SHARED_MEMORY = ("No space left on device", "</torch_")  # the second starts the names of torch's files there
 
 
 class NativeLoader:
@@ -66,9 +70,7 @@ class NativeLoader:
         self._jobs[:] = [(epoch, samples) for samples in self.sampler.batches(epoch, start)]
         if self._loader._iterator is None:
             atexit.register(self.close)  # Python's own way to end workers is a SIGTERM, which these block
-        with _forking_workers():
-            decoded = iter(self._loader)
-        for pixels, labels in self._on_device(decoded):
+        for pixels, labels in self._on_device(self._decoded()):
             images = pixels.to(torch.float32, memory_format=self._layout)
             yield torch.addcmul(self._shift, images, self._scale, out=images), labels
 
@@ -76,8 +78,33 @@ class NativeLoader:
         atexit.unregister(self.close)
         workers: Any = self._loader._iterator
         if workers is not None:
+            killer = threading.Timer(_SECONDS_TO_END, lambda: [worker.kill() for worker in workers._workers])
+            killer.start()  # Python would wait for a stuck worker for ever
             workers._shutdown_workers()
+            killer.cancel()
             self._loader._iterator = None
+
+    def _decoded(self) -> Iterator[Decoded | UserError]:
+        try:
+            with _forking_workers():
+                batches = iter(self._loader)
+            yield from batches
+        except (RuntimeError, OSError, EOFError) as error:
+            workers = getattr(self._loader._iterator, "_workers", [])
+            ended = connection.wait([worker.sentinel for worker in workers], timeout=1)  # its sockets close first
+            codes = [worker.join() or worker.exitcode for worker in workers if worker.sentinel in ended]
+            if -signal.SIGBUS in codes or any(words in str(error) for words in _FULL_SHARED_MEMORY):
+                raise UserError(
+                    "/dev/shm is too small for the batches of the loader's workers. Enlarge it (in Docker, with "
+                    "--shm-size=8g), lower --workers, or use --workers 0 or --dali, which do without it."
+                ) from error
+            if not codes:
+                raise
+            how = signal.strsignal(-codes[0]) if codes[0] < 0 else f"exit status {codes[0]}"
+            raise UserError(
+                f"A worker of the loader has died ({how}), most likely for lack of memory. Lower --workers or ask "
+                "for more memory, and run the command again to continue from the last checkpoint."
+            ) from error
 
     def _on_device(self, decoded: Iterator[Decoded | UserError]) -> Iterator[Batch]:
         """Copy each batch on a side stream, while the model works on the one before."""
@@ -107,9 +134,12 @@ class _Decoder(Dataset[Decoded | UserError]):
 
     def __getitem__(self, job: Job) -> Decoded | UserError:
         try:
-            return decode_batch(self.feeder, *job)
+            pixels, labels, bad = decode_batch(self.feeder, *job)
         except UserError as error:
             return error  # raised here, DataLoader would wrap it in a traceback
+        if get_worker_info():  # the queue would do this on a thread, where a failure loses the batch and hangs the run
+            pixels, labels = pixels.share_memory_(), labels.share_memory_()
+        return pixels, labels, bad
 
 
 def decode_batch(feeder: Feeder, epoch: int, samples: np.ndarray) -> Decoded:
@@ -133,7 +163,7 @@ def _pixels(batch: EncodedBatch, preprocessing: Preprocessing) -> torch.Tensor:
             image = image.crop((left, top, left + width, top + height))
         box = torch.from_numpy(np.asarray(image))[None].permute(0, 3, 1, 2)
         # torch's uint8 resize is several times faster than Pillow's.
-        box = torch.nn.functional.interpolate(box, resized, mode="bilinear", antialias=True)
+        box = torch.nn.functional.interpolate(box, resized, mode=preprocessing.interpolation, antialias=True)
         square = box[0, :, y : y + size, x : x + size]
         if batch.augment:
             square = augment(square, batch.augment, row, preprocessing.mean)
@@ -147,11 +177,15 @@ def _pixels(batch: EncodedBatch, preprocessing: Preprocessing) -> torch.Tensor:
 def _forking_workers() -> Iterator[None]:
     # Workers inherit the mask. Launchers signal the whole process group, and the rank must outlive that.
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    on_child_exit = signal.getsignal(signal.SIGCHLD)
     gc.freeze()  # a worker that collects its parent's garbage can hang, on a DALI pipeline for one
     try:
         yield
     finally:
         gc.unfreeze()
+        # torch's handler reports a dead worker from any line, even amid a save. Without it, asking for a batch does.
+        if signal.getsignal(signal.SIGCHLD) is not on_child_exit:
+            signal.signal(signal.SIGCHLD, on_child_exit or signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
