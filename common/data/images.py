@@ -2,21 +2,20 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import torch
 from PIL import Image
 
 from common.base.distributed import World
 from common.base.errors import UserError
-from common.data.loader import Loader
-from common.data.pipeline.augment import Augmentation
-from common.data.pipeline.bad_files import MAX_BAD_SHARE, BadFiles
+from common.data.image_data import ImageData as ImageData
+from common.data.image_data import LoaderOptions as LoaderOptions
+from common.data.pipeline.bad_files import BadFiles
 from common.data.pipeline.crops import Preprocessing
 from common.data.pipeline.feeder import Feeder
 from common.data.pipeline.stages import Stage, from_first_epoch, stage_at
@@ -26,7 +25,7 @@ from common.data.sources.classes import describe_classes
 from common.data.sources.encoded import orientation
 from common.data.sources.folders import ImageFolder, find_splits
 from common.data.sources.source import ImageSource
-from common.data.sources.splits import Splits, Validation, open_splits
+from common.data.sources.splits import Splits, open_splits
 
 if TYPE_CHECKING:  # a run imports only the loader that it uses
     from common.data.pipeline.dali import DaliLoader
@@ -35,58 +34,6 @@ if TYPE_CHECKING:  # a run imports only the loader that it uses
 log = logging.getLogger(__name__)
 
 _PROBED_FOR_ROTATION = 50
-
-
-@dataclass(frozen=True)
-class LoaderOptions:
-    batch_size: int  # for each rank
-    workers: int = 4
-    dali: bool = False
-    dali_cpu: bool = False
-    channels_last: bool = False
-    pin_memory: bool = True
-    cached_files: int = 0
-    max_steps_per_epoch: int | None = None
-    train: bool = True  # a split that is not needed does not have to exist
-    val: bool = True
-    whole_val: bool = False  # one more loader, which gives every rank all validation images
-    validation: Validation = field(default_factory=Validation)
-    augmentation: Augmentation = field(default_factory=Augmentation)
-    max_bad_share: float = MAX_BAD_SHARE
-    stages: tuple[Stage, ...] = ()  # by rising epoch
-    last_epoch: int = 0  # the loaders start in its stage, which is that of the final model
-    dtype: torch.dtype = torch.float32  # of DALI's batches
-    classes: list[str] | None = None  # a trained model's; folders get their labels from these, by name
-
-    @property
-    def largest_batch(self) -> int:
-        return max(stage.batch_size or self.batch_size for stage in from_first_epoch(self.stages))
-
-
-@dataclass(frozen=True)
-class ImageData:
-    classes: list[str]
-    preprocessing: Preprocessing
-    fingerprint: str | None  # of the training files
-    loaders: dict[str, Loader]
-    begin_epoch: Callable[[int], None] = lambda _: None  # gives the loaders the sizes of that epoch's stage
-
-    @property
-    def train(self) -> Loader:
-        return self.loaders["train"]
-
-    @property
-    def val(self) -> Loader:
-        return self.loaders["val"]
-
-    def example(self, device: torch.device) -> torch.Tensor:
-        """An input of the right shape."""
-        size = self.preprocessing.size
-        return torch.zeros(1, len(self.preprocessing.mean), size, size, device=device)
-
-    def describe(self) -> dict[str, Any]:
-        """What someone needs to know to use the trained model."""
-        return {"classes": self.classes, "preprocessing": asdict(self.preprocessing)}
 
 
 def image_loader(feeder: Feeder, world: World, options: LoaderOptions) -> "DaliLoader | NativeLoader":
@@ -171,7 +118,8 @@ def open_image_data(
             _mention_rotated_photos(splits.train or splits.val)
         sources = dict.fromkeys(stage["train"].folder for stage in feeders.values() if "train" in stage)
         fingerprint = "".join(source.fingerprint() for source in sources) or None
-        yield ImageData(splits.classes, final.for_validation(preprocessing), fingerprint, {**loaders}, begin_epoch)
+        how, val_fingerprint = final.for_validation(preprocessing), splits.val.fingerprint() if splits.val else None
+        yield ImageData(splits.classes, how, fingerprint, {**loaders}, begin_epoch, val_fingerprint)
 
 
 def _with_suffixes(paths: Sequence[Path], train_suffix: str, val_suffix: str) -> Sequence[Path]:

@@ -1,5 +1,6 @@
 """MNIST and CIFAR live on the device as one uint8 tensor, and are augmented a batch at a time."""
 
+import copy
 import hashlib
 import logging
 import os
@@ -14,8 +15,8 @@ from torch import nn
 from common.base.distributed import World
 from common.base.errors import UserError
 from common.base.seeding import sample_draws
-from common.data.images import ImageData, LoaderOptions
-from common.data.loader import Batch
+from common.data.image_data import ImageData, LoaderOptions
+from common.data.loader import Batch, Loader
 from common.data.pipeline.bad_files import BadFiles
 from common.data.pipeline.crops import Preprocessing
 from common.data.pipeline.feeder import Feeder
@@ -120,10 +121,14 @@ def open_small_images(
     sizes = (f"{len(train.labels):,} training and " if train else "") + f"{len(splits['val'].labels):,} validation"
     log.info(f"Data: {sizes} images in {len(classes)} classes, held on the device.")
     log.info(describe_classes(classes))
-    fingerprint = hashlib.sha256(train.labels.data).hexdigest()[:16] if train else None
+    fingerprints = {split: hashlib.sha256(images.labels.data).hexdigest()[:16] for split, images in splits.items()}
     size = loaders["val"].size
     whole = replace(preprocessing, size=size, val_resize=size, crop_area=(1, 1), crop_ratio=(1, 1))
-    return ImageData(classes, whole, fingerprint, {**loaders}, begin_epoch)
+    opened: dict[str, Loader] = {**loaders}
+    if options.whole_val:
+        opened["whole_val"] = whole_val = copy.copy(loaders["val"])
+        whole_val.sampler = replace(whole_val.sampler, rank=0, world_size=1)
+    return ImageData(classes, whole, fingerprints.get("train"), opened, begin_epoch, fingerprints["val"])
 
 
 def _read(

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from common.base.signals import Stop, StopRequests
 from common.checkpoint.state import Stateful
 from common.checkpoint.store import Restored
 from common.data.loader import Batch, Loader
+from common.data.stalls import StallWatch
 from common.optim.precision import Precision
 from common.run.autosave import Keeper
 from common.run.opening import Opening
@@ -86,6 +87,7 @@ class Run:
         self._is_in_step = self._has_advanced = False
         self._began_epoch: int | None = None  # the last one whose steps this launch has begun
         self._weights = WeightFiles(folder, self._keeper.checkpointer.shared, writes=self._writes)
+        self._stalls = StallWatch(world, stops, self._stop_while_waiting)
         self._skipped = SkippedFiles(world, self.progress)
 
     def say(self, message: str) -> None:
@@ -162,7 +164,7 @@ class Run:
             raise UserError("This epoch has no steps left. Call run.end_epoch() before the next one begins.")
         self._began_epoch = progress.epoch
         self._log.meter.restart_clock()
-        with closing(loader.epoch(progress.epoch, progress.position)) as batches:
+        with closing(self._stalls.batches(loader, progress.epoch, progress.position)) as batches:
             for step in plan_steps(loader.sampler, progress, batches_per_update, self.settings.print_freq):
                 asked = time.perf_counter()
                 batch = next(batches)
@@ -217,7 +219,7 @@ class Run:
 
     def stoppable(self, loader: Loader) -> Iterator[Batch]:
         """A validation loader's batches, with an ear for stop signals between them."""
-        with closing(loader.epoch(0)) as batches:
+        with closing(self._stalls.batches(loader, 0)) as batches:
             for span in loader.sampler.spans():
                 self.world.barrier()  # a stop comes where the fastest rank is, so none may run ahead
                 if stop := self._keeper.poll(may_save=False)[0]:
@@ -313,6 +315,12 @@ class Run:
                 f"Run the same command again to continue{self._hint_for_test_run()}."
             )
         raise Stopped(reason)
+
+    def _stop_while_waiting(self, reason: Stop) -> bool:
+        if self._step.updates:  # a checkpoint does not hold the gradients of half an update
+            with suppress(Stopped):
+                self._stop(reason)
+        return self._step.updates
 
     def _hint_for_test_run(self) -> str:
         is_temporary = self.settings.test and self.settings.output_dir is None

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from common.data.images import ImageData
+from common.data.image_data import ImageData
 from common.data.loader import Batch
 from common.optim.precision import Precision
 from common.run.accuracy import validate
@@ -15,7 +15,8 @@ _CLASSES_IN_TEST_DATA = 10  # at most
 
 class ImageTask:
     def __init__(self, data: ImageData, model: nn.Module, device: torch.device, label_smoothing: float = 0.0) -> None:
-        self.train, self.held_out = data.train, {"val": data.val}
+        self.train = data.loaders.get("train", data.val)  # --evaluate opens no training images
+        self.held_out = {"val": data.val}
         self.fingerprint, self.details = data.fingerprint, data.describe()
         self.model = model
         self.example: Batch = (data.example(device),)

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
+from common.data.image_data import Validation as Validation
 from common.data.sources.classes import check_classes, labels_by_name
 from common.data.sources.folders import (
     ImageFolder,
@@ -26,20 +26,6 @@ from common.data.sources.index import class_names
 from common.data.sources.source import ImageSource
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Validation:
-    """Where validation images come from, if not from class folders of their own."""
-
-    labels_file: Path | None = None
-    split: float | None = None  # the share of the training images to hold out
-    split_seed: int = 0
-    by_position: bool = False  # in the file list, not by name: the split of runs that an earlier version began
-
-    @property
-    def is_chosen(self) -> bool:
-        return bool(self.labels_file or self.split)
 
 
 class Splits(NamedTuple):

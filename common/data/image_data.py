@@ -1,0 +1,85 @@
+"""What a script asks of its images, and what it gets, wherever they lie."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common.data.loader import Loader
+from common.data.pipeline.augment import Augmentation
+from common.data.pipeline.bad_files import MAX_BAD_SHARE
+from common.data.pipeline.crops import Preprocessing
+from common.data.pipeline.stages import Stage, from_first_epoch
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Where validation images come from, if not from class folders of their own."""
+
+    labels_file: Path | None = None
+    split: float | None = None  # the share of the training images to hold out
+    split_seed: int = 0
+    by_position: bool = False  # in the file list, not by name: the split of runs that an earlier version began
+
+    @property
+    def is_chosen(self) -> bool:
+        return bool(self.labels_file or self.split)
+
+
+@dataclass(frozen=True)
+class LoaderOptions:
+    batch_size: int  # for each rank
+    workers: int = 4
+    dali: bool = False
+    dali_cpu: bool = False
+    channels_last: bool = False
+    pin_memory: bool = True
+    cached_files: int = 0
+    max_steps_per_epoch: int | None = None
+    train: bool = True  # a split that is not needed does not have to exist
+    val: bool = True
+    whole_val: bool = False  # one more loader, which gives every rank all validation images
+    validation: Validation = field(default_factory=Validation)
+    augmentation: Augmentation = field(default_factory=Augmentation)
+    max_bad_share: float = MAX_BAD_SHARE
+    stages: tuple[Stage, ...] = ()  # by rising epoch
+    last_epoch: int = 0  # the loaders start in its stage, which is that of the final model
+    dtype: torch.dtype = torch.float32  # of DALI's batches
+    classes: list[str] | None = None  # a trained model's; folders get their labels from these, by name
+
+    @property
+    def largest_batch(self) -> int:
+        return max(stage.batch_size or self.batch_size for stage in from_first_epoch(self.stages))
+
+
+@dataclass(frozen=True)
+class ImageData:
+    classes: list[str]
+    preprocessing: Preprocessing
+    fingerprint: str | None  # of the training files
+    loaders: dict[str, Loader]
+    begin_epoch: Callable[[int], None] = lambda _: None  # gives the loaders the sizes of that epoch's stage
+    val_fingerprint: str | None = None
+
+    @property
+    def train(self) -> Loader:
+        return self.loaders["train"]
+
+    @property
+    def val(self) -> Loader:
+        return self.loaders["val"]
+
+    def example(self, device: torch.device) -> torch.Tensor:
+        """An input of the right shape."""
+        size = self.preprocessing.size
+        return torch.zeros(1, len(self.preprocessing.mean), size, size, device=device)
+
+    def describe(self) -> dict[str, Any]:
+        """What someone needs to know to use the trained model."""
+        return {
+            "classes": self.classes,
+            "preprocessing": asdict(self.preprocessing),
+            "val_fingerprint": self.val_fingerprint,
+        }
