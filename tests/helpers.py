@@ -19,7 +19,6 @@ TINY = ["-a", "tiny", "--image-size", 32, "-j", 0, "--device", "cpu"]
 SAVED_FORMS = {
     "plain": str.encode,
     "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-    "code page": lambda text: text.encode("cp1252"),
     "utf-16": lambda text: text.encode("utf-16"),
     "old mac": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),

@@ -2,8 +2,9 @@
 
 import codecs
 import csv
+import io
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,10 @@ from common.base.errors import UserError
 MAX_TEXT_BYTES = 2**31
 _DELIMITERS = (",", ";", "\t", "|", " ")
 _HEADER_ROWS = 5  # a title, a few notes and the names of the columns
+_BLOCK = 2**18  # characters
+
+# An error of the decoder knows only its place in a buffer. NUL is in no text, and marks the place in a line.
+codecs.register_error("mark_with_nul", lambda error: ("\0", error.end))
 
 
 class Row(NamedTuple):
@@ -20,22 +25,36 @@ class Row(NamedTuple):
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, UTF-16 with a byte-order mark, or Windows' code page, with any line ends turned into \\n."""
+    """UTF-8, or UTF-16 if a byte-order mark says so, with any line ends turned into \\n."""
+    return "".join(read_blocks(path))
+
+
+def read_blocks(path: Path) -> Iterator[str]:
+    """The same text in pieces, none of which ends within a word."""
+    line = 1
     try:
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise UserError(f"{path} is larger than {MAX_TEXT_BYTES >> 30} GiB, the limit for a text file. Split it.")
-        content = path.read_bytes()
+        with path.open("rb") as raw:
+            encoding = "utf-16" if raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+            with io.TextIOWrapper(raw, encoding, errors="mark_with_nul", newline="") as file:
+                while block := file.read(_BLOCK):
+                    while block[-1] not in " \t\n\0" and (more := file.read(1)):
+                        block += more
+                    block, bad, _ = re.sub("\r+\n|\r", "\n", block).partition("\0")
+                    line += block.count("\n")
+                    if bad:
+                        raise _not_text(f"{path}, line {line}", before=block.rpartition("\n")[2][-30:])
+                    yield block.removesuffix("\x1a")  # with which DOS ends a file
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ["utf-16"] if is_utf16 else ["utf-8-sig", "cp1252"]:
-        try:
-            text = content.decode(encoding)
-        except UnicodeError:
-            continue
-        if "\0" not in text:
-            return re.sub("\r+\n|\r", "\n", text).removesuffix("\x1a")
-    raise UserError(f"{path} is not plain text. Save it as text in UTF-8.")
+
+
+def _not_text(where: str, before: str) -> UserError:
+    return UserError(
+        f"{where}: {f'what follows {before!r}' if before else 'this'} is not plain text in UTF-8. Remove the stray "
+        "bytes, or save the file as UTF-8, as with: iconv -f ITS_ENCODING -t utf-8 IN > OUT"
+    )
 
 
 def read_lines(path: Path) -> list[tuple[str, str]]:

@@ -1,8 +1,12 @@
-"""Penn Treebank, or any text in its layout, as contiguous streams of words."""
+"""Penn Treebank, WikiText, or any text in their layouts, as contiguous streams of words."""
 
+import logging
 import os
+from array import array
+from collections import defaultdict
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -11,36 +15,70 @@ import torch
 
 from common.base.distributed import World
 from common.base.errors import UserError
-from common.base.rows import read_lines
+from common.base.rows import read_blocks
 from common.data.loader import Batch
 from common.data.sampler import Sampler
+
+log = logging.getLogger(__name__)
 
 END, UNKNOWN = "<eos>", "<unk>"
 IGNORED = -100  # as a target of cross_entropy
 EVALUATION_STREAMS = 16  # on any number of ranks and with any batch size, so that the perplexity is the same
+_PTB = "ptb.{}.txt"
+_FILE_NAMES = (_PTB, "wiki.{}.tokens", "wiki.{}.raw", "{}.txt")
 
 
 def read_corpus(root: Path) -> tuple[list[str], dict[str, torch.Tensor]]:
     """The vocabulary, and the tokens of `train`, `valid` and perhaps `test`. Each begins with an END as context."""
-    folder = next(
-        (at for at in (root / "simple-examples/data", root / "data") if os.path.isfile(at / "ptb.train.txt")), root
-    )
-    words = {}
+    layouts = ((at, name) for name in _FILE_NAMES for at in (root / "simple-examples/data", root / "data", root))
+    folder, name = next(((at, name) for at, name in layouts if os.path.isfile(at / name.format("train"))), (root, _PTB))
+    # Words are numbered as they come, and renumbered in place, so that neither the text nor a copy is ever held.
+    arrival: dict[str, int] = defaultdict(count(1).__next__, {END: 0})
+    tokens = {}
     for split in ("train", "valid", "test"):
-        if os.path.isfile(file := folder / f"ptb.{split}.txt"):
-            words[split] = [END, *(word for _, line in read_lines(file) for word in (*line.split(), END))]
-            if len(words[split]) == 1:
+        if os.path.isfile(file := folder / name.format(split)):
+            numbers = array("q", [0])
+            for words in _read_words(file, skip_blank_lines=name == _PTB):
+                numbers.extend(map(arrival.__getitem__, words))
+            tokens[split] = torch.from_numpy(np.frombuffer(numbers, np.int64))
+            if not tokens[split].max():
                 raise UserError(f"{file} has no words. Give it one sentence a line.")
+            if split == "train":
+                vocabulary = sorted({*arrival, UNKNOWN})
         elif split != "test":
             raise UserError(
                 f"There is no {file.absolute()}. --data-dir takes a folder with ptb.train.txt and ptb.valid.txt, "
-                "one sentence a line. To try the script without data, add --test."
+                "wiki.train.tokens and wiki.valid.tokens, or train.txt and valid.txt. "
+                "To try the script without data, add --test."
             )
-    vocabulary = sorted({*words["train"], UNKNOWN})
     number = {word: token for token, word in enumerate(vocabulary)}
-    return vocabulary, {
-        split: torch.tensor([number.get(word, number[UNKNOWN]) for word in words[split]]) for split in words
-    }
+    renumbered = torch.tensor([number.get(word, number[UNKNOWN]) for word in arrival])
+    for text in tokens.values():
+        for part in text.split(2**16):
+            part.copy_(renumbered[part])
+    return vocabulary, tokens
+
+
+def _read_words(file: Path, skip_blank_lines: bool) -> Iterator[list[str]]:
+    """With an END for each line. A line of PTB is a sentence, while WikiText's usual count includes the blank ones."""
+    skipped, line_has_begun = 0, False
+    for block in read_blocks(file):
+        *lines, rest = block.split("\n")
+        for line in lines:
+            if (words := line.split()) or line_has_begun or not skip_blank_lines:
+                yield [*words, END]
+            else:
+                skipped += 1
+            line_has_begun = False
+        yield rest.split()
+        line_has_begun |= bool(rest.strip() if skip_blank_lines else rest)
+    if line_has_begun:
+        yield [END]
+    if skipped:
+        log.warning(
+            f"{skipped:,} blank line(s) in {file} give no {END}. If they should, as in published perplexities of "
+            "WikiText, name the files train.txt, valid.txt and test.txt."
+        )
 
 
 @dataclass(frozen=True)
@@ -77,14 +115,21 @@ class TrainingStreams:
         self._cuts = [cut for cut in self._cuts if cut[0] < start]
         if not self._cuts or self._cuts[-1][1] != self.sampler.streams:
             self._cuts.append((start, self.sampler.streams))
-        targets = np.arange(1, len(self._tokens))  # as places in the text
+        grids, left = [], self.sampler.size  # for each cut: streams, their length, and what is consumed of each
         for (first, streams), stop in zip(self._cuts, [*(cut[0] for cut in self._cuts[1:]), start], strict=True):
-            grid, rest = np.split(targets, [len(targets) // streams * streams])
-            grid = grid.reshape(streams, -1)[:, (stop - first) // streams :]
-            targets = np.concatenate([grid.reshape(-1), rest])
-        places = torch.from_numpy(grid[self._rows]).to(self._tokens.device)
-        for window in places.split(self._window, dim=1):
-            yield self._tokens[window - 1], self._tokens[window]
+            grids.append((streams, left // streams, (stop - first) // streams))
+            left -= stop - first
+        *earlier, (_, length, consumed) = grids
+        # Places are computed for one window at a time. A table of them would be as large as the tokens.
+        steps = torch.arange(self._window, device=self._tokens.device)
+        first_window = torch.arange(self._rows.start, self._rows.stop, device=steps.device)[:, None] * length + steps
+        for column in range(consumed, length, self._window):
+            places = first_window[:, : length - column] + column
+            for streams, old_length, gone in reversed(earlier):
+                # Each old stream up to the token's own had lost its first tokens when they were joined.
+                kept = old_length - gone
+                places += gone * ((places // kept + 1).clamp(max=streams) if kept else streams)
+            yield self._tokens[places], self._tokens[places + 1]
 
     def close(self) -> None:
         pass
