@@ -1,3 +1,5 @@
+import json
+import sys
 import wave
 from contextlib import closing
 
@@ -70,7 +72,7 @@ def test_cmus_layout_and_own_labels(tmp_path):
         ("b.txt", None, r"b\.txt: No such file"),
         ("b.txt", b"NO 5", r"'5' in .*b\.txt is not among the labels"),
         ("b.txt", b"A" * 14, "14 characters are too many"),
-        ("b.wav", b"NIST_1A\n   1024\n", r"b\.wav is no whole PCM WAV"),
+        ("b.wav", b"NIST_1A\n   1024\n", r"b\.wav is no \w+ PCM WAV"),
         ("b.wav", 5000, r"b\.wav is no whole PCM WAV file \(it is cut short"),
         ("an4_train_manifest.csv", b"b.wav,b.txt\nb.wav\n", "expected the paths"),
     ],
@@ -143,3 +145,70 @@ def test_a_bad_first_row_is_not_taken_for_a_header(clips, row):
     (clips / "an4_train_manifest.csv").write_text(f"{row}\n{CLEAN}")
     with pytest.raises(UserError, match="line 1: "):
         read_utterances(clips, "train", LABELS)
+
+
+@pytest.mark.parametrize("root", ["{}/my clips", "my clips"])
+def test_a_json_manifest(clips, root):
+    samples = [{"wav_path": f"{name}.wav", "transcript_path": f"{name}.txt"} for name in ("a", clips / "b")]
+    (clips / "an4_val_manifest.json").write_text(json.dumps({"root_path": root.format(clips), "samples": samples}))
+    assert read_utterances(clips, "val", LABELS) == read_utterances(clips, "train", LABELS)
+
+
+json_keys = st.sampled_from(["root_path", "samples", "wav_path", "transcript_path"])
+json_values = st.recursive(
+    st.sampled_from([None, 1, "", "a.wav"]),
+    lambda inner: st.lists(inner) | st.dictionaries(json_keys, inner),
+    max_leaves=6,
+)
+
+
+@given(json_values, json_values, st.integers(0, 1))
+def test_a_wrong_json_manifest_is_named(tmp_path_factory, samples, whole, cut):
+    folder = tmp_path_factory.mktemp("speech")
+    for content in ({"samples": samples}, whole):
+        (folder / "an4_val_manifest.json").write_text(json.dumps(content)[cut:])
+        with pytest.raises(UserError, match=r"an4_val_manifest\.json"):
+            read_utterances(folder, "val", LABELS)
+
+
+def test_empty_transcripts_are_counted_and_refused_if_there_are_no_others(clips, caplog):
+    (clips / "b.txt").write_text(" \n")
+    assert [utterance.text for utterance in read_utterances(clips, "train", LABELS)] == ["IT'S ON", ""]
+    assert "1 of 2 transcripts" in caplog.text and "b.wav" in caplog.text
+    (clips / "my clips/a.txt").write_text("")
+    with pytest.raises(UserError, match=r"2 of 2 transcripts .* are empty"):
+        read_utterances(clips, "train", LABELS)
+
+
+@pytest.mark.parametrize(
+    "kind", ["WAV FLOAT", "WAV DOUBLE", "WAV ULAW", "WAVEX PCM_24", "RF64 PCM_16", "FLAC PCM_16", "NIST PCM_16"]
+)
+def test_other_kinds_of_audio_are_read_through_soundfile(tmp_path, kind):
+    container, subtype = kind.split()
+    signal = np.outer(tone(48_000), [1.5, 0.5]) / 2**15
+    pytest.importorskip("soundfile").write(tmp_path / "a.wav", signal, 48_000, subtype, format=container)
+    assert count_samples(tmp_path / "a.wav") == 8000
+    np.testing.assert_allclose(read_wav(tmp_path / "a.wav"), tone(), atol=200 if subtype == "ULAW" else 2)
+
+
+@pytest.mark.parametrize("size", [0xFFFFFFFF, 0x7FFFF000], ids=["ffmpeg", "sox"])
+def test_a_file_that_was_written_to_a_pipe(clips, monkeypatch, size):
+    pytest.importorskip("soundfile")
+    content = bytearray((clips / "b.wav").read_bytes())
+    content[4:8] = content[40:44] = size.to_bytes(4, "little")
+    (clips / "piped.wav").write_bytes(content)
+    piped = read_wav(clips / "piped.wav")
+    monkeypatch.setitem(sys.modules, "soundfile", None)  # as if it were not installed
+    assert torch.equal(piped, read_wav(clips / "b.wav"))
+    with pytest.raises(UserError, match=r"piped\.wav .*pip install soundfile"):
+        read_wav(clips / "piped.wav")
+
+
+@pytest.mark.parametrize(
+    ("scale", "size", "words"), [(2**-15, 5000, "cut short"), (1, None, "outside -1 to 1"), (np.nan, None, "NaN")]
+)
+def test_bad_floats_are_refused_before_training(tmp_path, scale, size, words):
+    pytest.importorskip("soundfile").write(file := tmp_path / "a.wav", tone() * scale, 16_000, "FLOAT")
+    file.write_bytes(file.read_bytes()[:size])
+    with pytest.raises(UserError, match=words):
+        count_samples(file)

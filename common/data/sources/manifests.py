@@ -1,6 +1,7 @@
 """The utterances of AN4, or of any speech in its layouts: manifests, or CMU's etc/ and wav/."""
 
 import json
+import logging
 import os
 import re
 import string
@@ -9,13 +10,16 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from common.base.errors import UserError
+from common.base.errors import UserError, first_few
 from common.base.rows import read_lines, read_rows, read_text
 from common.data.sources.audio import HOP, count_frames, count_samples, output_frames
 
+log = logging.getLogger(__name__)
+
 LABELS = ["_", "'", *string.ascii_uppercase, " "]  # the first is CTC's blank
 LAYOUT = """--data-dir takes a folder with an4_train_manifest.csv and an4_val_manifest.csv, whose rows are the paths
-of a WAV file and of its transcript, or with CMU's etc/ and wav/. To try the script without data, add --test."""
+of a WAV file and of its transcript, with deepspeech.pytorch's an4_*_manifest.json, or with CMU's etc/ and wav/.
+To try the script without data, add --test."""
 _AUDIO = (".wav", ".wave", ".flac", ".sph", ".raw", ".mp3", ".ogg", ".opus", ".m4a")  # a row of these is no header
 _CMU_LINE = re.compile(r"(.*?)\(([^()]+)\)")
 
@@ -47,11 +51,12 @@ def read_utterances(root: Path, split: str, labels: list[str]) -> list[Utterance
     """Of the split `train` or `val`. Every file is checked now, not when training meets it."""
     manifest = root / f"an4_{split}_manifest.csv"
     cmu = [at / f"etc/an4_{'train' if split == 'train' else 'test'}.fileids" for at in (root, root / "an4")]
-    source = next((path for path in (manifest, *cmu) if os.path.isfile(path)), None)
+    source = next((path for path in (manifest, *cmu, manifest.with_suffix(".json")) if os.path.isfile(path)), None)
     if source is None:
         raise UserError(f"There is no {manifest.absolute()}.\n{LAYOUT}")
     utterances = []
-    for where, wav, transcript in _manifest_rows(source) if source == manifest else _cmu_rows(source):
+    rows = {".csv": _manifest_rows, ".json": _json_rows, ".fileids": _cmu_rows}[source.suffix]
+    for where, wav, transcript in rows(source):
         try:
             utterance = Utterance(wav, _spelled(transcript, labels), count_samples(wav))
             if not utterance.fits():
@@ -63,6 +68,11 @@ def read_utterances(root: Path, split: str, labels: list[str]) -> list[Utterance
         utterances.append(utterance)
     if not utterances:
         raise UserError(f"{source} lists no utterance.\n{LAYOUT}")
+    if silent := [utterance.wav for utterance in utterances if not utterance.text]:
+        problem = f"{len(silent):,} of {len(utterances):,} transcripts in {source} are empty"
+        if len(silent) == len(utterances):  # an error rate would have no words to count
+            raise UserError(f"{problem}. Export them again.")
+        log.warning(f"{problem}, and are taken as silence: those of {first_few(silent, 3)}.")
     return utterances
 
 
@@ -70,8 +80,26 @@ def _manifest_rows(manifest: Path) -> Iterator[tuple[str, Path, Path | str]]:
     for where, cells in read_rows(manifest, lambda cells: cells[0].lower().endswith(_AUDIO)):
         if len(cells) < 2:
             raise UserError(f"{where}: expected the paths of a WAV file and of its transcript, with a comma between.")
-        wav, transcript = (manifest.parent / os.path.expanduser(cell.replace("\\", "/")) for cell in cells[:2])
+        wav, transcript = (_located(cell, manifest.parent) for cell in cells[:2])
         yield where, wav, transcript
+
+
+def _json_rows(manifest: Path) -> Iterator[tuple[str, Path, Path | str]]:
+    try:
+        content = json.loads(read_text(manifest))
+        root = _located(content.get("root_path", ""), manifest.parent)
+        for number, sample in enumerate(content["samples"], 1):
+            wav, transcript = (_located(sample[key], root) for key in ("wav_path", "transcript_path"))
+            yield f"{manifest}, sample {number}", wav, transcript
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise UserError(
+            f"{manifest} is no manifest of deepspeech.pytorch ({type(error).__name__}: {error}). Write it as "
+            '{"root_path": "DIR", "samples": [{"wav_path": "a.wav", "transcript_path": "a.txt"}]}.'
+        ) from error
+
+
+def _located(path: str, folder: Path) -> Path:
+    return folder / os.path.expanduser(path.replace("\\", "/"))
 
 
 def _cmu_rows(fileids: Path) -> Iterator[tuple[str, Path, Path | str]]:
