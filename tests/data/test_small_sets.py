@@ -2,6 +2,7 @@ import gzip
 import os
 import pickle
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from common.data.images import LoaderOptions
 from common.data.pipeline.crops import Preprocessing
 from common.data.resident import CIFAR_STATISTICS, MNIST_STATISTICS, ResidentImages, open_small_images
 from common.data.sampler import Sampler
+from common.data.sources import small_files
 from common.data.sources.small_files import LabelledImages, read_cifar, read_mnist
 from common.data.sources.synthetic_sets import write_cifar, write_mnist
 
@@ -131,3 +133,49 @@ def test_cifar_from_folders_leaves_out_a_bad_file(images, tmp_path, caplog):
     pixels, labels = whole_epoch(data.val, 0)
     assert labels.bincount().tolist() == [10] * 7 + [9] and "hue7/009.jpg" in caplog.text
     assert (255 * pixels[0, :, 5, 5]).round().tolist() == [10, 20, 30]
+
+
+def write_test_batch(root, data, protocol=4):
+    batch = pickle.dumps({"data": data, "labels": [0, 1, 2, 3]}, protocol)
+    write_cifar("cifar10", root)
+    (root / "cifar-10-batches-py/test_batch").write_bytes(batch)
+
+
+ARRAY_LAYOUTS = {
+    "column-major": lambda pixels: np.asfortranarray(pixels.reshape(4, -1)),
+    "column-major images": np.asfortranarray,
+    "channels last": lambda pixels: pixels.transpose(0, 2, 3, 1).copy(),
+    "a transposed view": lambda pixels: pixels.transpose(0, 2, 3, 1),
+}
+
+
+@pytest.mark.parametrize("layout", ARRAY_LAYOUTS)
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_a_home_made_batch_keeps_its_pixels(tmp_path, layout, protocol):
+    pixels = np.random.RandomState(0).randint(0, 256, (4, 3, 32, 32), np.uint8)
+    write_test_batch(tmp_path, ARRAY_LAYOUTS[layout](pixels), protocol)
+    assert np.array_equal(read_cifar("cifar10", tmp_path, World()).val.pixels, pixels)
+
+
+@pytest.mark.parametrize(("shape", "dtype", "words"), [((3072, 4), np.uint8, "shape"), ((4, 3072), np.int8, "uint8")])
+def test_a_batch_of_the_right_size_and_another_meaning_is_refused(tmp_path, shape, dtype, words):
+    write_test_batch(tmp_path, np.zeros(shape, dtype))
+    with pytest.raises(UserError, match=f"test_batch is no batch of cifar10 .*{words}"):
+        read_cifar("cifar10", tmp_path, World())
+
+
+@pytest.mark.parametrize(
+    ("read", "file"),
+    [
+        (read_mnist, "emnist-letters-train-images-idx3-ubyte"),
+        (read_mnist, "raw/qmnist-train-images-idx3-ubyte.gz"),
+        (partial(read_cifar, "cifar10"), "data_batch_1.bin"),
+        (partial(read_cifar, "cifar100"), "data_batch_1"),
+    ],
+)
+def test_a_folder_of_another_set_is_named_and_nothing_is_downloaded(tmp_path, monkeypatch, read, file):
+    monkeypatch.setattr(small_files, "_download", lambda *_: pytest.fail("it began to download"))
+    (tmp_path / "raw").mkdir()
+    (tmp_path / file).touch()
+    with pytest.raises(UserError, match=f"another data set or layout: {file}"):
+        read(tmp_path, World())

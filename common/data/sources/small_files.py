@@ -17,7 +17,7 @@ from torchvision import datasets
 from torchvision.datasets.utils import download_and_extract_archive
 
 from common.base.distributed import World
-from common.base.errors import UserError
+from common.base.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +46,7 @@ def read_mnist(root: Path, world: World) -> SmallSet:
     """Or any set in its format, such as Fashion-MNIST."""
     if world.node_leader() == world.rank and not _idx_folder(root):
         wanted = ", ".join(f"{name}.gz" for pair in IDX_FILES.values() for name in pair)
+        _refuse_other_set(root, "*-ubyte*", f"To train on one set of them, name its four files {wanted}")
         _download("mnist", root, f"put {wanted} from {datasets.MNIST.mirrors[0]} in {root.absolute()}")
     world.barrier()
     folder, splits = _idx_folder(root) or root, []
@@ -87,6 +88,7 @@ def has_cifar_batches(name: str, root: Path) -> bool:
 def read_cifar(name: str, root: Path, world: World) -> SmallSet:
     kind = CIFAR[name]
     if world.node_leader() == world.rank and not has_cifar_batches(name, root):
+        _refuse_other_set(root, "*_batch*", f"They are not those of {kind.url}. Check --dataset")
         _download(name, root, f"put {kind.url} in {root.absolute()}, or train/ and val/ folders of images")
     world.barrier()
     folder = _cifar_folder(name, root) or root
@@ -118,6 +120,15 @@ def _cifar_folder(name: str, root: Path) -> Path | None:
     )
 
 
+def _refuse_other_set(root: Path, pattern: str, fix: str) -> None:
+    """Who names a folder of such files means to train on them, and not on a download."""
+    if others := sorted(path.relative_to(root) for at in (root, root / "raw") for path in at.glob(pattern)):
+        raise UserError(
+            f"{root.absolute()} has files of another data set or layout: {first_few(others, 4)}. {fix}; "
+            "or give --data-dir another folder to download into."
+        )
+
+
 def _download(name: str, root: Path, by_hand: str) -> None:
     log.info(f"Found no {name} in {root.absolute()}, so it is downloaded.")
     timeout = socket.getdefaulttimeout()
@@ -143,7 +154,12 @@ def _read_cifar_batch(path: Path, name: str, classes: int) -> LabelledImages:
         labels = np.array(labels, np.int64)
         if not 0 <= labels.min() <= labels.max() < classes:
             raise ValueError(f"its labels are not from 0 to {classes - 1}")
-        return LabelledImages(np.frombuffer(data.content, np.uint8).reshape(len(labels), 3, 32, 32), labels)
+        pixels, count = data.to_numpy(), len(labels)
+        if pixels.shape == (count, 32, 32, 3):
+            pixels = pixels.transpose(0, 3, 1, 2)
+        if pixels.shape not in ((count, 3072), (count, 3, 1024), (count, 3, 32, 32), (count * 3072,)):
+            raise ValueError(f"its pixels have the shape {pixels.shape}, not {(count, 3072)}")
+        return LabelledImages(np.ascontiguousarray(pixels).reshape(count, 3, 32, 32), labels)
     except (AttributeError, TypeError, ValueError) as error:
         raise UserError(f"{path} is no batch of {name} ({error}). Fetch it again.") from error
 
@@ -160,14 +176,26 @@ def _read_pickle(path: Path, keys: Sequence[str]) -> list[Any]:
         ) from error
 
 
-class _Bytes:
-    """Takes the place of numpy's classes in a pickle, and keeps only an array's bytes."""
+class _Record:
+    """Takes the place of a numpy array or dtype in a pickle, and keeps what it would be built from."""
 
     def __init__(self, *arguments: Any) -> None:
-        self.content = arguments[0] if arguments else None
+        self.arguments = arguments
+        self.state: Any = None
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.content = state[-1]
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def to_numpy(self) -> np.ndarray:
+        if self.state:
+            _, shape, dtype, is_column_major, content = self.state
+            order, axes = "F" if is_column_major else "C", []
+        else:  # protocol 5, which lists the axes of a transposed array
+            content, dtype, shape, order, *axes = self.arguments
+        if dtype.arguments[0] not in ("u1", b"u1"):
+            raise ValueError("its pixels are not uint8")
+        array = np.frombuffer(content, np.uint8).reshape(shape, order="F" if order == "F" else "C")
+        return array.transpose(*axes) if any(axes) else array
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -175,7 +203,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype"):
-            return _Bytes
+            return _Record
         if (module, name) == ("_codecs", "encode"):  # how Python 3 writes bytes for Python 2
             return lambda text, _: text.encode("latin-1")
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
