@@ -1,8 +1,10 @@
 """Reading and writing a model's weights alone."""
 
-import argparse
 import json
 import logging
+import re
+import zipfile
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,17 @@ from common.checkpoint.format import has_trailer, read_checkpoint
 log = logging.getLogger(__name__)
 
 Weights = dict[str, torch.Tensor]
-_CONTAINER_KEYS = ("state_dict", "state", "model")
-_WRAPPER_PREFIXES = ("module.", "_orig_mod.")
+_CONTAINER_KEYS = ("state_dict", "state", "model", "model_state_dict", "model_state", "net", "module")
+_RENAMED = {
+    r"^(module\.|_orig_mod\.)+": "",  # DDP, AveragedModel and torch.compile
+    r"features\.module\.": "features.",  # DataParallel around AlexNet's or VGG's features
+    # torchvision renames these as it loads its own files of DenseNet and ViT.
+    r"(denselayer\d+\.(?:norm|conv))\.([12])\.": r"\1\2.",
+    r"(encoder_layer_\d+\.mlp)\.linear_1\.": r"\1.0.",
+    r"(encoder_layer_\d+\.mlp)\.linear_2\.": r"\1.3.",
+}
+# torch can list the classes only in files of version 1.6 or later. These are the usual ones in older files.
+_LEGACY_CLASSES = ["argparse.Namespace", "numpy.dtype", "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar"]
 _AUXILIARY_HEADS = ("AuxLogits.", "aux1.", "aux2.")
 _MAX_SAFETENSORS_HEADER = 100_000_000
 _SAFETENSORS_DTYPES = {
@@ -25,7 +36,11 @@ _SAFETENSORS_DTYPES = {
     "F32": torch.float32,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
-    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "BOOL": torch.bool,
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 
 
@@ -45,14 +60,21 @@ def read_weights(path: Path) -> Weights:
     if not path.is_file():
         raise UserError(f"There is no file {path}. Give --init-from a file of weights.")
     content = read_checkpoint(path) if has_trailer(path) else _read_foreign(path)
-    while isinstance(content, dict):
-        inner = [content[key] for key in _CONTAINER_KEYS if isinstance(content.get(key), dict)]
-        if not inner:
-            break
-        content = inner[0]
-    if not isinstance(content, dict) or not any(isinstance(value, torch.Tensor) for value in content.values()):
+    if not _holds_tensors(content):
         raise UserError(f"{path} holds no weights. Save them with torch.save(model.state_dict(), FILE).")
-    return {_unwrapped(str(name)): value for name, value in content.items() if isinstance(value, torch.Tensor)}
+    while inner := [key for key in content if _holds_tensors(content[key]) and not str(key).endswith("_extra_state")]:
+        keys = [key for key in _CONTAINER_KEYS if key in inner][:1] or inner
+        if len(keys) > 1:
+            raise UserError(
+                f"{path} holds several sets of weights ({first_few(keys)}). "
+                f"Save the one that you mean, as with torch.save(checkpoint[{keys[0]!r}], FILE)."
+            )
+        content = content[keys[0]]
+    return {
+        _renamed(str(name)): value
+        for name, value in content.items()
+        if isinstance(value, torch.Tensor) and name != "n_averaged"  # AveragedModel's counter
+    }
 
 
 def head_of(model: nn.Module) -> str:
@@ -60,37 +82,100 @@ def head_of(model: nn.Module) -> str:
     return [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)][-1]
 
 
-def load_weights(model: nn.Module, weights: Weights, source: object) -> None:
-    """Copy `weights` into `model`. Only the head may have another size; it then stays as initialised."""
-    own = model.state_dict()
-    head = {f"{head_of(model)}.weight", f"{head_of(model)}.bias"}
-    resized = {name for name in own if name in weights and weights[name].shape != own[name].shape}
+def load_weights(model: nn.Module, weights: Weights, source: object, *, require_head: bool = False) -> None:
+    """Copy `weights` into `model`. A head that is missing or differs stays as initialised, unless it is required."""
+    own, head_name = model.state_dict(), head_of(model)
+    head = [name for name in own if name.startswith(f"{head_name}.")]
+    body = [name for name in own if name not in head and not name.endswith("num_batches_tracked")]
+    weights = _without_prefix(weights, body, source)
+    resized = [name for name in own if name in weights and weights[name].shape != own[name].shape]
     problems = {
-        "missing": [name for name in own if name not in weights and not name.endswith("num_batches_tracked")],
-        "unknown": [name for name in weights if name not in own and not name.startswith(_AUXILIARY_HEADS)],
-        "of another shape": sorted(resized - head),
+        "missing": [name for name in body if name not in weights],
+        "unknown": [
+            name for name in weights if name not in own and not name.startswith((*_AUXILIARY_HEADS, f"{head_name}."))
+        ],
+        "of another shape": sorted(set(resized) - set(head)),
     }
     if any(problems.values()):
         details = "; ".join(f"{kind}: {first_few(names, 3)}" for kind, names in problems.items() if names)
         raise UserError(f"{source} holds the weights of another model ({details}). Name that model instead.")
-    if resized:
-        log.warning(f"The head ({head_of(model)}) has another size in {source}, so it is initialised afresh.")
-    own.update({name: weights[name] for name in own if name in weights and name not in resized})
+    their_head = [name for name in weights if name.startswith(f"{head_name}.")]
+    if resized or set(their_head) != set(head):
+        problem = f"The head ({head_name}) {'has another size' if their_head else 'is missing'} in {source}"
+        if resized:
+            problem += f" ({list(weights[resized[0]].shape)}, where the model has {list(own[resized[0]].shape)})"
+        if require_head:
+            raise UserError(
+                f"{problem}, and a random one would score by chance. "
+                "Give weights that were trained on these classes, or fine-tune these first."
+            )
+        log.warning(f"{problem}, so it is initialised afresh.")
+        weights = {name: value for name, value in weights.items() if name not in their_head}
+    own.update({name: weights[name] for name in own if name in weights})
     model.load_state_dict(own)
     log.info(f"Loaded the weights of {source}.")
 
 
-def _unwrapped(name: str) -> str:
-    while name.startswith(_WRAPPER_PREFIXES):
-        name = name.partition(".")[2]
-    return name.replace("features.module.", "features.")  # DataParallel around AlexNet's or VGG's features
+def _holds_tensors(content: Any) -> bool:
+    """Under names, at any depth. An optimizer's are under numbers."""
+    return isinstance(content, dict) and any(
+        isinstance(key, str) and (isinstance(value, torch.Tensor) or _holds_tensors(value))
+        for key, value in content.items()
+    )
+
+
+def _renamed(name: str) -> str:
+    for pattern, replacement in _RENAMED.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _without_prefix(weights: Weights, wanted: list[str], source: object) -> Weights:
+    """If the model was saved as an attribute of another module, as in Lightning, its part of that module's weights."""
+    if all(name in weights for name in wanted):
+        return weights
+    candidates = (name.removesuffix(wanted[0]) for name in weights if name.endswith(f".{wanted[0]}"))
+    prefixes = [prefix for prefix in candidates if all(prefix + name in weights for name in wanted)]
+    if not prefixes:
+        return weights
+    if len(prefixes) > 1 and "model." not in prefixes:
+        raise UserError(
+            f"{source} holds the model several times (under {first_few(map(repr, prefixes))}). "
+            "Save only the one that you mean."
+        )
+    prefix = "model." if "model." in prefixes else prefixes[0]
+    if others := [name for name in weights if not name.startswith(prefix)]:
+        log.warning(f"Only the weights under {prefix!r} in {source} are used, and not {first_few(others, 3)}.")
+    return {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
+
+
+class _Placeholder:
+    """What torch's unpickler calls in place of a class or function that it does not know. It keeps no argument."""
+
+    def __new__(cls, *arguments: Any) -> Any:
+        return OrderedDict()  # the one type on which that unpickler sets both items and attributes
+
+
+class _NumpyPlaceholder:
+    """numpy's objects have a tuple as their state, which an OrderedDict cannot take."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
 
 
 def _read_foreign(path: Path) -> Any:
     try:
         if path.suffix == ".safetensors":
             return _read_safetensors(path)
-        with torch.serialization.safe_globals([argparse.Namespace]):  # many scripts save their flags
+        # Scripts save flags, scores and paths beside the weights. None of their classes is imported or called.
+        is_zip = zipfile.is_zipfile(path)
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else _LEGACY_CLASSES
+        with torch.serialization.safe_globals(
+            [(_NumpyPlaceholder if name.startswith("numpy.") else _Placeholder, name) for name in names]
+        ):
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(
@@ -106,9 +191,9 @@ def _read_safetensors(path: Path) -> Weights:
         raise ValueError("not a safetensors header")
     header, data = json.loads(bytes(content[8 : 8 + header_size])), content[8 + header_size :]
     header.pop("__metadata__", None)
-    return {
-        name: torch.frombuffer(data[slice(*entry["data_offsets"])], dtype=_SAFETENSORS_DTYPES[entry["dtype"]])
-        .reshape(entry["shape"])
-        .clone()
-        for name, entry in header.items()
-    }
+    weights = {}
+    for name, entry in header.items():
+        dtype, part = _SAFETENSORS_DTYPES[entry["dtype"]], data[slice(*entry["data_offsets"])]
+        values = torch.frombuffer(part, dtype=dtype) if part else torch.empty(0, dtype=dtype)
+        weights[name] = values.reshape(entry["shape"]).clone()
+    return weights
