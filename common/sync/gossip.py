@@ -211,7 +211,8 @@ class Gossip:
             )
 
     def _send(self, partners: list[tuple[int, int]]) -> None:
-        self.wait()  # the round before must be done with the outbox and the inboxes
+        # The round before must be done with the boxes anyway. Adding it first passes its news on a round sooner.
+        self._add_inboxes()
         outbox, count = self._boxes[0], len(partners)
         if self._scratch is None:
             torch.mul(self._flat, 1 / (count + 1), out=outbox)
@@ -221,7 +222,6 @@ class Gossip:
             outbox[:2].view(torch.float32)[:1].copy_(self._scratch[:1])  # w always travels in fp32
         # What stays is what is not sent, so that rounding in the message changes no sum.
         self._flat.sub_(self._unpack(outbox), alpha=count)
-        self._add_inboxes()
         targets, sources = ([agent * self._group_size for agent in side] for side in zip(*partners, strict=True))
         self._exchange = Exchange(outbox, targets, self._boxes[1 : 1 + count], sources, self._timeout)
         self._unread = count

@@ -41,8 +41,8 @@ def simulate(ranks, graph, *, overlap=False, push_sum=True, group_size=1):
         state[:, :-1] -= LR * momentum
         matrix = mixing_matrix(Topology(graph, agents, min(peers_at(step), agents - 1), not push_sum), step)
         kept = np.diag(np.diag(matrix))
-        sent = (matrix - kept) @ state
-        state, in_flight = (kept @ state + in_flight, sent) if overlap else (matrix @ state, 0)
+        state = state + in_flight  # a late message is added before the next one is sent
+        state, in_flight = (kept @ state, (matrix - kept) @ state) if overlap else (matrix @ state, 0)
         total = (state + in_flight).sum(0)
         yield state[:, :-1] / state[:, -1:], total[:-1] / total[-1]
 
