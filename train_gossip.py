@@ -9,6 +9,7 @@ Run a command again to continue it from where it stopped. The method is Stochast
 
 import argparse
 import math
+import re
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -55,8 +56,8 @@ def build_parser() -> cli.Parser:
         help="pairs of an epoch and a factor for the rate")
     add("--all-reduce", **BOOL, default=False, help="the same as --sync allreduce")
     add("--mixing-strategy", type=int, choices=(-1, 0), default=0, help="0 is uniform; -1 goes with --all-reduce")
-    add("--num-iterations-per-training-epoch", type=cli.positive_int, metavar="N",
-        help="end each epoch after N batches")
+    add("--num-iterations-per-training-epoch", type=batch_limit, metavar="N",
+        help="end each epoch after N batches; -1 is all")
     add("--tag", default="", help="prefix of the names of CSV files and checkpoints")
 
     # SGD at 0.1 for a batch of 256, momentum 0.9, and decay 1e-4 on all parameters.
@@ -68,17 +69,31 @@ def build_parser() -> cli.Parser:
     add("--fp16", "--amp", **BOOL, default=False, help="--precision fp16")
     add("--train-fast", **BOOL, default=False, help="validate only after the last epoch")
     add("--checkpoint-all", **BOOL, default=True, help="False: save only the averaged model and rank 0's optimizer")
-    add("--overwrite-checkpoints", **BOOL, default=True, help="False: keep one for each epoch")
+    add("--overwrite-checkpoints", **BOOL, default=True, help="False: --keep-checkpoints")
     add("--verbose", **BOOL, default=True, help="print each rank's own accuracy")
     add("--num-itr-ignore", type=cli.non_negative_int, default=10, metavar="N",
         help="steps left out of the CSV's timings")
     add("--backend", choices=("nccl", "gloo", "mpi"), help="(default: nccl on GPUs)")
     add("--master-port", type=cli.positive_int, default=40100, metavar="N", help="under srun and mpirun")
     add("--network-interface-type", choices=("infiniband", "ethernet"), help="(default: torch's choice)")
+    add("--bilat", type=refuse_ad_psgd, nargs="?", const="True", default=False, metavar="BOOL",
+        help="only False: AD-PSGD is not implemented")
     parser.ignore("--apex-ddp", because="torch's own DDP serves")
     parser.ignore("--no-cuda-streams", because="mixing uses the main stream, and NCCL always has its own")
     return parser
 # fmt: on
+
+
+def batch_limit(text: str) -> int | None:
+    return None if text == "-1" else cli.positive_int(text)
+
+
+def refuse_ad_psgd(text: str) -> bool:
+    """As the flag's type, so that this is said before any of AD-PSGD's other flags is called unknown."""
+    if cli.boolean(text):
+        nearest = "--push-sum False --graph-type 1 --synch-freq 3"
+        raise argparse.ArgumentTypeError(f"AD-PSGD is not implemented. The nearest is {nearest}")
+    return False
 
 
 def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, RunSettings]:
@@ -99,6 +114,8 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, RunSetti
         parser.error("--schedule takes pairs of an epoch and a factor, such as 30 0.1 60 0.1")
     if "/" in args.tag:
         parser.error("--tag is part of file names, so it cannot hold a slash: use --output-dir")
+    if re.search(r"--resume[ =]false( |$)", " ".join(parser.command).lower()) and not args.fresh:
+        parser.warnings.append("--resume False has no effect: a run in the folder continues. --fresh starts anew.")
     if args.fp16 and args.precision == "fp32":
         args.precision = "fp16"
     saving = {"prefix": args.tag, "keep_epochs": not args.overwrite_checkpoints, "agree_every": AGREE_EVERY}

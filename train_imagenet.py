@@ -89,6 +89,11 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, RunSetti
         args.precision = "fp16"
     if args.dataset != "imagenet":
         parser.warn_if_given(["mint", "cache_size", "nopin"], f"on {args.dataset}, which is held on the device")
+    if args.chk_mode_baseline and args.checkfreq and args.chk_freq is None:
+        parser.warnings.append(
+            "--synchronous and --chk-mode-baseline turn --checkfreq off, so nothing is saved within an epoch. "
+            "CheckFreq's own code ignores --synchronous: leave it out to repeat that, or give --chk-freq N."
+        )
 
     settings = cli.checked_settings(parser, args, args.arch, start_epoch=args.start_epoch)
     if args.dataset == "imagenet" and not args.mint:

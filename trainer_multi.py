@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from common import cli
+from common.base.launchers import detect_launch
 from common.cli import CLASSIC, Recipe
 from common.cli.phases import Phases, parse_phases
 from common.cli.tasks import evaluate_task, open_task
@@ -58,6 +59,7 @@ def build_parser() -> cli.Parser:
     add("-p", "--print-freq", type=cli.positive_int, default=20, metavar="N", help="log every N steps")
     add("--logdir", type=cli.path, metavar="DIR", help="--output-dir, with --tensorboard if that is installed")
     add("--dist-backend", choices=("nccl", "gloo"), help="(default: nccl on GPUs)")
+    add("--nworkers", type=cli.positive_int, metavar="N", help="the number of ranks, which is only checked")
 
     add = parser.group("task; the data set and the recipe change some defaults, by the script's DEFAULTS").add_argument
     add("--dnn", "--model", "-a", "--arch", default="resnet50", metavar="NAME",
@@ -80,7 +82,9 @@ def build_parser() -> cli.Parser:
     cli.add_shared_flags(parser, papers=papers, datasets=datasets, schedules=["phases"], capital_optimizers=True)
     parser.set_defaults(recipe=None, dataset=None, warmup_epochs=0, clip_grad_norm=0.0, damping=0.001)
     parser.alias("--pretrain", "--init-from")
-    parser.ignore("--distributed", "--dist-url", because="torchrun starts and connects the ranks")
+    parser.ignore("--distributed", "--dist-url", "--nwpernode", because="torchrun starts and connects the ranks")
+    parser.ignore("--saved-dir", because="--output-dir names the run folder")
+    parser.ignore("--threshold", "--compressor", "--density", because="DDP sends whole gradients, in its own buckets")
     parser.ignore("--coallocate-layer-factors", because="one rank always decomposes both factors of a layer")
     return parser
 # fmt: on
@@ -116,6 +120,8 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Phases, 
     try:
         by_dataset.check_model_fits(args.dnn, args.dataset)
         phases = parse_phases(args.phases)
+        if args.nworkers and args.nworkers != (ranks := detect_launch().size):
+            parser.error(f"--nworkers is {args.nworkers}, but {ranks} rank(s) run: start that many with torchrun")
     except cli.UserError as error:
         parser.error(str(error))
     if args.lr_schedule == "phases" and not phases.ramps:
@@ -125,6 +131,7 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Phases, 
     if args.logdir and args.output_dir:
         parser.error("--logdir and --output-dir both name the run folder: give one")
     warn_of_unused_flags(parser, args, phases)
+    warn_of_other_experiments(parser, args)
     if args.fp16 and args.precision == "fp32":
         args.precision = "fp16"
     if args.logdir:
@@ -143,6 +150,17 @@ def warn_of_unused_flags(parser: cli.Parser, args: argparse.Namespace, phases: P
         parser.warnings.append(f"The rates in --phases need --lr-schedule phases; this run's is {args.lr_schedule}.")
     if args.compile and args.dataset == "an4":
         parser.warnings.append("--compile starts over for each length of audio, so it is unlikely to pay.")
+
+
+def warn_of_other_experiments(parser: cli.Parser, args: argparse.Namespace) -> None:
+    """Where a paper's own command would not run here what it ran there."""
+    warn, trains_like_mlbfgs = parser.warnings.append, args.recipe == "mlbfgs" and not args.evaluate
+    if args.nworkers and args.nworkers > 1:
+        warn("--nworkers only checks the number of ranks: DDP's buckets merge the gradients, not MG-WFBP's rule.")
+    if trains_like_mlbfgs and args.dnn == "deit" and not args.init_from:
+        warn("deit starts from random weights. mL-BFGS fine-tunes DeiT-tiny's released ones: give them to --init-from.")
+    if trains_like_mlbfgs and (args.dnn, args.optimizer) == ("resnet18", "SLIMBLOCK") and not args.blocks:
+        warn("resnet18 has four blocks here. For mL-BFGS's single one, add --blocks layer1+layer2+layer3+layer4.")
 
 
 def learning_rate(args: argparse.Namespace, phases: Phases, step: Step) -> float:

@@ -126,8 +126,13 @@ def prefer_network(kind: str | None) -> None:
     """Steer NCCL and gloo to `ethernet` or `infiniband`, unless the user's own variables do."""
     if kind:
         os.environ.setdefault("NCCL_IB_DISABLE", "1" if kind == "ethernet" else "0")
-    if kind == "infiniband" and (interfaces := [name for _, name in socket.if_nameindex() if name.startswith("ib")]):
+    names = [name for _, name in socket.if_nameindex()] if kind else []
+    if kind == "infiniband" and (interfaces := [name for name in names if name.startswith("ib")]):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interfaces[0])
+    # NCCL's sockets would prefer IP over InfiniBand. Ethernet has too many names to list, so list the rest.
+    others = ("ib", "lo", "docker", "virbr")
+    if kind == "ethernet" and not all(name.startswith(others) for name in names):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"^{','.join(others)}")
 
 
 @contextmanager

@@ -26,16 +26,27 @@ from common.models.size import count_flops, count_parameters
 from common.run.loop import Run
 
 NAMES = ", ".join(NAMED_ARCHITECTURES)
+# Pufferfish's other models, which are not built in, and flags for a similar one.
+_NEAREST = {
+    "lowrank_resnet50": "-a resnet50 --factorize 'layer*.conv*'",
+    "lowrank_resnet50_conv1x1": "-a resnet50 --factorize 'layer*.conv*'",
+    "lowrank_resresnet50": "-a resnet50 --factorize 'layer*.conv*'",
+    "lowrank_wide_resnet50_2": "-a wide_resnet50_2 --factorize 'layer*.conv*'",
+    "lowrank_vgg11": "-a vgg11 --factorize features",
+}
 
 
 def choose_architecture(parser: Parser, args: argparse.Namespace) -> Architecture:
+    if args.arch in _NEAREST:
+        parser.error(f"Pufferfish's {args.arch} is not built in. Pick the layers by name, as in {_NEAREST[args.arch]}")
     architecture = NAMED_ARCHITECTURES.get(args.arch, Architecture(args.arch))
     patterns = args.factorize or architecture.factorized or (["*"] if args.test else [])
     if args.mode == "lowrank" and not patterns:
         parser.error(f"--mode lowrank needs to know which layers of {args.arch} to split: add --factorize PATTERN")
     if args.mode == "vanilla" and args.factorize:
         parser.error("--mode vanilla factorises nothing: leave out that or --factorize")
-    if args.vanilla_arch not in (None, architecture.base):
+    vanilla = NAMED_ARCHITECTURES.get(args.vanilla_arch, Architecture(args.vanilla_arch or architecture.base))
+    if vanilla.base != architecture.base or vanilla.factorized:
         parser.error(f"{args.arch} is made from {architecture.base}, not {args.vanilla_arch}: leave out --vanilla-arch")
     return replace(architecture, factorized=() if args.mode == "vanilla" else tuple(patterns))
 

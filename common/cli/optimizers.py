@@ -65,9 +65,11 @@ def add_optimizer_flags(parser: Parser, *, in_capitals: bool = False) -> None:
     add("--mm-p", type=probability, default=0.9, metavar="M", help="decay of the parameters' running mean")
     add("--mm-g", type=probability, default=0.9, metavar="M", help="decay of the gradients' running mean")
     add("--lbfgs-damping", type=probability, default=0.2, metavar="D", help="the least share of s in y")
-    add("--grad-clip", type=positive_float, default=0.05, metavar="C", help="SLIM: bounds a step's product with g")
+    add("--grad-clip", type=non_negative_float, default=0.05, metavar="C",
+        help="SLIM: bounds a step's product with g; 0 is off")
     add("--mmm", type=probability, default=0.8, metavar="M", help="SLIMBLOCK: the last pair's share in a new one")
-    add("--blocks", nargs="+", metavar="PATTERN", help="SLIMBLOCK: modules by name (default: ResNet stages, or all)")
+    add("--blocks", nargs="+", metavar="PATTERN",
+        help="SLIMBLOCK: modules by name; A+B is one block (default: ResNet stages, or all)")
 
     add = parser.group("K-FAC").add_argument
     add("--kfac-cov-update-freq", type=positive_int, default=10, metavar="N", help="steps between statistics")
@@ -156,15 +158,24 @@ def _optimizer(
 
 
 def choose_blocks(model: nn.Module, patterns: Sequence[str] | None) -> list[list[nn.Parameter]]:
-    """A block for each outermost module that a pattern names. Without patterns: a ResNet's stages, or all in one."""
+    """A block for each outermost module that a pattern names, but one for all that `A+B` names.
+
+    Without patterns: a ResNet's stages, or all in one.
+    """
+    joined = {part: pattern for pattern in patterns or () if "+" in pattern for part in pattern.split("+")}
+    patterns = [part for pattern in patterns or () for part in pattern.split("+")]
     names = [name for name, module in model.named_modules() if name and list(module.parameters())]
-    for pattern in patterns or ():
+    for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in names):
             outermost = ", ".join(name for name in names if "." not in name)
             raise UserError(f"--blocks {pattern} names no module with parameters. The outermost are: {outermost}.")
     chosen = [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns or RESNET_STAGES)]
     chosen = [name for name in chosen if not any(name.startswith(f"{outer}.") for outer in chosen)]
-    return [list(model.get_submodule(name).parameters()) for name in chosen or [""]]
+    blocks: dict[str, list[nn.Parameter]] = {}
+    for name in chosen or [""]:
+        block = next((whole for part, whole in joined.items() if fnmatchcase(name, part)), name)
+        blocks.setdefault(block, []).extend(model.get_submodule(name).parameters())
+    return list(blocks.values())
 
 
 def build_kfac(args: argparse.Namespace, model: nn.Module, precision: Precision, group: Any = "all") -> "KFAC | None":

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from common.cli.flags import add_common_flags, add_speed_flags, faster_loading, run_settings
@@ -28,6 +29,8 @@ def add_shared_flags(
     add_optimizer_flags(parser, in_capitals=capital_optimizers)
     add_sync_flags(parser)
     add_common_flags(parser)
+    add = parser.group("old checkpoints", may_change=True).add_argument
+    add("--keep-checkpoints", action="store_true", help="keep the checkpoint of every epoch, not only the newest two")
     add_speed_flags(parser)
 
 
@@ -47,7 +50,8 @@ def checked_settings(
     args.compile = args.compile or args.compile_mode is not None
     tf32 = True if args.tf32 is None and not is_second_order(args) else args.tf32  # too few digits for curvature
     advice = faster_loading(args, has_dali=args.dataset == "imagenet")
-    return run_settings(parser, args, model_name, **{"tf32": tf32, "faster_loading": advice} | changes)
+    settings = run_settings(parser, args, model_name, **{"tf32": tf32, "faster_loading": advice} | changes)
+    return replace(settings, saving=replace(settings.saving, keep_epochs=True)) if args.keep_checkpoints else settings
 
 
 def warn_of_unused_flags(parser: Parser, args: argparse.Namespace) -> None:

@@ -24,6 +24,8 @@ class Architecture:
 
 _LAST_STAGE, _BLOCKS = ("layer4",), ("layer*.conv*",)  # shortcuts are named `downsample`
 NAMED_ARCHITECTURES = {
+    "baseline_resnet18": Architecture("resnet18"),
+    "amp_resnet50": Architecture("resnet50", fp16=True),
     "hybrid_resnet50": Architecture("resnet50", _LAST_STAGE),
     "amp_hybrid_resnet50": Architecture("resnet50", _LAST_STAGE, fp16=True),
     "hybrid_resnet50_extra_bns": Architecture("resnet50", _LAST_STAGE, _BLOCKS),

@@ -23,8 +23,8 @@ class MLBFGS(torch.optim.Optimizer):
     """One inverse Hessian for all parameters: the paper's SLIM.
 
     Every `update_freq` steps, the changes of the running means of the parameters (decay `mm_p`) and of the gradients
-    (`mm_g`) form a pair, and the newest `history` pairs count. `grad_clip` bounds a step's product with the gradient.
-    Parameter groups may differ in `lr`, `momentum` and `weight_decay`.
+    (`mm_g`) form a pair, and the newest `history` pairs count. `grad_clip` bounds a step's product with the gradient,
+    unless it is 0. Parameter groups may differ in `lr`, `momentum` and `weight_decay`.
     """
 
     highest_curvature = 1.0
@@ -174,6 +174,8 @@ class MLBFGS(torch.optim.Optimizer):
             state["figures"] = {"sy": sy, "h0": sy / yy, "mu_before": curvature, "mu_after": sy / ss}
 
     def _scale(self, vectors: list[torch.Tensor], directions: dict[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+        if not self._options["grad_clip"]:
+            return vectors[0].new_ones(())
         products = [_dot(p.grad, view) for p, view in directions.items() if p.grad is not None]
         product, bound = torch.stack(products).sum(), self._options["grad_clip"]
         return torch.where(product > bound, (bound / product).sqrt(), 1)
