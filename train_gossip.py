@@ -109,7 +109,10 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, RunSetti
     elif args.mixing_strategy == -1:
         parser.error("a --mixing-strategy of -1 goes only with --all-reduce True")
     if not cli.follows_papers_schedule(args):
-        parser.refuse_if_given(["warmup", "schedule"], "with a standard schedule", "use --warmup-epochs, --lr-schedule")
+        where = "with --recipe standard or --lr-schedule cosine"
+        parser.refuse_if_given(["warmup", "schedule"], where, "use --warmup-epochs, --lr-schedule")
+    elif args.warmup and args.warmup_epochs:
+        parser.error("--warmup and --warmup-epochs would warm up twice over: give one")
     if len(args.schedule) % 2:
         parser.error("--schedule takes pairs of an epoch and a factor, such as 30 0.1 60 0.1")
     if "/" in args.tag:

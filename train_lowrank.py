@@ -93,7 +93,13 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, lowrank.
     args.data = [args.dir] if args.dir else args.data
     if not cli.follows_papers_schedule(args):
         own = ["lr_warmup", "warmup_epoch", "multiplier", "lr_decay_period", "lr_decay_factor"]
-        parser.refuse_if_given(own, "with a standard schedule", "use --warmup-epochs, --lr-schedule")
+        parser.refuse_if_given(
+            own, "with --recipe standard or --lr-schedule cosine", "use --warmup-epochs, --lr-schedule"
+        )
+    elif not args.lr_warmup:
+        parser.warn_if_given(["warmup_epoch", "multiplier"], "without --lr-warmup True")
+    elif args.warmup_epochs:
+        parser.error("--lr-warmup and --warmup-epochs would warm up twice over: give one")
     spawn.spawn_if_asked(__file__, parser, args)
     changes = {"start_epoch": args.start_epoch, "backend": args.dist_backend, "gpu": args.gpu}
     return args, architecture, cli.checked_settings(parser, args, args.arch, **changes)
@@ -270,7 +276,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if stage.is_low_rank:  # the checkpoint is from after the switch
             training.split_layers(decompose=False)
         has_weights = not run.is_resumed and load_first_weights(training, base)
-        details = data.describe() | lowrank.describe(args, base, plan)
+        details = data.describe() | lowrank.describe(args, run, base, plan)
         if args.evaluate:
             cli.evaluate(args, run, data, model, precision, details)
             return

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from common.base.console import printable
 
+RERUN = "Run the same command again to continue from the last checkpoint."
+
 
 class UserError(Exception):
     """A mistake in a flag, a file or the set-up. The message names the cause and the fix."""

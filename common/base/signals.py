@@ -35,6 +35,7 @@ class Stop(IntEnum):
         return {Stop.NONE: "--max-steps", Stop.ORPHANED: "the end of torchrun"}.get(self, self.name)
 
 
+BEAT_SECONDS = 0.5  # between the looks of a thread that watches over the run
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 _ECHO_SECONDS = 2  # a rank can get one Ctrl-C twice: from the terminal, and from torchrun
 

@@ -10,12 +10,11 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
+from common.base.errors import RERUN as RERUN
 from common.base.errors import first_few
+from common.base.signals import BEAT_SECONDS as BEAT_SECONDS
 
 log = logging.getLogger(__name__)
-
-BEAT_SECONDS = 0.5
-RERUN = "Run the same command again to continue from the last checkpoint."
 
 
 class Watchdog:

@@ -1,4 +1,4 @@
-"""Reading and writing a model's weights alone."""
+"""Reading a model's weights alone."""
 
 import json
 import logging
@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from common.base.errors import UserError, first_few
-from common.base.files import durable_file
+from common.checkpoint.export import save_weights as save_weights
 from common.checkpoint.format import has_trailer, read_checkpoint
 
 log = logging.getLogger(__name__)
@@ -42,15 +42,6 @@ _SAFETENSORS_DTYPES = {
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
-
-
-def save_weights(path: Path, state: dict[str, Any]) -> None:
-    """Write a state_dict that plain torch loads on any machine."""
-    for name, value in state.items():  # in place, to keep the metadata that some models read on loading
-        if isinstance(value, torch.Tensor):
-            state[name] = value.detach().cpu().contiguous()
-    with durable_file(path) as file:
-        torch.save(state, file)
 
 
 def read_weights(path: Path) -> Weights:
@@ -98,7 +89,13 @@ def load_weights(model: nn.Module, weights: Weights, source: object, *, require_
     }
     if any(problems.values()):
         details = "; ".join(f"{kind}: {first_few(names, 3)}" for kind, names in problems.items() if names)
-        raise UserError(f"{source} holds the weights of another model ({details}). Name that model instead.")
+        is_low_rank = any(name.endswith(".u.weight") for name in problems["unknown"])
+        fix = (
+            "They are of low rank: use train_lowrank.py with their --factorize"
+            if is_low_rank
+            else "Name that model instead"
+        )
+        raise UserError(f"{source} holds the weights of another model ({details}). {fix}.")
     their_head = [name for name in weights if name.startswith(f"{head_name}.")]
     if resized or set(their_head) != set(head):
         problem = f"The head ({head_name}) {'has another size' if their_head else 'is missing'} in {source}"

@@ -54,7 +54,7 @@ def _find_run(parser: Parser, args: argparse.Namespace) -> tuple[dict[str, Any],
     """Its config, and the file of weights where no checkpoint is restored."""
     if args.resume:
         checkpoint = requested_checkpoints(args.resume)[0]
-        return _config_of_file(checkpoint) if args.resume.is_file() else config_near(checkpoint), None
+        return config_of_weights(checkpoint) if args.resume.is_file() else config_near(checkpoint), None
     name = folder_hash(parser.training_flags(args), parser.resolved_flags(args).get("data"))
     path = args.output_dir or vars(args).get("logdir") or next(Path("runs", parser.script).glob(f"*-{name}"), None)
     if path and (folder := RunFolder(path)).holds_training():
@@ -63,13 +63,15 @@ def _find_run(parser: Parser, args: argparse.Namespace) -> tuple[dict[str, Any],
         if "script" in config and all(is_same(config["flags"].get(name), given[name]) for name in given if given[name]):
             return config, None if list_checkpoints(folder.checkpoints) else folder.weights
     if args.init_from:
-        return _config_of_file(
-            args.init_from / "weights.pt" if args.init_from.is_dir() else args.init_from
-        ), args.init_from
+        return config_of_weights(args.init_from), args.init_from
     return {}, None
 
 
-def _config_of_file(file: Path) -> dict[str, Any]:
+def config_of_weights(path: Path) -> dict[str, Any]:
+    """Of the run that a folder, a file of weights or a checkpoint is from. Empty if that is none of ours."""
+    file = path / "weights.pt" if path.is_dir() else path
+    if not file.is_file():
+        return {}
     if has_trailer(file):
         return config_of(read_checkpoint(file), file)
     return config_near(file) if file.name in _WEIGHT_FILES else {}

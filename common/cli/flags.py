@@ -23,11 +23,9 @@ from common.cli.parser import (
     positive_int,
     probability,
 )
-from common.data.images import ImageData, LoaderOptions, open_image_data
+from common.data.image_data import ImageData, LoaderOptions, Validation
 from common.data.pipeline.bad_files import MAX_BAD_SHARE
 from common.data.pipeline.crops import Preprocessing
-from common.data.sources.folders import has_bare_classes
-from common.data.sources.splits import Validation
 from common.optim.precision import DTYPES, Precision
 from common.run.loop import Run
 from common.run.settings import RunSettings
@@ -185,6 +183,8 @@ def uses_channels_last(args: argparse.Namespace, device: torch.device) -> bool:
 
 def loader_options(args: argparse.Namespace, run: Run, **changes: Any) -> LoaderOptions:
     """`changes` set the fields that only some scripts have flags for."""
+    from common.data.sources.folders import has_bare_classes
+
     data = args.data or [Path()]
     if (
         args.val_split
@@ -196,6 +196,9 @@ def loader_options(args: argparse.Namespace, run: Run, **changes: Any) -> Loader
             f"The run folder {run.folder.path} lies among the class folders, and would count as a class. "
             f"Remove it, and give an --output-dir outside {data[0].absolute()}."
         )
+    by_position = bool(args.val_split) and not run.settle("val_split_by_name", True, if_unrecorded=False)
+    if by_position and args.evaluate:
+        run.warn("This run split its files by their positions. If any was added or removed since, the score is wrong.")
     options = LoaderOptions(
         args.batch_size,
         args.workers,
@@ -203,9 +206,10 @@ def loader_options(args: argparse.Namespace, run: Run, **changes: Any) -> Loader
         args.dali_cpu,
         uses_channels_last(args, run.world.device),
         train=not args.evaluate,
-        validation=Validation(args.val_labels, args.val_split, args.split_seed),
+        validation=Validation(args.val_labels, args.val_split, args.split_seed, by_position),
         max_bad_share=args.max_bad_share,
         last_epoch=args.epochs - 1,
+        classes=run.earlier.get("classes") if args.evaluate else None,
     )
     return replace(options, **changes)
 
@@ -214,6 +218,7 @@ def open_images(
     args: argparse.Namespace, run: Run, model_name: str, **changes: Any
 ) -> AbstractContextManager[ImageData]:
     """The loaders of image folders, for a script with only the common flags. `changes` go to `loader_options`."""
+    from common.data.images import open_image_data
     from common.data.sources.synthetic import generated_image_folders
 
     paths = args.data or [generated_image_folders(run.folder.path / "test-data", run.world) if args.test else Path()]

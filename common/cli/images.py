@@ -1,10 +1,8 @@
 """The images and the classifier that the flags ask for."""
 
 import argparse
-import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,14 +11,14 @@ import torch
 from torch import nn
 
 from common.base.errors import UserError
-from common.cli.flags import loader_options, preprocessing, uses_channels_last
+from common.cli.flags import loader_options, uses_channels_last
 from common.cli.optimizers import optimizer_name
+from common.cli.pixels import choose_preprocessing, expected_input
 from common.cli.sync import register_training
-from common.data.images import ImageData, LoaderOptions, open_image_data
+from common.data.image_data import ImageData
 from common.data.pipeline.augment import Augmentation
-from common.data.pipeline.crops import Preprocessing
 from common.data.pipeline.stages import Stage
-from common.models.by_dataset import build_image_model, torchvision_name, usual_image_size
+from common.models.by_dataset import build_image_model, torchvision_name
 from common.models.classifiers import load_initial_weights, place, require_image_sizes
 from common.optim.ema import MovingAverage
 from common.optim.precision import Precision
@@ -31,7 +29,7 @@ from common.tasks.validation import score_models
 _FLAGS_BY_DATASETS = {
     ("imagenet",): ("dali", "dali_cpu", "val_resize", "crop_area", "crop_ratio"),
     ("imagenet", "cifar10", "cifar100"): ("val_split", "val_labels", "exif_rotate", "max_bad_share", "init_bn0"),
-    ("imagenet", "cifar10", "cifar100", "mnist"): ("image_size", "channels_last"),
+    ("imagenet", "cifar10", "cifar100", "mnist"): ("image_size", "channels_last", "mean", "std", "interpolation"),
     ("ptb", "an4"): ("hidden_size", "hidden_layers"),
     ("ptb",): ("num_steps",),
 }
@@ -71,13 +69,23 @@ def open_data(
         else torch.float32,
     }
     options = loader_options(args, run, **recipes | changes)
-    paths, size = data_paths(args, run, default_path), args.image_size or usual_image_size(model_name, args.dataset)
-    if args.dataset == "imagenet":
-        with open_image_data(paths, preprocessing(args, model_name, size), options, run.world, args.seed) as data:
-            yield data
-    else:
-        how = Preprocessing(size, size, exif_rotate=args.exif_rotate)
-        yield _resident_data(args, run, paths, how, options, imagenet_statistics)
+    paths = data_paths(args, run, default_path)
+    how = choose_preprocessing(args, run, model_name, imagenet_statistics=imagenet_statistics)
+    with ExitStack() as stack:
+        if args.dataset == "imagenet":
+            from common.data.images import open_image_data
+
+            data = stack.enter_context(open_image_data(paths, how, options, run.world, args.seed))
+        else:
+            from common.data.resident import open_small_images
+
+            data = open_small_images(args.dataset, paths, how, options, run.world, args.seed)
+        if args.evaluate and not options.classes:
+            from common.data.sources.classes import numbered_classes_warning
+
+            if warning := numbered_classes_warning(data.classes):
+                run.warn(warning)
+        yield data
 
 
 def new_model(
@@ -89,13 +97,18 @@ def new_model(
 ) -> nn.Module:
     """With random weights, on the device. `initialise` changes those before the model goes there."""
     classes, size = head_size(args, data), data.preprocessing.size
-    model = build_image_model(name, args.dataset, classes, size, for_pretrained=args.pretrained)
+    model = build_image_model(name, args.dataset, classes, size, for_pretrained=transforms_input(args, run, name))
     channels = len(data.preprocessing.mean)
     require_image_sizes(model, name, [size], "--image-size", channels)
     require_image_sizes(model, name, args.train_sizes[1::2], "--train-sizes", channels)
     if initialise:
         initialise(model)
     return place_model(args, model, run.world.device)
+
+
+def transforms_input(args: argparse.Namespace, run: Run, name: str) -> bool:
+    """Inception's published weights need the model to rescale its input."""
+    return bool(expected_input(args, run, name).get("transform_input"))
 
 
 def place_model(args: argparse.Namespace, model: nn.Module, device: torch.device) -> nn.Module:
@@ -117,9 +130,8 @@ def build_model(
             from common.models.deit import fit_deit_weights
 
             adapt = partial(fit_deit_weights, model=model)
-        load_initial_weights(
-            model, run.world, args.init_from, torchvision_name(name) if args.pretrained else None, adapt
-        )
+        pretrained = torchvision_name(name) if args.pretrained else None
+        load_initial_weights(model, run.world, args.init_from, pretrained, adapt, require_head=args.evaluate)
     return model
 
 
@@ -158,24 +170,3 @@ def _starts_in_autocast(args: argparse.Namespace, model_name: str) -> bool:
     """Whether the first thing that reads a batch is a convolution, which would cast it anyway."""
     rescales_its_input = torchvision_name(model_name) in ("inception_v3", "googlenet")
     return not (rescales_its_input or args.mixup_alpha or args.cutmix_alpha or optimizer_name(args) == "kfac")
-
-
-def _resident_data(
-    args: argparse.Namespace,
-    run: Run,
-    paths: Sequence[Path],
-    how: Preprocessing,
-    options: LoaderOptions,
-    imagenet_statistics: bool,
-) -> ImageData:
-    from common.data.resident import CIFAR_STATISTICS, MNIST_STATISTICS, open_small_images
-
-    if args.dataset == "mnist" or not imagenet_statistics:
-        mean, std = MNIST_STATISTICS if args.dataset == "mnist" else CIFAR_STATISTICS
-        how = replace(how, mean=mean, std=std)
-    data = open_small_images(args.dataset, paths, how, options, run.world, args.seed)
-    if options.whole_val:
-        whole: Any = copy.copy(data.val)
-        whole.sampler = replace(whole.sampler, rank=0, world_size=1)
-        data.loaders["whole_val"] = whole
-    return data

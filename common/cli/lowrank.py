@@ -15,8 +15,9 @@ from common.base.launchers import detect_launch
 from common.checkpoint.checkpointer import require_finite
 from common.checkpoint.state import non_finite_tensors
 from common.checkpoint.weights import load_weights, read_weights
+from common.cli.images import transforms_input
 from common.cli.parser import Parser
-from common.data.images import ImageData
+from common.data.image_data import ImageData
 from common.models.by_dataset import torchvision_name
 from common.models.classifiers import pretrained_weights
 from common.models.lowrank import Plan, factorized_names, matching_layers, plan_factorization, stable_rank
@@ -45,6 +46,9 @@ def choose_architecture(parser: Parser, args: argparse.Namespace) -> Architectur
         parser.error(f"--mode lowrank needs to know which layers of {args.arch} to split: add --factorize PATTERN")
     if args.mode == "vanilla" and args.factorize:
         parser.error("--mode vanilla factorises nothing: leave out that or --factorize")
+    if not patterns or args.mode == "vanilla":
+        own = ["rank_factor", "fr_warmup_epoch", "full_rank_warmup", "re_warmup"]
+        parser.warn_if_given(own, "in a run that factorises nothing, which --factorize would change")
     vanilla = NAMED_ARCHITECTURES.get(args.vanilla_arch, Architecture(args.vanilla_arch or architecture.base))
     if vanilla.base != architecture.base or vanilla.factorized:
         parser.error(f"{args.arch} is made from {architecture.base}, not {args.vanilla_arch}: leave out --vanilla-arch")
@@ -84,13 +88,15 @@ def load_first_weights(
     if world.from_main(lambda: bool(factorized_names(weights))):
         split_layers()
     if world.is_main:
-        load_weights(model, weights, args.init_from or f"torchvision's {base}")
+        load_weights(model, weights, args.init_from or f"torchvision's {base}", require_head=args.evaluate)
     world.copy_from_main(model.state_dict().values())
     return True
 
 
-def describe(args: argparse.Namespace, base: str, plan: Plan) -> dict[str, Any]:
-    return describe_model(base, plan, for_pretrained=args.pretrained, dataset=args.dataset, outputs=args.classes)
+def describe(args: argparse.Namespace, run: Run, base: str, plan: Plan) -> dict[str, Any]:
+    return describe_model(
+        base, plan, for_pretrained=transforms_input(args, run, base), dataset=args.dataset, outputs=args.classes
+    )
 
 
 def stable_ranks(model: nn.Module, plan: Plan) -> dict[str, float]:

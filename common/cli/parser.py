@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 
 from common.base.errors import UserError
 from common.base.launchers import exit_before_joining
-from common.base.rows import read_lines
 
 _COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?:^|\s)#.*""")  # shlex would also cut `run#2` short
 Defaults = Callable[[argparse.Namespace], Mapping[str, Any]]
@@ -142,6 +141,8 @@ class Parser(argparse.ArgumentParser):
             if not word.startswith("@") or (flag and flag.nargs in (None, "+")):  # then it is that flag's value
                 words.append(self._respell(word))
                 continue
+            from common.base.rows import read_lines
+
             file = Path(word[1:]).expanduser()
             if file.resolve() in open_files:
                 self.error(f"{file} includes itself")

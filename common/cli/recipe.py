@@ -56,7 +56,7 @@ def add_recipe_flags(
     add("--iters", type=int, default=-1, metavar="N", help="end each epoch after N steps; -1 is all")
     add("--lr-schedule", choices=("step", "cosine", *schedules), default="step", help="how the rate falls")
     add("--warmup-epochs", type=non_negative_int, default=WARMUP_EPOCHS, metavar="N",
-        help="epochs in which the rate rises from 0")
+        help="epochs in which the rate rises from 0; a --recipe may change the default")
     add("--label-smoothing", type=probability, default=0.0, metavar="P",
         help="share of a label spread over all classes")
     add("--clip-grad-norm", type=non_negative_float, metavar="MAX", help="largest norm of all gradients; 0 is off")
@@ -121,6 +121,9 @@ def scaled_rate(args: argparse.Namespace, run: Run, loader: Loader) -> float:
             f"The rate is scaled to a global batch of {global_batch:,}, but there are only {samples:,} samples, so it "
             f"is {global_batch / samples:.3g} times too high for the real batch. Lower --batch-size."
         )
+    if args.warmup_epochs > args.epochs and not args.test:
+        reached = args.epochs / args.warmup_epochs
+        run.say(f"The run ends within its warm-up, at {reached:.0%} of the peak rate. --warmup-epochs shortens that.")
     return scale_to_batch(args.lr, global_batch)
 
 

@@ -9,6 +9,7 @@ from common.cli.flags import add_common_flags, add_speed_flags, faster_loading, 
 from common.cli.images import flags_of_other_datasets
 from common.cli.optimizers import add_optimizer_flags, check_optimizer_flags, flags_of_other_optimizers, is_second_order
 from common.cli.parser import Parser
+from common.cli.pixels import add_pixel_flags, check_pixel_flags
 from common.cli.recipe import IMAGE_DATASETS, add_recipe_flags, check_recipe_flags
 from common.cli.sync import add_sync_flags, check_sync_flags
 from common.run.settings import RunSettings
@@ -29,6 +30,7 @@ def add_shared_flags(
     add_optimizer_flags(parser, in_capitals=capital_optimizers)
     add_sync_flags(parser)
     add_common_flags(parser)
+    add_pixel_flags(parser)
     add = parser.group("old checkpoints", may_change=True).add_argument
     add("--keep-checkpoints", action="store_true", help="keep the checkpoint of every epoch, not only the newest two")
     add_speed_flags(parser)
@@ -40,6 +42,7 @@ def checked_settings(
     """Check the shared flags. `accumulates` is for a script's own way of that, and `changes` go to the settings."""
     warn_of_unused_flags(parser, args)
     check_recipe_flags(parser, args)
+    check_pixel_flags(parser, args)
     check_optimizer_flags(parser, args)
     check_sync_flags(parser, args)
     if (accumulates or args.accum_steps > 1) and args.compile_mode in _CUDA_GRAPH_MODES:

@@ -14,7 +14,6 @@ from common.models.classifiers import synchronise_batch_norm
 from common.optim.precision import DTYPES
 from common.run.loop import Run
 from common.sync.all_reduce import AllReduce
-from common.sync.averaging import AveragedState, MeanOverRanks
 from common.sync.protocol import Sync
 
 GOSSIP_FLAGS = (
@@ -107,6 +106,8 @@ def register_training(
     if sync is None or sync.is_replicated:
         run.register(model=model, **({"ema": ema} if ema else {}), **objects)
         return
+    from common.sync.averaging import AveragedState, MeanOverRanks
+
     run.register(model=AveragedState(sync, model), **({"ema": MeanOverRanks(ema)} if ema else {}))
     if run.is_resumed and not run.steps_this_launch and not (keep_each_rank and run.has_rank_state):
         run.say("All agents start from the checkpoint's averaged model.")

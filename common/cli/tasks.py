@@ -36,7 +36,7 @@ def open_task(
             for loader in (task.train, *task.held_out.values()):
                 stack.enter_context(closing(loader))
             if not run.is_resumed:
-                load_initial_weights(task.model, run.world, args.init_from, pretrained=None)
+                load_initial_weights(task.model, run.world, args.init_from, None, require_head=args.evaluate)
         else:
             task = _image_task(args, run, default_path, stages, precision, stack)
         yield task
@@ -77,11 +77,7 @@ def _image_task(
 ) -> Task:
     if args.dataset != "imagenet" and any(s.min_crop_area or s.train_suffix or s.val_suffix for s in stages):
         run.warn(f"No effect on {args.dataset}: min_scale, trndir and valdir in --phases.")
-    loading: dict[str, Any] = {
-        "train": True,
-        "default_path": default_path,
-        "imagenet_statistics": args.recipe == "mlbfgs",
-    }
+    loading: dict[str, Any] = {"default_path": default_path, "imagenet_statistics": args.recipe == "mlbfgs"}
     if stages:
         loading["stages"] = tuple(stages)
     data = stack.enter_context(open_data(args, run, args.dnn, precision, **loading))

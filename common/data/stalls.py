@@ -9,9 +9,8 @@ import torch
 
 from common.base.console import EVERY_RANK
 from common.base.distributed import World
-from common.base.errors import UserError
-from common.base.signals import Stop, StopRequests, requeue_slurm_job
-from common.base.watchdog import BEAT_SECONDS, RERUN
+from common.base.errors import RERUN, UserError
+from common.base.signals import BEAT_SECONDS, Stop, StopRequests, requeue_slurm_job
 from common.data.loader import Batch, Loader
 
 log = logging.getLogger(__name__)

@@ -1,23 +1,14 @@
 """The models by name: which there are for each data set, and at what size."""
 
-from collections.abc import Callable
-from functools import partial
-
 from torch import nn
 from torchvision import models
 
 from common.base.errors import UserError
-from common.models import small
 from common.models.classifiers import OWN_MODELS, build_classifier, suiting_size
 
-_MNIST = {"lr": small.logistic_regression, "fcn5net": small.fcn5net, "lenet": small.lenet, "mnistnet": small.mnistnet}
-_SMALL_RESNETS = {f"resnet{depth}": partial(small.cifar_resnet, depth) for depth in (20, 56, 110)}
-_CIFAR: dict[str, Callable[[int], nn.Module]] = {
-    **_SMALL_RESNETS,
-    **{f"vgg{depth}": partial(small.cifar_vgg, depth) for depth in (16, 19)},
-    **{name: partial(small.small_stem_resnet, name) for name in ("resnet18", "resnet50")},
-    **OWN_MODELS,
-}
+_MNIST = ("lr", "fcn5net", "lenet", "mnistnet")
+_SMALL_RESNETS = ("resnet20", "resnet56", "resnet110")
+_CIFAR = (*_SMALL_RESNETS, "vgg16", "vgg19", "resnet18", "resnet50", *OWN_MODELS)
 _TORCHVISION_NAMES = {"vgg16i": "vgg16", "inceptionv3": "inception_v3"}
 MODELS = {
     "mnist": [*_MNIST],
@@ -70,4 +61,6 @@ def build_image_model(
         from common.models.inception_v4 import inception_v4
 
         return inception_v4(classes)
-    return (_MNIST if dataset == "mnist" else _CIFAR)[name](classes)
+    from common.models.small import BUILDERS
+
+    return (BUILDERS | OWN_MODELS)[name](classes)

@@ -14,11 +14,11 @@ from torchvision import models
 
 from common.base.distributed import World
 from common.base.errors import UserError
-from common.checkpoint.weights import Weights, head_of, load_weights, read_weights
 from common.models.tiny import tiny_net
 
 log = logging.getLogger(__name__)
 
+Weights = dict[str, torch.Tensor]
 OWN_MODELS: dict[str, Callable[[int], nn.Module]] = {
     "tiny": tiny_net,
     "tiny_groupnorm": partial(tiny_net, batch_norm=False),
@@ -94,16 +94,22 @@ def zero_residual_branches(model: nn.Module) -> None:
 
 def initialise_like_goyal(model: nn.Module) -> None:
     """Blocks that start as the identity, and a head from N(0, 0.01²)."""
+    from common.checkpoint.weights import head_of
+
     zero_residual_branches(model)
     nn.init.normal_(model.get_parameter(f"{head_of(model)}.weight"), std=0.01)
 
 
-def pretrained_weights(name: str) -> Weights:
-    """torchvision's ImageNet weights: the first version, whose preprocessing is our default."""
+def pretrained_version(name: str) -> models.WeightsEnum:
+    """Of torchvision's ImageNet weights, the first."""
     if name not in models.list_models(models):
         raise UserError(f"{name} has no pretrained weights. Leave out --pretrained, or name another model.")
     versions = models.get_model_weights(name)
-    version = getattr(versions, "IMAGENET1K_V1", versions.DEFAULT)
+    return getattr(versions, "IMAGENET1K_V1", versions.DEFAULT)
+
+
+def pretrained_weights(name: str) -> Weights:
+    version = pretrained_version(name)
     try:
         return models.get_model(name, weights=version).state_dict()
     except OSError as error:
@@ -119,14 +125,19 @@ def load_initial_weights(
     init_from: Path | None,
     pretrained: str | None,
     adapt: Callable[[Weights], Weights] = dict,
+    *,
+    require_head: bool = False,
 ) -> None:
     """Load a file, or torchvision's weights for the model named `pretrained`. Only rank 0 reads them."""
+    if not (init_from or pretrained):
+        return
+    from common.checkpoint.weights import load_weights, read_weights
+
     if world.is_main and init_from:
-        load_weights(model, adapt(read_weights(init_from)), init_from)
+        load_weights(model, adapt(read_weights(init_from)), init_from, require_head=require_head)
     elif world.is_main and pretrained:
-        load_weights(model, pretrained_weights(pretrained), f"torchvision's {pretrained}")
-    if init_from or pretrained:
-        world.copy_from_main(model.state_dict().values())
+        load_weights(model, pretrained_weights(pretrained), f"torchvision's {pretrained}", require_head=require_head)
+    world.copy_from_main(model.state_dict().values())
 
 
 def place(model: nn.Module, device: torch.device, channels_last: bool) -> nn.Module:

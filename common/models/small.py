@@ -1,5 +1,8 @@
 """The classic models for MNIST and CIFAR."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import nn
 from torchvision import models
@@ -73,3 +76,14 @@ def small_stem_resnet(name: str, classes: int) -> nn.Module:
 def cifar_vgg(depth: int, classes: int) -> nn.Module:
     features = vgg.make_layers(vgg.cfgs[{16: "D", 19: "E"}[depth]], batch_norm=True)
     return Stack(features, nn.Flatten(), nn.Linear(512, classes))
+
+
+BUILDERS: dict[str, Callable[[int], nn.Module]] = {
+    "lr": logistic_regression,
+    "fcn5net": fcn5net,
+    "lenet": lenet,
+    "mnistnet": mnistnet,
+    **{f"resnet{depth}": partial(cifar_resnet, depth) for depth in (20, 56, 110)},
+    **{f"vgg{depth}": partial(cifar_vgg, depth) for depth in (16, 19)},
+    **{name: partial(small_stem_resnet, name) for name in ("resnet18", "resnet50")},
+}

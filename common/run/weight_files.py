@@ -10,9 +10,9 @@ from typing import Any
 from common.base.errors import UserError, writing
 from common.base.files import durable_file, sync
 from common.checkpoint.checkpointer import require_finite
+from common.checkpoint.export import save_weights
 from common.checkpoint.state import Stateful, non_finite_tensors
 from common.checkpoint.store import Restored
-from common.checkpoint.weights import save_weights
 from common.run.history import History
 from common.run.runfolder import RunFolder
 

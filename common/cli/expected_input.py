@@ -1,0 +1,39 @@
+"""The input that --pretrained's or --init-from's weights were trained on, where that can be known."""
+
+from pathlib import Path
+from typing import Any
+
+from torchvision import models
+
+from common.checkpoint.published import published_version
+from common.cli.evaluated import config_of_weights
+from common.models.classifiers import pretrained_version
+
+
+def of_pretrained(model_name: str) -> dict[str, Any]:
+    return _of_version(pretrained_version(model_name))
+
+
+def of_file(path: Path, model_name: str, dataset: str) -> dict[str, Any]:
+    if dataset == "imagenet" and (version := published_version(path, model_name)):
+        return _of_version(version)
+    config = config_of_weights(path)
+    flags = config.get("flags", {})
+    if not config or flags.get("dataset", "imagenet") != dataset:
+        return {}
+    # The size is free to choose, but other colours would undo what the first layers have learnt.
+    colours = {name: config.get("preprocessing", {}).get(name) for name in ("mean", "std", "interpolation")}
+    rescales = config.get("expected_input", {"transform_input": flags.get("pretrained")}).get("transform_input")
+    return colours | {"transform_input": bool(rescales)}
+
+
+def _of_version(version: models.WeightsEnum) -> dict[str, Any]:
+    how = version.transforms()
+    return {
+        "size": how.crop_size[0],
+        "val_resize": how.resize_size[0],
+        "mean": how.mean,
+        "std": how.std,
+        "interpolation": how.interpolation.value,
+        "transform_input": True,
+    }
