@@ -24,6 +24,7 @@ from common import cli
 from common.base.distributed import World, prefer_network
 from common.cli import BOOL, CLASSIC, WARMUP_EPOCHS, Recipe
 from common.data import ImageData, Loader
+from common.models.by_dataset import is_built_in
 from common.models.classifiers import initialise_like_goyal
 from common.optim import Precision, Preconditioner, set_lr, warmup_fraction
 from common.run import Run, RunSettings, Step, start_run, validate
@@ -41,7 +42,7 @@ def build_parser() -> cli.Parser:
 
     add = parser.group("data and length", may_change=True).add_argument
     add("--data", "--dataset-dir", type=cli.path, nargs="+", metavar="DIR",
-        help="holds train/ and val/, or is those two")
+        help="a folder with train/ and val/, those two, or FILE.py:NAME for your own Datasets")
     add("--epochs", "--num-epochs", type=cli.positive_int, default=90, metavar="N", help="in all")
     add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="where a new run starts")
     add("-b", "--batch-size", type=cli.positive_int, default=32, metavar="N", help="for each rank")
@@ -50,7 +51,7 @@ def build_parser() -> cli.Parser:
     add("-p", "--print-freq", type=cli.positive_int, default=10, metavar="N", help="log every N steps")
 
     add = parser.group("model, and the schedule of the sgp recipe").add_argument
-    add("-a", "--arch", default="resnet50", metavar="NAME", help="any torchvision classifier, or one for --dataset")
+    add("-a", "--arch", default="resnet50", metavar="NAME", help="a built-in model, timm/NAME or FILE.py:NAME")
     add("--warmup", **BOOL, default=False, help=f"rise from --lr to the scaled rate in {WARMUP_EPOCHS} epochs")
     add("--schedule", type=cli.non_negative_float, nargs="+", default=[30, 0.1, 60, 0.1, 80, 0.1], metavar="X",
         help="pairs of an epoch and a factor for the rate")
@@ -140,7 +141,8 @@ def learning_rate(args: argparse.Namespace, target: float, step: Step) -> float:
 
 def build_model(args: argparse.Namespace, run: Run, data: ImageData) -> nn.Module:
     """On the device, at its first weights. Change its layers here: the sync and the optimizer come afterwards."""
-    return cli.build_model(args, run, data, args.arch, initialise_like_goyal if args.recipe == "sgp" else None)
+    like_goyal = args.recipe == "sgp" and is_built_in(args.arch)  # another model brings its own initialisation
+    return cli.build_model(args, run, data, args.arch, initialise_like_goyal if like_goyal else None)
 
 
 def train_one_epoch(

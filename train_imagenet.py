@@ -35,7 +35,8 @@ def build_parser() -> cli.Parser:
     parser = cli.Parser("train_imagenet", __doc__, defaults=cli.dependent_defaults)
 
     add = parser.group("data and length", may_change=True).add_argument
-    add("--data", type=cli.path, nargs="+", metavar="DIR", help="holds train/ and val/, or is those two (default: .)")
+    add("--data", type=cli.path, nargs="+", metavar="DIR",
+        help="a folder with train/ and val/, those two, or FILE.py:NAME for your own Datasets (default: .)")
     add("--epochs", type=cli.positive_int, default=3, metavar="N", help="the classic recipe has 90")
     add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="where a new run starts")
     add("-b", "--batch-size", type=cli.positive_int, default=256, metavar="N", help="for each rank")
@@ -43,7 +44,7 @@ def build_parser() -> cli.Parser:
     add("-p", "--print-freq", type=cli.positive_int, default=10, metavar="N", help="log every N steps")
 
     add = parser.group("model").add_argument
-    add("-a", "--arch", default="resnet18", metavar="NAME", help="any torchvision classifier, or one for --dataset")
+    add("-a", "--arch", default="resnet18", metavar="NAME", help="a built-in model, timm/NAME or FILE.py:NAME")
 
     # The recipe, the optimizer and the sync: SGD at 0.1 for a batch of 256, momentum 0.9, decay 1e-4, and DDP.
     cli.add_shared_flags(parser)
@@ -96,7 +97,7 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, RunSetti
         )
 
     settings = cli.checked_settings(parser, args, args.arch, start_epoch=args.start_epoch)
-    if args.dataset == "imagenet" and not args.mint:
+    if args.dataset == "imagenet" and not (args.mint or cli.own_data(args.data)):
         settings = replace(settings, faster_loading=cli.faster_loading(args, "--mint --cache-size N"))
     if args.chk_mode_baseline:
         settings = replace(settings, saving=replace(settings.saving, blocking=True, every=args.chk_freq or 0))

@@ -44,7 +44,8 @@ def build_parser() -> cli.Parser:
 
     add = parser.group("data and length", may_change=True).add_argument
     add("dir", type=cli.path, nargs="?", metavar="DIR", help="the same as --data")
-    add("--data", type=cli.path, nargs="+", metavar="DIR", help="holds train/ and val/, or is those two (default: .)")
+    add("--data", type=cli.path, nargs="+", metavar="DIR",
+        help="a folder with train/ and val/, those two, or FILE.py:NAME for your own Datasets (default: .)")
     add("--epochs", type=cli.positive_int, default=90, metavar="N", help="of both stages together")
     add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="where a new run starts")
     add("-b", "--batch-size", type=cli.positive_int, default=256, metavar="N",
@@ -56,7 +57,8 @@ def build_parser() -> cli.Parser:
     add("--est-rank", type=cli.boolean, default=False, metavar="BOOL", help="log the layers' stable ranks every epoch")
 
     add = parser.group("model").add_argument
-    add("-a", "--arch", default="resnet18", metavar="NAME", help=f"torchvision's, or {lowrank.NAMES}")
+    add("-a", "--arch", default="resnet18", metavar="NAME",
+        help=f"a built-in model, timm/NAME, FILE.py:NAME, or {lowrank.NAMES}")
     add("--vanilla-arch", metavar="NAME", help="the full-rank model; it follows from --arch")
     add("--mode", choices=("vanilla", "lowrank"), help="(default: lowrank if --arch or --factorize picks layers)")
     add("--factorize", nargs="+", metavar="PATTERN", help="layers or blocks by name, with * and ?")
@@ -241,7 +243,7 @@ class Training:
 def load_first_weights(training: Training, base: str) -> bool:
     """Returns whether there are any. Low-rank ones start the second stage."""
     split = partial(training.split_layers, decompose=False)
-    return lowrank.load_first_weights(training.args, training.run.world, training.model, base, split)
+    return lowrank.load_first_weights(training.args, training.run.world, training.data, training.model, base, split)
 
 
 def switch_epoch(training: Training, has_weights: bool) -> int:
@@ -276,7 +278,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if stage.is_low_rank:  # the checkpoint is from after the switch
             training.split_layers(decompose=False)
         has_weights = not run.is_resumed and load_first_weights(training, base)
-        details = data.describe() | lowrank.describe(args, run, base, plan)
+        details = data.describe() | lowrank.describe(args, run, base, plan) | lowrank.size_of(model, data, run)
         if args.evaluate:
             cli.evaluate(args, run, data, model, precision, details)
             return

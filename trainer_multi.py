@@ -51,7 +51,8 @@ def build_parser() -> cli.Parser:
     parser = cli.Parser("trainer_multi", __doc__)
 
     add = parser.group("data and length", may_change=True).add_argument
-    add("--data", "--data-dir", type=cli.path, nargs="+", metavar="DIR", help="the data set's folder (default: ./data)")
+    add("--data", "--data-dir", type=cli.path, nargs="+", metavar="DIR",
+        help="the data set's folder, or FILE.py:NAME for your own Datasets (default: ./data)")
     add("--epochs", "--max-epochs", "--max-epoch", type=cli.positive_int, default=200, metavar="N", help="mlbfgs: 100")
     add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="where a new run starts")
     add("-b", "--batch-size", type=cli.positive_int, default=32, metavar="N", help="for each rank")
@@ -63,7 +64,7 @@ def build_parser() -> cli.Parser:
 
     add = parser.group("task; the data set and the recipe change some defaults, by the script's DEFAULTS").add_argument
     add("--dnn", "--model", "-a", "--arch", default="resnet50", metavar="NAME",
-        help="a wrong name lists those that fit")
+        help="a built-in model, timm/NAME or FILE.py:NAME; a wrong name lists those that fit")
     add("--hidden-size", type=cli.positive_int, metavar="N", help="of lstm and lstman4")
     add("--hidden-layers", type=cli.positive_int, metavar="N", help="of lstm and lstman4")
     add("--num-steps", type=cli.positive_int, default=35, metavar="N", help="tokens in a window of ptb")

@@ -1,9 +1,11 @@
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
 from hypothesis import settings
 
+import train_imagenet
 from common.data.sources.synthetic import write_image_folders
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -25,6 +27,19 @@ def private_environment(tmp_path_factory):
         patch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         yield
+
+
+@pytest.fixture
+def launch(capsys):
+    """A script's `main` as one process, in this one. Returns what it printed, with `fails` after an error."""
+
+    def run(*flags, fails=False, script=train_imagenet):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) if fails else nullcontext():
+            script.main(list(map(str, flags)))
+        return "".join(capsys.readouterr())
+
+    return run
 
 
 @pytest.fixture(scope="session")

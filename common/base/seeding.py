@@ -21,6 +21,7 @@ class Stream(IntEnum):
     STAND_IN = 5
     SPLIT = 6
     BLOCK_ORDER = 7
+    DATASET = 20
 
 
 def derive(*counters: int) -> int:

@@ -69,8 +69,9 @@ def read_weights(path: Path) -> Weights:
 
 
 def head_of(model: nn.Module) -> str:
-    """The name of the layer that gives the logits."""
-    return [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)][-1]
+    """The name of the layer that gives the logits, which is taken to be the last one."""
+    layers = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    return (layers or [name.rpartition(".")[0] for name, _ in model.named_parameters()])[-1]
 
 
 def load_weights(model: nn.Module, weights: Weights, source: object, *, require_head: bool = False) -> None:

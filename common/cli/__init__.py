@@ -3,6 +3,7 @@
 from common.base.errors import UserError
 from common.cli.flags import (
     add_common_flags,
+    add_run_flags,
     build_precision,
     faster_loading,
     loader_options,
@@ -14,6 +15,7 @@ from common.cli.flags import (
 )
 from common.cli.images import build_model, evaluate, head_size, new_model, open_data, place_model
 from common.cli.optimizers import build_optimizers, diagnostics, gradient_norm, is_second_order, schedule_kfac
+from common.cli.own import own_data
 from common.cli.parser import (
     BOOL,
     Parser,
@@ -43,12 +45,13 @@ from common.cli.sync import GOSSIP_FLAGS, build_gossip, build_sync, register_tra
 # fmt: off
 __all__ = [
     "ADAMW_LR", "BOOL", "CLASSIC", "GOSSIP_FLAGS", "WARMUP_EPOCHS", "Parser", "Recipe", "Schedule", "UserError",
-    "add_common_flags", "add_shared_flags", "boolean", "build_gossip", "build_model", "build_optimizers",
-    "build_precision", "build_recipe", "build_schedule", "build_sync", "checked_settings", "default_rate",
-    "dependent_defaults", "diagnostics", "evaluate", "faster_loading", "follows_papers_schedule", "fraction",
-    "gradient_norm", "head_size", "is_second_order", "learning_rate", "loader_options", "multi_preset", "new_model",
-    "non_negative_float", "non_negative_int", "open_data", "open_images", "path", "place_model", "positive_float",
-    "positive_int", "preprocessing", "probability", "register_training", "run_settings", "save_policy", "scaled_rate",
-    "schedule_kfac", "test_verdict", "uses_channels_last", "warn_of_unused_flags",
+    "add_common_flags", "add_run_flags", "add_shared_flags", "boolean", "build_gossip", "build_model",
+    "build_optimizers", "build_precision", "build_recipe", "build_schedule", "build_sync", "checked_settings",
+    "default_rate", "dependent_defaults", "diagnostics", "evaluate", "faster_loading", "follows_papers_schedule",
+    "fraction", "gradient_norm", "head_size", "is_second_order", "learning_rate", "loader_options", "multi_preset",
+    "new_model", "non_negative_float", "non_negative_int", "open_data", "open_images", "own_data", "path",
+    "place_model", "positive_float", "positive_int", "preprocessing", "probability", "register_training",
+    "run_settings", "save_policy", "scaled_rate", "schedule_kfac", "test_verdict", "uses_channels_last",
+    "warn_of_unused_flags",
 ]
 # fmt: on

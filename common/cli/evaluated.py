@@ -7,7 +7,9 @@ from typing import Any
 from common.base.errors import UserError
 from common.checkpoint.format import has_trailer, read_checkpoint
 from common.checkpoint.store import list_checkpoints
+from common.cli.own import own_data
 from common.cli.parser import Parser
+from common.models.by_dataset import is_own_model
 from common.run.config import config_near, config_of
 from common.run.identity import is_same
 from common.run.runfolder import RunFolder, requested_checkpoints
@@ -33,6 +35,11 @@ def evaluated_run(parser: Parser, args: argparse.Namespace) -> tuple[dict[str, A
         else {"arch", "dnn", *_OF_ANY_SCRIPT}
     )
     inherited = {name: flags[name] for name in names - {*_OF_THE_DATA} if name in flags}
+
+    for flag, name in (("--arch", "arch"), ("--arch", "dnn"), ("--data", "data")):
+        code = own_data(flags.get(name)) if name == "data" else is_own_model(flags.get(name) or "") and flags[name]
+        if code and name in vars(args) and name not in parser.given and not (name == "data" and vars(args).get("dir")):
+            parser.error(f"that run used your own code, which only the command line may name: add {flag} {code}")
 
     def located(path: str) -> Path:
         return Path(path) if Path(path).exists() else Path(config.get("directory", ""), path)

@@ -64,12 +64,32 @@ def add_common_flags(parser: Parser, *, seed: int = 0) -> None:
     add("--max-bad-share", type=probability, default=MAX_BAD_SHARE, metavar="P",
         help="pass over unreadable images, up to this share of them")
 
+    add = parser.group("evaluation and speed", may_change=True).add_argument
+    add("-e", "--evaluate", action="store_true", help="validate and exit")
+    add("--dali", action="store_true", help="load images with DALI, decoding on the GPU where there is one")
+    add("--dali-cpu", action="store_true", help="load images with DALI, decoding on the CPU")
+    add("--compile", action="store_true", help="use torch.compile")
+    add("--channels-last", **BOOL, help="(default: on CUDA)")
+    _add_launch_flags(parser)
+
+
+def add_run_flags(parser: Parser, *, epochs: int, batch_size: int) -> None:
+    """All that `run_settings` needs, in place of `add_common_flags`, for a script that does not classify images."""
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="decides weights, order and augmentation")
+    add = parser.group("length and loading", may_change=True).add_argument
+    add("--epochs", type=positive_int, default=epochs, metavar="N", help="passes over the training set")
+    add("-b", "--batch-size", type=positive_int, default=batch_size, metavar="N", help="samples a step on each rank")
+    add("-j", "--workers", type=non_negative_int, default=2, metavar="N", help="loader workers for each rank")
+    add("-p", "--print-freq", type=positive_int, default=10, metavar="N", help="log every N steps")
+    _add_launch_flags(parser)
+
+
+def _add_launch_flags(parser: Parser) -> None:
     add = parser.group("run folder and checkpoints", may_change=True).add_argument
     add("--output-dir", type=path, metavar="DIR", help="the run folder (default: runs/SCRIPT/MODEL-HASH)")
     add("--resume", type=_resume_path, nargs="?", metavar="PATH",
         help="continue from this checkpoint or run; a run continues in its own folder anyway")
     add("--fresh", action="store_true", help="move the folder's run aside and start over")
-    add("-e", "--evaluate", action="store_true", help="validate and exit")
     add("--max-steps", type=positive_int, metavar="N", help="save and stop after N steps of this launch")
     add("--chk-freq", type=non_negative_int, metavar="N", help="save every N steps (0: at epoch ends), not as tuned")
     add("--chk-overhead", type=fraction, default=SavePolicy.overhead, metavar="P",
@@ -81,10 +101,6 @@ def add_common_flags(parser: Parser, *, seed: int = 0) -> None:
 
     add = parser.group("hardware", may_change=True).add_argument
     add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto takes CUDA where there is one")
-    add("--dali", action="store_true", help="load images with DALI, decoding on the GPU where there is one")
-    add("--dali-cpu", action="store_true", help="load images with DALI, decoding on the CPU")
-    add("--compile", action="store_true", help="use torch.compile")
-    add("--channels-last", **BOOL, help="(default: on CUDA)")
     add("--deterministic", action="store_true", help="equal commands give bit-equal weights")
     add("--peer-timeout", type=positive_float, default=PEER_TIMEOUT, metavar="S",
         help="end the job when a rank gives no sign of life for S seconds")
@@ -135,7 +151,7 @@ def run_settings(parser: Parser, args: argparse.Namespace, model_name: str, **ch
     weight_flags = tuple(name for name in ("init_from", "pretrained") if flags.get(name))
     if len(weight_flags) > 1:
         parser.error("--pretrained and --init-from both set the first weights: give one")
-    if args.val_split and args.val_labels:
+    if flags.get("val_split") and flags.get("val_labels"):
         parser.error("--val-split and --val-labels both choose the validation images: give one")
     settings = RunSettings(
         script=parser.script,
@@ -148,8 +164,8 @@ def run_settings(parser: Parser, args: argparse.Namespace, model_name: str, **ch
         output_dir=args.output_dir,
         resume=args.resume,
         fresh=args.fresh,
-        test=args.test,
-        evaluate=args.evaluate,
+        test=flags.get("test", False),
+        evaluate=flags.get("evaluate", False),
         weight_flags=weight_flags,
         defining_flags=tuple(parser.defining_flags(args)),
         result_flags=_RESULT_FLAGS,
@@ -228,6 +244,8 @@ def open_images(
 
 def faster_loading(args: argparse.Namespace, *more: str, has_dali: bool = True) -> str:
     """What to try when the run waits for data. `more` are the script's own flags that would help."""
+    if not hasattr(args, "dali"):
+        return f"Try more --workers than {args.workers}."
     dali = ["--dali in place of --dali-cpu"] if args.dali_cpu else [] if args.dali or not has_dali else ["--dali"]
     flags = ", ".join([f"more --workers than {args.workers}", *dali, *more])
     return "" if args.test else f"Try {flags}, or a copy of the data on a local disk."

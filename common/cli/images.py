@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,18 @@ import torch
 from torch import nn
 
 from common.base.errors import UserError
+from common.base.seeding import seed_generators
 from common.cli.flags import loader_options, uses_channels_last
 from common.cli.optimizers import optimizer_name
+from common.cli.own import named_callable, own_data
 from common.cli.pixels import choose_preprocessing, expected_input
 from common.cli.sync import register_training
-from common.data.image_data import ImageData
+from common.data.image_data import ImageData, LoaderOptions
 from common.data.pipeline.augment import Augmentation
 from common.data.pipeline.stages import Stage
-from common.models.by_dataset import build_image_model, torchvision_name
-from common.models.classifiers import load_initial_weights, place, require_image_sizes
+from common.models.by_dataset import build_image_model, is_built_in, is_own_model, torchvision_name
+from common.models.classifiers import Weights, load_initial_weights, place, pretrained_weights, require_image_sizes
+from common.models.size import model_size
 from common.optim.ema import MovingAverage
 from common.optim.precision import Precision
 from common.run.accuracy import validate
@@ -70,6 +73,12 @@ def open_data(
     }
     options = loader_options(args, run, **recipes | changes)
     paths = data_paths(args, run, default_path)
+    if spec := own_data(paths):
+        with _open_own_data(args, run, spec, options) as data:
+            yield data
+        return
+    if args.evaluate and "input_shape" in run.earlier:
+        raise UserError("That run's own Dataset prepared its inputs, so files cannot be scored alike. Give its --data.")
     how = choose_preprocessing(args, run, model_name, imagenet_statistics=imagenet_statistics)
     with ExitStack() as stack:
         if args.dataset == "imagenet":
@@ -97,9 +106,20 @@ def new_model(
 ) -> nn.Module:
     """With random weights, on the device. `initialise` changes those before the model goes there."""
     classes, size = head_size(args, data), data.preprocessing.size
-    model = build_image_model(name, args.dataset, classes, size, for_pretrained=transforms_input(args, run, name))
-    channels = len(data.preprocessing.mean)
-    require_image_sizes(model, name, [size], "--image-size", channels)
+    example, channels = data.example(torch.device("cpu")), len(data.preprocessing.mean)
+    if is_own_model(name):
+        from common.models.own import build_own
+
+        model = build_own(named_callable(name, "--arch"), name, classes)
+    else:
+        model = build_image_model(name, args.dataset, classes, size, for_pretrained=transforms_input(args, run, name))
+    if is_built_in(name) and not own_data(args.data):
+        require_image_sizes(model, name, [size], "--image-size", channels)
+    else:
+        from common.models.own import require_logits
+
+        require_logits(model, name, example, classes)
+    run.record(**model_size(model, example))
     require_image_sizes(model, name, args.train_sizes[1::2], "--train-sizes", channels)
     if initialise:
         initialise(model)
@@ -112,6 +132,11 @@ def transforms_input(args: argparse.Namespace, run: Run, name: str) -> bool:
 
 
 def place_model(args: argparse.Namespace, model: nn.Module, device: torch.device) -> nn.Module:
+    """On the device and in its layout, with what --freeze names frozen. Call it again after replacing layers."""
+    if args.freeze:
+        from common.models.finetuning import freeze
+
+        freeze(model, args.freeze)
     return place(model, device, uses_channels_last(args, device))
 
 
@@ -130,9 +155,20 @@ def build_model(
             from common.models.deit import fit_deit_weights
 
             adapt = partial(fit_deit_weights, model=model)
+        fetch = partial(fetch_pretrained, args, data, name)
         pretrained = torchvision_name(name) if args.pretrained else None
-        load_initial_weights(model, run.world, args.init_from, pretrained, adapt, require_head=args.evaluate)
+        load_initial_weights(
+            model, run.world, args.init_from, pretrained, adapt, require_head=args.evaluate, fetch=fetch
+        )
     return model
+
+
+def fetch_pretrained(args: argparse.Namespace, data: ImageData, name: str) -> Weights:
+    if not name.startswith("timm/"):
+        return pretrained_weights(torchvision_name(name))
+    from common.models.from_timm import timm_weights
+
+    return timm_weights(name, head_size(args, data), data.preprocessing.size, require_head=args.evaluate)
 
 
 def evaluate(
@@ -166,7 +202,28 @@ def head_size(args: argparse.Namespace, data: ImageData) -> int:
     return args.classes or len(data.classes)
 
 
+def _open_own_data(
+    args: argparse.Namespace, run: Run, spec: str, options: LoaderOptions
+) -> AbstractContextManager[ImageData]:
+    from common.base.named_code import takes
+    from common.data.labelled_datasets import open_datasets
+
+    if not takes(build := named_callable(spec, "--data")):
+        raise UserError(f"{spec} is called without arguments. Give its parameters defaults.")
+    if not run.world.is_main:
+        run.world.barrier()  # rank 0 goes first, since the function may download or write a cache
+    # As a split's seed, so that `random_split` in it gives the same split on every rank and for every --seed.
+    seed_generators(args.split_seed, run.world.device)
+    pair = build()
+    seed_generators(args.seed, run.world.device)
+    if run.world.is_main:
+        run.world.barrier()
+    return open_datasets(pair, spec, args.classes, options, run.world, args.seed)
+
+
 def _starts_in_autocast(args: argparse.Namespace, model_name: str) -> bool:
     """Whether the first thing that reads a batch is a convolution, which would cast it anyway."""
     rescales_its_input = torchvision_name(model_name) in ("inception_v3", "googlenet")
-    return not (rescales_its_input or args.mixup_alpha or args.cutmix_alpha or optimizer_name(args) == "kfac")
+    return is_built_in(model_name) and not (
+        rescales_its_input or args.mixup_alpha or args.cutmix_alpha or optimizer_name(args) == "kfac"
+    )

@@ -15,11 +15,9 @@ from common.base.launchers import detect_launch
 from common.checkpoint.checkpointer import require_finite
 from common.checkpoint.state import non_finite_tensors
 from common.checkpoint.weights import load_weights, read_weights
-from common.cli.images import transforms_input
+from common.cli.images import fetch_pretrained, transforms_input
 from common.cli.parser import Parser
 from common.data.image_data import ImageData
-from common.models.by_dataset import torchvision_name
-from common.models.classifiers import pretrained_weights
 from common.models.lowrank import Plan, factorized_names, matching_layers, plan_factorization, stable_rank
 from common.models.lowrank_models import NAMED_ARCHITECTURES, describe_model, from_original_names
 from common.models.lowrank_models import Architecture as Architecture
@@ -75,7 +73,12 @@ def make_plan(
 
 
 def load_first_weights(
-    args: argparse.Namespace, world: World, model: nn.Module, base: str, split_layers: Callable[[], object]
+    args: argparse.Namespace,
+    world: World,
+    data: ImageData,
+    model: nn.Module,
+    base: str,
+    split_layers: Callable[[], object],
 ) -> bool:
     """Rank 0 reads them. Calls `split_layers` first if they are of low rank, and returns whether there are any."""
     if not (args.init_from or args.pretrained):
@@ -84,11 +87,11 @@ def load_first_weights(
     if world.is_main and args.init_from:
         weights = from_original_names(read_weights(args.init_from))
     elif world.is_main:
-        weights = pretrained_weights(torchvision_name(base))
+        weights = fetch_pretrained(args, data, base)
     if world.from_main(lambda: bool(factorized_names(weights))):
         split_layers()
     if world.is_main:
-        load_weights(model, weights, args.init_from or f"torchvision's {base}", require_head=args.evaluate)
+        load_weights(model, weights, args.init_from or f"the pretrained {base}", require_head=args.evaluate)
     world.copy_from_main(model.state_dict().values())
     return True
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from common.base.distributed import collective_timeout
-from common.base.errors import UserError
+from common.base.errors import UserError, first_few
 from common.cli.parser import (
     BOOL,
     Parser,
@@ -122,6 +122,8 @@ def build_optimizers(
 ) -> tuple[torch.optim.Optimizer, "KFAC | None"]:
     """The optimizer, and K-FAC if that goes before it. `group` is the sync's. The step sets the rate."""
     groups = parameter_groups(model, decay_1d=decay_1d and not args.no_norm_bias_decay, decay_norms=not args.no_bn_wd)
+    if args.backbone_lr_factor:
+        groups = _with_slow_backbone(args, model, groups)
     return _optimizer(args, model, groups, args.nesterov), build_kfac(args, model, precision, group)
 
 
@@ -130,6 +132,18 @@ def build_optimizer(args: argparse.Namespace, model: nn.Module) -> torch.optim.O
     return _optimizer(
         args, model, parameter_groups(model, decay_1d=args.recipe == "mlbfgs", decay_norms=not args.no_bn_wd)
     )
+
+
+def _with_slow_backbone(args: argparse.Namespace, model: nn.Module, groups: Groups) -> Groups:
+    from common.checkpoint.weights import head_of
+    from common.models.finetuning import parameters_named, slow_backbone
+
+    last = head_of(model).removesuffix(".v")  # both factors, if the head is of low rank
+    head = parameters_named(model, args.head or [last or "*"], "--head")
+    log.info(
+        f"The head ({first_few(head)}) learns at the full rate, and the rest at {args.backbone_lr_factor:g} of it."
+    )
+    return slow_backbone(groups, list(head.values()), args.backbone_lr_factor)
 
 
 def _optimizer(
@@ -164,7 +178,7 @@ def choose_blocks(model: nn.Module, patterns: Sequence[str] | None) -> list[list
     """
     joined = {part: pattern for pattern in patterns or () if "+" in pattern for part in pattern.split("+")}
     patterns = [part for pattern in patterns or () for part in pattern.split("+")]
-    names = [name for name, module in model.named_modules() if name and list(module.parameters())]
+    names = [name for name, module in model.named_modules() if name and _trainable(module)]
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in names):
             outermost = ", ".join(name for name in names if "." not in name)
@@ -174,7 +188,7 @@ def choose_blocks(model: nn.Module, patterns: Sequence[str] | None) -> list[list
     blocks: dict[str, list[nn.Parameter]] = {}
     for name in chosen or [""]:
         block = next((whole for part, whole in joined.items() if fnmatchcase(name, part)), name)
-        blocks.setdefault(block, []).extend(model.get_submodule(name).parameters())
+        blocks.setdefault(block, []).extend(_trainable(model.get_submodule(name)))
     return list(blocks.values())
 
 
@@ -221,6 +235,10 @@ def diagnostics(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str,
     figures = optimizer.diagnostics() if hasattr(optimizer, "diagnostics") else {"direction_norm": gradient_norm(model)}
     norms = {"preconditioned_grad_norm": figures.pop("direction_norm")}
     return norms | {"param_norm": nn.utils.get_total_norm([p.detach() for p in model.parameters()]).item()} | figures
+
+
+def _trainable(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 
 def _plain_name(text: str) -> str:

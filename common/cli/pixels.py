@@ -51,12 +51,11 @@ def expected_input(args: argparse.Namespace, run: Run, model_name: str) -> dict[
     """What is known of the first weights: fields of `Preprocessing`, and whether the model must `transform_input`."""
 
     def find() -> dict[str, Any]:
-        if run.earlier or run.is_resumed or not (args.pretrained or args.init_from):
+        if run.earlier or run.is_resumed or not (args.pretrained or args.init_from or model_name.startswith("timm/")):
             return {}
-        from common.cli.expected_input import of_file, of_pretrained
+        from common.cli.expected_input import find_expected_input
 
-        name = torchvision_name(model_name)
-        return of_pretrained(name) if args.pretrained else of_file(args.init_from, name, args.dataset)
+        return find_expected_input(args, torchvision_name(model_name))
 
     was_pretrained = bool(run.earlier.get("flags", vars(args)).get("pretrained"))
     return run.settle("expected_input", run.world.from_main(find), if_unrecorded={"transform_input": was_pretrained})

@@ -8,6 +8,7 @@ from typing import Any
 from common.cli.flags import add_common_flags, add_speed_flags, faster_loading, run_settings
 from common.cli.images import flags_of_other_datasets
 from common.cli.optimizers import add_optimizer_flags, check_optimizer_flags, flags_of_other_optimizers, is_second_order
+from common.cli.own import add_finetuning_flags, check_own_flags, own_data
 from common.cli.parser import Parser
 from common.cli.pixels import add_pixel_flags, check_pixel_flags
 from common.cli.recipe import IMAGE_DATASETS, add_recipe_flags, check_recipe_flags
@@ -28,6 +29,7 @@ def add_shared_flags(
     """With train_imagenet.py's defaults, which `parser.set_defaults` changes afterwards."""
     add_recipe_flags(parser, papers, datasets, schedules)
     add_optimizer_flags(parser, in_capitals=capital_optimizers)
+    add_finetuning_flags(parser)
     add_sync_flags(parser)
     add_common_flags(parser)
     add_pixel_flags(parser)
@@ -52,7 +54,8 @@ def checked_settings(
         )
     args.compile = args.compile or args.compile_mode is not None
     tf32 = True if args.tf32 is None and not is_second_order(args) else args.tf32  # too few digits for curvature
-    advice = faster_loading(args, has_dali=args.dataset == "imagenet")
+    advice = faster_loading(args, has_dali=args.dataset == "imagenet" and not own_data(args.data))
+    changes |= {"named_modules": check_own_flags(parser, args, model_name)}
     settings = run_settings(parser, args, model_name, **{"tf32": tf32, "faster_loading": advice} | changes)
     return replace(settings, saving=replace(settings.saving, keep_epochs=True)) if args.keep_checkpoints else settings
 

@@ -16,6 +16,8 @@ from common.cli.shared import with_shared_defaults
 from common.data.pipeline.stages import Stage
 from common.models.by_dataset import usual_image_size
 from common.models.classifiers import load_initial_weights, require_image_sizes, zero_residual_branches
+from common.models.finetuning import freeze
+from common.models.size import model_size
 from common.optim.precision import Precision
 from common.run.loop import Run
 from common.tasks.images import ImageTask
@@ -35,6 +37,9 @@ def open_task(
             task = _sequence_task(args, run, data_paths(args, run, default_path))
             for loader in (task.train, *task.held_out.values()):
                 stack.enter_context(closing(loader))
+            run.record(**model_size(task.model))
+            if args.freeze:
+                freeze(task.model, args.freeze)
             if not run.is_resumed:
                 load_initial_weights(task.model, run.world, args.init_from, None, require_head=args.evaluate)
         else:

@@ -48,6 +48,8 @@ class LoaderOptions:
     last_epoch: int = 0  # the loaders start in its stage, which is that of the final model
     dtype: torch.dtype = torch.float32  # of DALI's batches
     classes: list[str] | None = None  # a trained model's; folders get their labels from these, by name
+    views: int = 1
+    indices: bool = False
 
     @property
     def largest_batch(self) -> int:

@@ -1,10 +1,11 @@
 """What the loop expects of a loader, and working ahead of the loop."""
 
+import copy
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -46,3 +47,21 @@ def map_ahead(
             yield pending.popleft().result()
     finally:
         wait([future for future in pending if not future.cancel()])
+
+
+def map_batch(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:
+    """Apply `function` to each tensor, however deep in tuples, lists and dicts."""
+    if isinstance(batch, torch.Tensor):
+        return function(batch)
+    if isinstance(batch, MutableMapping):
+        mapped = copy.copy(batch)
+        mapped.update({key: map_batch(function, value) for key, value in batch.items()})
+        return mapped
+    if isinstance(batch, tuple | list):
+        return getattr(batch, "_make", type(batch))(map_batch(function, item) for item in batch)
+    return batch
+
+
+def is_empty(batch: Any) -> bool:
+    """As one is whose files were all unreadable."""
+    return isinstance(batch, tuple) and isinstance(batch[0], torch.Tensor) and batch[0].shape[:1] == (0,)

@@ -30,7 +30,18 @@ MODELS = {
 }
 
 
+def is_own_model(name: str) -> bool:
+    """Whether the name points to code, as FILE.py:NAME does."""
+    return ":" in name or name.endswith(".py")
+
+
+def is_built_in(name: str) -> bool:
+    return not (is_own_model(name) or name.startswith("timm/"))
+
+
 def check_model_fits(name: str, dataset: str) -> None:
+    if not is_built_in(name) and dataset not in ("ptb", "an4"):
+        return
     if name not in MODELS[dataset] and not (dataset == "imagenet" and name in models.list_models(models)):
         more = ", or any other classifier of torchvision" if dataset == "imagenet" else ""
         raise UserError(f"The model {name} does not fit {dataset}. Choose one of: {', '.join(MODELS[dataset])}{more}.")
@@ -49,6 +60,16 @@ def torchvision_name(name: str) -> str:
 def build_image_model(
     name: str, dataset: str, classes: int, image_size: int, *, for_pretrained: bool = False
 ) -> nn.Module:
+    """It never imports what a name points to, since the name may come from a run folder."""
+    if is_own_model(name):
+        raise UserError(
+            f"This model is built by {name}, and a run folder never names code to import. Name it yourself."
+        )
+    if name.startswith("timm/"):
+        from common.models.from_timm import build_timm
+
+        with suiting_size(name, image_size):
+            return build_timm(name, classes, image_size, 1 if dataset == "mnist" else 3)
     if dataset == "imagenet" and name not in ("deit", "inceptionv4", *_SMALL_RESNETS):
         return build_classifier(torchvision_name(name), classes, image_size, for_pretrained=for_pretrained)
     check_model_fits(name, dataset)

@@ -30,7 +30,11 @@ def check_classifier_name(name: str) -> None:
     known = [*models.list_models(models), *OWN_MODELS]
     if name not in known:
         close = difflib.get_close_matches(name.lower(), known)
-        hint = f"Did you mean {' or '.join(close)}?" if close else f"Choose from: {', '.join(known)}."
+        hint = (
+            f"Did you mean {' or '.join(close)}?"
+            if close
+            else f"Give FILE.py:NAME, timm/NAME or one of: {', '.join(known)}."
+        )
         raise UserError(f"There is no model named {name!r}. {hint}")
 
 
@@ -127,8 +131,9 @@ def load_initial_weights(
     adapt: Callable[[Weights], Weights] = dict,
     *,
     require_head: bool = False,
+    fetch: Callable[[], Weights] | None = None,
 ) -> None:
-    """Load a file, or torchvision's weights for the model named `pretrained`. Only rank 0 reads them."""
+    """Load a file, or the weights of the model named `pretrained`, from `fetch` or torchvision. Rank 0 reads them."""
     if not (init_from or pretrained):
         return
     from common.checkpoint.weights import load_weights, read_weights
@@ -136,7 +141,9 @@ def load_initial_weights(
     if world.is_main and init_from:
         load_weights(model, adapt(read_weights(init_from)), init_from, require_head=require_head)
     elif world.is_main and pretrained:
-        load_weights(model, pretrained_weights(pretrained), f"torchvision's {pretrained}", require_head=require_head)
+        weights = fetch() if fetch else pretrained_weights(pretrained)
+        source = pretrained if "/" in pretrained else f"torchvision's {pretrained}"
+        load_weights(model, weights, source, require_head=require_head)
     world.copy_from_main(model.state_dict().values())
 
 

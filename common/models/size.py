@@ -18,3 +18,10 @@ def count_flops(model: nn.Module, example: torch.Tensor) -> int:
         model.eval()(example)
     model.train(was_training)
     return counter.get_total_flops()
+
+
+def model_size(model: nn.Module, example: torch.Tensor | None = None) -> dict[str, int | None]:
+    """For config.json. torch's counter passes over recurrent layers, so a model with those gets no FLOPs."""
+    is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in model.modules())
+    flops = None if example is None or is_recurrent else count_flops(model, example)
+    return {"parameters": count_parameters(model), "flops": flops}

@@ -1,4 +1,4 @@
-"""The code of a run: the script, the files beside it that it imports, and `common/`."""
+"""The code of a run: the script, the files that its flags name, those beside them that they import, and `common/`."""
 
 import hashlib
 import inspect
@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 _COMMON = Path(__file__).resolve().parents[1]
@@ -29,19 +30,30 @@ def calling_script() -> Mapping[str, Any]:
     return frame.f_globals if frame else {}
 
 
-def read_code(script: Mapping[str, Any]) -> Code:
-    path = Path(script.get("__file__") or "").resolve()
-    if not path.is_file():  # a notebook, or `python -c`
+def read_code(script: Mapping[str, Any], named_modules: Iterable[ModuleType] = ()) -> Code:
+    if not (files := _with_neighbours(script)):  # a notebook, or `python -c`
         return Code()
-    modules = (value if inspect.ismodule(value) else inspect.getmodule(value) for value in script.values())
-    imported = {Path(file).resolve() for module in modules if (file := getattr(module, "__file__", None))}
-    libraries = {_COMMON, Path(sys.prefix).resolve(), Path(sys.base_prefix).resolve()}
-    beside = [file for file in imported - {path} if path.parent in file.parents and not libraries & {*file.parents}]
-    files = {
-        str(file.relative_to(path.parent)): file.read_bytes() for file in [path, *sorted(beside)] if file.is_file()
-    }
+    for module in named_modules:
+        if not _is_in_library(Path(getattr(module, "__file__", None) or sys.prefix).resolve()):
+            for name, content in _with_neighbours(vars(module)).items():
+                files[name if files.get(name, content) == content else f"named-{len(files)}/{name}"] = content
     shared = (file.read_bytes() for file in sorted(_COMMON.rglob("*.py")) if file.parent != _COMMON / "tools")
     return Code(files, {"the script": _digest(files.values()), "common/": _digest(shared)})
+
+
+def _with_neighbours(namespace: Mapping[str, Any]) -> dict[str, bytes]:
+    """A module's file, and those that it imports from its own folder."""
+    path = Path(namespace.get("__file__") or "").resolve()
+    if not path.is_file():
+        return {}
+    modules = (value if inspect.ismodule(value) else inspect.getmodule(value) for value in namespace.values())
+    imported = {Path(file).resolve() for module in modules if (file := getattr(module, "__file__", None))}
+    beside = [file for file in imported - {path} if path.parent in file.parents and not _is_in_library(file)]
+    return {str(file.relative_to(path.parent)): file.read_bytes() for file in [path, *sorted(beside)] if file.is_file()}
+
+
+def _is_in_library(file: Path) -> bool:
+    return bool({_COMMON, Path(sys.prefix).resolve(), Path(sys.base_prefix).resolve()} & {*file.parents})
 
 
 def _digest(contents: Iterable[bytes]) -> str:

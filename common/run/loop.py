@@ -1,7 +1,6 @@
 """A run's bookkeeping, so that a script holds only its set-up and its step."""
 
 import logging
-import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
@@ -19,10 +18,12 @@ from common.base.seeding import Stream, derive, seed_generators
 from common.base.signals import Stop, StopRequests
 from common.checkpoint.state import Stateful
 from common.checkpoint.store import Restored
-from common.data.loader import Batch, Loader
+from common.data.loader import Loader, is_empty
 from common.data.stalls import StallWatch
 from common.optim.precision import Precision
 from common.run.autosave import Keeper
+from common.run.best import BestChoice
+from common.run.metrics_file import as_numbers
 from common.run.opening import Opening
 from common.run.progress import Progress, Step, plan_steps
 from common.run.resuming import (
@@ -80,6 +81,8 @@ class Run:
         self._keeper.restored = restored
         self._training: dict[str, Any] = {}  # what a resume compares
         self._settled: dict[str, Any] = {}
+        self._recorded: dict[str, Any] = {}
+        self._best = BestChoice(self.progress)
         self._opening = Opening(settings, world, folder, self.progress, self._writes, starts_over, console)
         self.steps_this_launch = 0
         self._step = Step(0, 0, 0, 0, 1.0)
@@ -115,9 +118,19 @@ class Run:
         self._settled[name] = self.earlier.get(name, if_unrecorded) if self.earlier or self.is_resumed else choice
         return self._settled[name]
 
+    def record(self, **details: Any) -> None:
+        """Put JSON values in config.json. Before `begin`."""
+        self._recorded |= details
+
+    def keep_best(self, metric: str, mode: str) -> None:
+        """Let this validation metric choose best.pt: its lowest value for "min", or its highest for "max"."""
+        if self._training:
+            raise UserError("run.keep_best comes after run.begin, which records it. Call it before.")
+        self._best.choose(metric, mode)
+
     def begin(
         self,
-        details: Mapping[str, Any],
+        details: Mapping[str, Any] | None = None,
         *,
         data: str | None = None,
         global_batch: int = 0,
@@ -126,13 +139,16 @@ class Run:
         """End the set-up, and write the first files. `details` go into config.json; `data` is a fingerprint."""
         self._training = {"data": data, "global_batch": global_batch, "peak_lr": peak_lr}
         restored, progress, settings = self._keeper.restored, self.progress, self.settings
-        details, is_finished = {**details, **self._settled}, progress.epoch >= settings.epochs
+        details = {**self._recorded, **(details or {}), **self._settled, "best_by": self._best.by}
+        details["train_fingerprint"] = data
+        is_finished = progress.epoch >= settings.epochs
         if settings.evaluate:
             check_evaluation(restored, self.earlier, settings, details)
             self._log.metrics = self._opening.open(details)
         elif restored:
             if not check_data(restored, self.earlier, details, data, is_finished=is_finished):
                 progress.best_val = None
+            self._best.continue_from(self.earlier)
             self._continue_from(restored, details, is_finished=is_finished)
         elif is_finished:
             raise UserError(f"A run that starts at epoch {progress.epoch} has nothing to do. Lower --start-epoch.")
@@ -152,7 +168,7 @@ class Run:
         """The epochs that are left, up to `until`. Each must end with `end_epoch`."""
         return range(self.progress.epoch, self.settings.epochs if until is None else min(until, self.settings.epochs))
 
-    def steps(self, loader: Loader, batches_per_update: int = 1) -> Iterator[tuple[Step, Batch]]:
+    def steps(self, loader: Loader, batches_per_update: int = 1) -> Iterator[tuple[Step, Any]]:
         """What is left of this epoch. Seeds the generators for each update. Each batch must end with `end_step`."""
         self._keeper.restored = None  # frees its memory
         progress, self._skipped.training_loader = self.progress, loader
@@ -189,10 +205,11 @@ class Run:
         """Call before the step changes a parameter: a snapshot may still be reading the last step's values."""
         self._keeper.checkpointer.wait_for_snapshot()
 
-    def end_step(self, loss: torch.Tensor, lr: float, figures: Mapping[str, float] | None = None) -> None:
+    def end_step(self, loss: torch.Tensor, lr: float, figures: Mapping[str, Any] | None = None) -> None:
         """Advance, log, and save or stop if it is time. `loss` is this rank's mean, without `step.weight`.
 
-        `figures` join the line that follows a step that `is_logged`.
+        Tensors among `figures` are averaged over steps and ranks like the loss, so all ranks give the same names.
+        Plain numbers join the line that follows a step that `is_logged` as they are.
         """
         progress, step, pacer = self.progress, self._step, self._keeper.pacer
         if not self._is_in_step:
@@ -200,7 +217,7 @@ class Run:
         self._is_in_step, self._has_advanced = False, True
         progress.position += step.samples
         if not step.updates:
-            self._log.step_ended(step, loss, lr, ends_line=False)
+            self._log.step_ended(step, loss, lr, ends_line=False, figures=figures)
             return
         progress.global_step += 1
         self.steps_this_launch += 1
@@ -217,24 +234,25 @@ class Run:
         if tuned_save or pacer.is_fixed_save(progress.global_step):
             self._save(mid_epoch=True)
 
-    def stoppable(self, loader: Loader) -> Iterator[Batch]:
+    def stoppable(self, loader: Loader) -> Iterator[Any]:
         """A validation loader's batches, with an ear for stop signals between them."""
         with closing(self._stalls.batches(loader, 0)) as batches:
             for span in loader.sampler.spans():
                 self.world.barrier()  # a stop comes where the fastest rank is, so none may run ahead
                 if stop := self._keeper.poll(may_save=False)[0]:
                     self._stop(stop)
-                if loader.sampler.share(span) and len((batch := next(batches))[0]):
+                if loader.sampler.share(span) and not is_empty(batch := next(batches)):
                     yield batch
         self._skipped.count_validation(loader)
 
     def log(self, event: str, figures: Mapping[str, float]) -> None:
         """Add a line of the script's own to metrics.jsonl, between two epochs. It is enough that rank 0 calls this."""
+        figures = as_numbers(figures)
         self._log.write(event, self.progress.epoch, self.progress.global_step, figures)
         log.info(f"{event}: {format_figures(figures)}")
 
     def log_validation(self, figures: Mapping[str, float]) -> None:
-        progress, figures = self.progress, {**figures, **self._skipped.validation_metrics()}
+        progress, figures = self.progress, {**as_numbers(figures), **self._skipped.validation_metrics()}
         self._log.write("val", progress.epoch, progress.global_step, figures)
         where = "" if self.settings.evaluate else f" after epoch {progress.epoch + 1}"
         log.info(f"Validation{where}: {format_figures(figures)}")
@@ -243,8 +261,10 @@ class Run:
         """Log the epoch's validation, if it had one, and save."""
         progress = self.progress
         if validation:
+            # Rank 0's, so that the ranks agree on the best even if a script's metric differs between them.
+            validation = self.world.from_main(partial(as_numbers, validation))
             self.log_validation(validation)
-            if math.isfinite(validation["loss"]) and progress.record_validation(validation):
+            if self._best.is_best(validation):
                 self._keeper.finish()  # the last checkpoint decides which earlier best.pt is kept
                 self._weights.save_best(validation)
                 self._log.write("best", progress.epoch, progress.global_step, validation)

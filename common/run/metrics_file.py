@@ -11,10 +11,24 @@ from typing import Any
 from common.base.errors import UserError, writing
 from common.base.files import durable_file
 
+LINE_KEYS = ("event", "epoch", "global_step", "elapsed")
+
 
 def require_tensorboard() -> None:
     if find_spec("tensorboard") is None:
         raise UserError("--tensorboard needs a package that is not installed. Run: pip install tensorboard")
+
+
+def as_numbers(figures: Mapping[str, Any]) -> dict[str, float]:
+    """Python's, from torch's and numpy's."""
+    numbers = {}
+    for name, value in figures.items():
+        numbers[name] = value.item() if math.prod(getattr(value, "shape", [0])) == 1 else value
+        if not isinstance(numbers[name], int | float):
+            raise UserError(f"The metric {name} is not a single number. Take its mean, or log each part by a name.")
+        if name in LINE_KEYS:
+            raise UserError(f"Each line of metrics.jsonl has its own {name!r}. Give the metric another name.")
+    return numbers
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:

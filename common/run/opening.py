@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from common.base.distributed import World
 from common.checkpoint.store import Restored, set_aside
 from common.run.config import describe_launch
 from common.run.history import History
-from common.run.metrics_file import MetricsLog
+from common.run.metrics_file import LINE_KEYS, MetricsLog
 from common.run.progress import Progress
 from common.run.runfolder import RunFolder
 from common.run.settings import RunSettings
@@ -67,7 +68,7 @@ class Opening:
         if not has_best:
             progress.best_val = None
         metrics, best = self.open(details, is_current=not is_untouched), weights.best.get("metrics", {})
-        if metrics and not is_untouched and metrics.best.get("loss") != best.get("loss"):
+        if metrics and not is_untouched and not _is_line_of(metrics.best, best):
             metrics.write("best", progress.epoch, progress.global_step, progress.elapsed, best)
         return metrics, is_own
 
@@ -75,3 +76,8 @@ class Opening:
         if self.starts_over:
             self.folder.move_aside()
             self.starts_over = False
+
+
+def _is_line_of(line: Mapping[str, Any], metrics: Mapping[str, float]) -> bool:
+    logged = {name: value for name, value in line.items() if name not in LINE_KEYS and value is not None}
+    return logged == {name: value for name, value in metrics.items() if math.isfinite(value)}

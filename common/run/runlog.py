@@ -3,18 +3,21 @@
 import logging
 import time
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
-from common.base.console import PROGRESS, format_duration
+from common.base.console import PROGRESS, format_duration, format_figures
 from common.base.distributed import World
 from common.base.errors import UserError
 from common.checkpoint.checkpointer import DIVERGED
-from common.run.metrics_file import MetricsLog
+from common.run.metrics_file import MetricsLog, as_numbers
 from common.run.progress import Progress, Step
 from common.run.train_meter import DIVERGED_AFTER_STEPS, Reading, TrainMeter
 
 log = logging.getLogger(__name__)
+
+_USUAL_FIGURES = ("loss", "lr", "samples_per_s", "data_wait_s")
 
 
 class DataWaitWatch:
@@ -56,12 +59,21 @@ class RunLog:
             self.metrics.write(event, epoch, global_step, self.elapsed, figures)
 
     def step_ended(
-        self, step: Step, loss: torch.Tensor, lr: float, *, ends_line: bool, figures: Mapping[str, float] | None = None
+        self, step: Step, loss: torch.Tensor, lr: float, *, ends_line: bool, figures: Mapping[str, Any] | None = None
     ) -> None:
         self.meter.add(loss, step.weight / step.part, step.samples, step.data_wait, step.updates)
+        if figures:
+            tensors = {name: value for name, value in figures.items() if isinstance(value, torch.Tensor)}
+            self.meter.add_own(tensors)
+            figures = {name: value for name, value in figures.items() if name not in tensors}
         if ends_line:
             self.flush()
-            self._pending = (self.meter.read(), step, self._progress.global_step, {"lr": lr, **(figures or {})})
+            self._pending = (
+                self.meter.read(),
+                step,
+                self._progress.global_step,
+                as_numbers({"lr": lr, **(figures or {})}),
+            )
         if self._pending and self._pending[0].is_ready:
             self.flush()
 
@@ -75,11 +87,12 @@ class RunLog:
         self._progress.train_seconds += reading.seconds
         self.write("train", step.epoch, global_step, figures)
         steps_left = (self._epochs - step.epoch) * step.per_epoch - step.index - 1
+        own = {name: value for name, value in figures.items() if name not in _USUAL_FIGURES}
         log.info(
             f"Epoch {step.epoch + 1}/{self._epochs}  step {step.index + 1}/{step.per_epoch}  "
             f"loss {figures['loss']:.4f}  lr {more['lr']:.3g}  {figures['samples_per_s']:,.0f} samples/s  "
             f"data wait {figures['data_wait_s'] / reading.seconds:.0%}  "
-            f"{format_duration(steps_left * reading.seconds / reading.steps)} left",
+            f"{format_duration(steps_left * reading.seconds / reading.steps)} left  {format_figures(own)}".rstrip(),
             extra=PROGRESS,
         )
         self._wait_watch.add(figures["data_wait_s"], reading.seconds)

@@ -4,6 +4,7 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from common.base.distributed import PEER_TIMEOUT
@@ -48,11 +49,13 @@ class RunSettings:
     defining_flags: tuple[str, ...] = ()  # the names of all flags that define the run, at their defaults or not
     result_flags: tuple[str, ...] = ()  # of those that may change while it runs, but change its result or its speed
     evaluated: dict[str, Any] = field(default_factory=dict)  # the config of the run whose weights --evaluate scores
+    named_modules: tuple[ModuleType, ...] = ()  # that the flags point to, and that are part of the run's code
     code: Code = field(default_factory=Code)  # `start_run` fills it in
 
     @property
     def default_output_dir(self) -> Path:
-        name = f"{self.model_name}-{folder_hash(self.training_flags, self.flags.get('data'))}"
+        model = self.model_name.replace(":", "/").rpartition("/")[2]  # of timm/NAME or FILE.py:NAME
+        name = f"{model}-{folder_hash(self.training_flags, self.flags.get('data'))}"
         return Path("runs", self.script, name)
 
 

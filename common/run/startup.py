@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 _USER_MISTAKES = {
     "more than 1 value per channel": "BatchNorm cannot train on one sample this small. Raise the batch size.",
     "does not have a deterministic implementation": "torch has no deterministic {}. Leave out --deterministic.",
+    "Expected to have finished reduction": "A parameter gets no gradient, which DDP waits for. "
+    "Remove it from the model, name it in --freeze, or add --deterministic, which allows it.",
     "CUDA out of memory": "The GPU is out of memory. Lower the batch size, or use --precision bf16.",
 }
 
@@ -65,7 +67,7 @@ def start_run(settings: RunSettings) -> Iterator[Run]:
             _warn_of_idle_gpus(world)
         folder = RunFolder(world.from_main(lambda: choose_folder(settings)))
         stack.callback(folder.release)
-        settings = replace(settings, code=world.from_main(lambda: read_code(script)))
+        settings = replace(settings, code=world.from_main(lambda: read_code(script, settings.named_modules)))
         writes, starts_over = world.from_main(lambda: _prepare(folder, settings, launch))
         run = Run(settings, world, folder, stops, writes=writes, starts_over=starts_over, console=console)
         seed_generators(settings.seed, device)  # equal on all ranks, for the model's initial weights

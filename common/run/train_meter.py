@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Mapping, Sequence
 from operator import mul
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from common.base.distributed import World
+from common.run.metrics_file import as_numbers
 
 DIVERGED_AFTER_STEPS = 10
 
@@ -16,7 +18,11 @@ DIVERGED_AFTER_STEPS = 10
 class Reading:
     """Figures on their way through an all-reduce. No rank has to wait for a slower one just to log."""
 
-    def __init__(self, totals: torch.Tensor, samples: int, seconds: float, world: World, steps: int = 0) -> None:
+    def __init__(
+        self, totals: torch.Tensor, samples: int, seconds: float, world: World, steps: int = 0, own: Sequence[str] = ()
+    ) -> None:
+        """`totals` starts with a sum and a count for each of a script's `own` metrics."""
+        self._own = own
         self.samples, self.seconds, self.steps = samples, seconds, steps or len(totals) - 1
         self._totals, self._ranks = totals, world.size
         self._work = dist.all_reduce(totals, group=world.control, async_op=True) if world.size > 1 else None
@@ -29,8 +35,13 @@ class Reading:
         """Each step's loss, summed over its samples, and the mean seconds that a rank waited for data."""
         if self._work is not None:
             self._work.wait()
-        *loss_sums, data_wait = self._totals.tolist()
+        *loss_sums, data_wait = self._totals.tolist()[2 * len(self._own) :]
         return loss_sums, data_wait / self._ranks
+
+    def own_means(self) -> dict[str, float]:
+        """After `wait`."""
+        totals = self._totals.tolist()
+        return {name: totals[2 * place] / totals[2 * place + 1] for place, name in enumerate(self._own)}
 
 
 class TrainMeter:
@@ -40,6 +51,7 @@ class TrainMeter:
         self._world = world
         self._losses: list[torch.Tensor] = []
         self._shares: list[float] = []  # the samples that each of this rank's losses stands for
+        self._own: dict[str, list[tuple[torch.Tensor, float]]] = {}
         self._samples = 0  # on all ranks
         self._updates = 0
         self._data_wait = 0.0
@@ -61,11 +73,20 @@ class TrainMeter:
         self._samples += samples
         self._data_wait += data_wait
 
+    def add_own(self, metrics: Mapping[str, torch.Tensor]) -> None:
+        """A script's metrics of the batch that was added last."""
+        for name, value in metrics.items():
+            self._own.setdefault(name, []).append((value.detach().float().mean(), self._shares[-1]))
+
     def read(self) -> Reading:
         """Start afresh. This is where the host waits for the device."""
         loss_sums = map(mul, torch.stack(self._losses).tolist(), self._shares)
-        totals = torch.from_numpy(np.array([*loss_sums, self._data_wait], np.float64))
-        reading = Reading(totals, self._samples, time.perf_counter() - self._started, self._world, self._updates)
+        names, own = sorted(self._own), []
+        for name in names:
+            values, shares = zip(*self._own.pop(name), strict=True)
+            own += [sum(map(mul, torch.stack(values).tolist(), shares)), sum(shares)]
+        totals = torch.from_numpy(np.array([*own, *loss_sums, self._data_wait], np.float64))
+        reading = Reading(totals, self._samples, time.perf_counter() - self._started, self._world, self._updates, names)
         self._losses, self._shares, self._samples, self._updates, self._data_wait = [], [], 0, 0, 0.0
         self.restart_clock()
         return reading
@@ -78,4 +99,5 @@ class TrainMeter:
             "loss": sum(loss_sums) / reading.samples,
             "samples_per_s": reading.samples / reading.seconds,
             "data_wait_s": data_wait,
+            **as_numbers(reading.own_means()),
         }

@@ -1,10 +1,11 @@
 """How the ranks agree on a model."""
 
+from common.base.distributed import data_parallel
 from common.sync.all_reduce import AllReduce
 from common.sync.protocol import Sync
 
 # fmt: off
 __all__ = [
-    "AllReduce", "Sync",
+    "AllReduce", "Sync", "data_parallel",
 ]
 # fmt: on

@@ -167,7 +167,8 @@ class Gossip:
         mixed = [name for name, tensor in state.items() if self._holds(tensor)]
         for name in mixed:
             state[name] = values.as_strided(state[name].shape, state[name].stride(), state[name].storage_offset())
-        return mean_over_ranks(state, except_for=set(mixed))
+        frozen = [name for name, parameter in self._model.named_parameters() if not parameter.requires_grad]
+        return mean_over_ranks(state, except_for={*mixed, *frozen})  # a mean of equals would round them
 
     def metrics(self) -> dict[str, float]:
         return {"consensus": self.consensus_distance()}

@@ -116,7 +116,7 @@ def test_a_checkpoint_of_another_model_or_file_list(images, tmp_path):
     train(images, tmp_path / "run", "--max-steps", 2)
     before = file_contents(tmp_path / "run/checkpoints")
     job = start(images, tmp_path / "other", "-a", "tiny_groupnorm", "--resume", tmp_path / "run", ranks=2)
-    assert "another model" in only_error(job)
+    assert "--arch was tiny and is now tiny_groupnorm" in only_error(job)
     data = shutil.copytree(images, tmp_path / "data")
     (data / "train/hue0/000.jpg").rename(data / "train/hue0/renamed.jpg")
     assert "another list of files" in only_error(start(data, tmp_path / "run", ranks=2))

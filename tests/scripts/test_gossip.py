@@ -73,12 +73,13 @@ def test_every_mode_stops_on_a_signal_and_goes_on_to_learn(images, tmp_path, mod
 
 
 def test_another_number_of_ranks_starts_from_the_averaged_model(images, tmp_path):
-    start(images, tmp_path, "--overlap", "--max-steps", 3).succeed()
+    flags = ["--overlap", "--schedule", 1, 0, "--num-iterations-per-training-epoch", 3]  # the second epoch only mixes
+    start(images, tmp_path, *flags, "--num_epochs", 1).succeed()
     checkpoint = list_checkpoints(tmp_path / "checkpoints")[0]
     agents = [torch.load(rank_file(checkpoint, rank))["state"]["gossip"] for rank in range(3)]
     first_layer = slice(64, 64 + 16 * 27)
     sums = sum(agent["flat"][first_layer] * agent["flat"][0] + agent["inboxes"][0][first_layer] for agent in agents)
-    flags = ["--overlap", "--resume", checkpoint, "--lr", 0, "--num_epochs", 1]
+    flags += ["--resume", checkpoint, "--num_epochs", 2]
     assert (
         "All agents start from the checkpoint's averaged model"
         in start(images, tmp_path / "two", *flags, ranks=2).succeed()

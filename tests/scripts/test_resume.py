@@ -174,8 +174,9 @@ def test_when_all_checkpoints_are_damaged_nothing_starts_over(images, tmp_path, 
 def test_a_finished_run_says_so_and_can_be_extended(images, tmp_path, unbroken):
     first = train(images, tmp_path, *EXACT, "--epochs", 2, "--synchronous", "--chk-freq", 4, ranks=2)
     assert all(line["stall_s"] >= line["write_s"] for line in events(tmp_path, "checkpoint"))
-    again = train(images, tmp_path, *EXACT, "--epochs", 2)
-    assert "This run is finished" in again and again.splitlines()[-1] == first.splitlines()[-1]
+    again = train(images, tmp_path, *EXACT, "--epochs", 2, "--synchronous", "--chk-freq", 4, ranks=2)
+    assert "This run is finished" in again
+    assert again.splitlines()[-1] == first.splitlines()[-1].partition("##Perf")[0] + "##Perf nan"
     train(images, tmp_path, *EXACT, ranks=2)
     assert_same_weights(tmp_path, unbroken)
     elapsed = [line["elapsed"] for line in events(tmp_path, "train")]

@@ -1,0 +1,91 @@
+"""The classifier that a run has trained, ready for use."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from PIL import Image, ImageOps
+from torch import nn
+from torchvision.transforms import v2
+
+from common.base.errors import UserError
+from common.checkpoint.weights import load_weights, read_weights
+from common.data.pipeline.crops import Preprocessing
+from common.models.by_dataset import build_image_model, is_own_model
+from common.models.lowrank import Factors, factorize, factorized_names
+from common.models.own import build_own
+
+
+class Trained(NamedTuple):
+    model: nn.Module  # on the CPU, in evaluation mode
+    classes: list[str]  # by label
+    preprocessing: Preprocessing | None  # None where the run's own Dataset prepared the inputs
+    config: dict[str, Any]
+
+    def transform(self, image: Image.Image) -> torch.Tensor:
+        """A picture as the run's validation prepared it."""
+        if (how := self.preprocessing) is None:
+            raise UserError("This run's own Dataset prepared its inputs. Use the transform of that.")
+        image = ImageOps.exif_transpose(image) if how.exif_rotate else image
+        steps = [
+            v2.Resize(how.val_resize, v2.InterpolationMode(how.interpolation)),
+            v2.CenterCrop(how.size),
+            v2.ToImage(),
+            v2.ToDtype(torch.float32, scale=True),
+            v2.Normalize(how.mean, how.std),
+        ]
+        return v2.Compose(steps)(image.convert("L" if len(how.mean) == 1 else "RGB"))
+
+
+def load_model(run: str | Path, build: Callable[..., nn.Module] | None = None) -> Trained:
+    """`run` is a run folder, or one of its files, such as best.pt. `build` is the callable that -a named, if any."""
+    path = Path(run).expanduser()
+    config, weights = _read_config(path), _weights_file(path)
+    flags, lowrank = config["flags"], config.get("lowrank", {})
+    name, dataset = lowrank.get("base") or flags.get("arch") or flags.get("dnn"), flags.get("dataset") or "imagenet"
+    if not (name and "classes" in config and config.keys() & {"preprocessing", "input_shape"}):
+        raise UserError(f"{run} is not the run of a classifier. Build its model yourself, and load {weights} into it.")
+    how = None
+    if "preprocessing" in config:
+        fields = config["preprocessing"]
+        how = Preprocessing(**fields | {key: tuple(value) for key, value in fields.items() if isinstance(value, list)})
+    outputs = flags.get("classes") or len(config["classes"])
+    with torch.random.fork_rng([]):  # loading a teacher must not change what the student draws
+        if build:
+            model = build_own(build, getattr(build, "__name__", name), outputs)
+        elif is_own_model(name):
+            raise UserError(
+                f"This run's model is built by {name}, and a run folder never names code to import. "
+                f"Add -a {name}, or in Python pass that function to load_model as `build`."
+            )
+        else:
+            rescales = config.get("expected_input", {"transform_input": flags.get("pretrained")}).get("transform_input")
+            size = how.size if how else config["input_shape"][-1]
+            model = build_image_model(name, dataset, outputs, size, for_pretrained=bool(rescales))
+        state = read_weights(weights)
+        if lowrank and factorized_names(state):  # before the switch, best.pt is still of full rank
+            factorize(model, {name: Factors(**each) for name, each in lowrank["layers"].items()}, decompose=False)
+    load_weights(model, state, weights, require_head=True)
+    return Trained(model.eval(), config["classes"], how, config)
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    folder = path if not path.is_file() else path.parent.parent if path.parent.name == "checkpoints" else path.parent
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        if "flags" in config:
+            return config
+    except (OSError, ValueError, TypeError):
+        pass
+    raise UserError(
+        f"{path} is no run folder, and in none. Give a run's --output-dir, or a file in it such as best.pt."
+    )
+
+
+def _weights_file(path: Path) -> Path:
+    if path.is_file() or (path / "weights.pt").is_file():
+        return path if path.is_file() else path / "weights.pt"
+    others = f" Until then, give {path / 'best.pt'} or a file in {path / 'checkpoints'}."
+    raise UserError(f"{path} has no weights.pt, which a run writes when it finishes.{others}")

@@ -1,0 +1,171 @@
+"""Label images with a run's model and preprocessing.
+
+    python -m common.tools.predict RUN PATH... --out FILE.csv
+
+On class folders it also gives the accuracy of each class, and a confusion matrix.
+"""
+
+import argparse
+import logging
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from common.base.console import PROGRESS, format_duration, open_console
+from common.base.distributed import World, choose_device
+from common.base.errors import UserError, first_few
+from common.base.hardware import has_bf16
+from common.base.launchers import detect_launch
+from common.cli.own import named_callable
+from common.cli.parser import non_negative_int, path, positive_int
+from common.data.dataset import DatasetLoader
+from common.data.image_data import LoaderOptions
+from common.data.images import image_loader
+from common.data.labelled_datasets import check_pair, inner_attribute
+from common.data.loader import Batch
+from common.data.pipeline.bad_files import BadFiles
+from common.data.pipeline.crops import Preprocessing
+from common.data.pipeline.feeder import Feeder, reason_of
+from common.data.sampler import Sampler
+from common.data.sources.encoded import decode_with_pillow
+from common.models.trained import Trained, load_model
+from common.optim.precision import Precision
+from common.tools.pictures import Pictures, find_pictures
+from common.tools.predictions import Predictions, require_free, write_accuracy, write_predictions
+
+log = logging.getLogger("common.tools.predict")  # `__name__` is __main__
+
+_LUMA = (0.299, 0.587, 0.114)  # Pillow's
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m common.tools.predict", description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("run", type=path, metavar="RUN", help="a run folder, or a file in it such as best.pt or ema.pt")
+    add("paths", type=path, nargs="+", metavar="PATH", help="images, or folders with images at any depth")
+    add("--out", type=path, default=Path("predictions.csv"), metavar="FILE.csv", help="(default: %(default)s)")
+    add("--top", type=positive_int, default=1, metavar="K", help="give the K most probable labels")
+    add("-a", "--arch", metavar="FILE.py:NAME", help="the run's own model, if it had one")
+    add("--data", metavar="FILE.py:NAME", help="the run's own Datasets, if it had them, for the validation transform")
+    add("-b", "--batch-size", type=positive_int, default=64, metavar="N", help="images at once (default: 64)")
+    add("-j", "--workers", type=non_negative_int, default=2, metavar="N", help="loader workers (default: 2)")
+    add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto takes CUDA where there is one")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = build_parser().parse_args(argv)
+    with open_console(is_main=True):
+        try:
+            label_pictures(args)
+        except UserError as error:
+            log.error(error)
+            sys.exit(1)
+
+
+def label_pictures(args: argparse.Namespace) -> None:
+    if (launch := detect_launch()).size > 1:
+        raise UserError("predict is one process. Start it with plain python.")
+    device = choose_device(args.device, launch)
+    require_free(args.out)
+    trained = load_model(args.run, named_callable(args.arch, "--arch") if args.arch else None)
+    pictures = find_pictures(args.paths, trained.classes)
+    bad = BadFiles(len(pictures.labels), max_share=1)
+    if trained.preprocessing:
+        batches = _as_the_run_did(args, trained, trained.preprocessing, pictures, bad, device)
+    else:
+        batches = _through_own_transform(args, trained, pictures, bad, device)
+    predictions = predict(trained, batches, len(pictures.labels), args.top, device)
+    if len(bad.reasons) == len(pictures.labels):
+        raise UserError(f"No image can be read: {first_few(bad.reasons.values(), 3)}. Check the files.")
+    if bad.reasons:
+        log.warning(f"{len(bad.reasons):,} file(s) cannot be read. Their rows have no label.")
+    write_predictions(args.out, pictures, predictions, trained.classes)
+    write_accuracy(args.out, pictures, predictions, trained.classes)
+
+
+@torch.no_grad()
+def predict(trained: Trained, batches: Iterable[Batch], count: int, top: int, device: torch.device) -> Predictions:
+    """A batch holds images and their rows. Rows that never come keep the label -1."""
+    config = trained.config
+    name = config.get("precision") or config["flags"].get("precision", "fp32")
+    precision = Precision("fp32" if name == "bf16" and device.type == "cuda" and not has_bf16(device) else name, device)
+    model, top = trained.model.to(device), min(top, config["flags"].get("classes") or len(trained.classes))
+    predictions = Predictions(np.full((count, top), -1), np.zeros((count, top), np.float32))
+    started, done, shown = time.monotonic(), 0, 0.0
+    for images, rows in batches:
+        if not len(rows):
+            continue
+        with precision.autocast():
+            logits = model(images).float()
+        if not logits.isfinite().all():
+            raise UserError("The model's outputs are not finite, so its labels would mean nothing. Try best.pt.")
+        labels, places = logits.topk(top).indices, rows.cpu().numpy()
+        predictions.labels[places] = labels.cpu().numpy()
+        predictions.probabilities[places] = logits.softmax(1).gather(1, labels).cpu().numpy()
+        done, seconds = done + len(rows), time.monotonic() - started
+        if seconds > shown + (0.2 if sys.stdout.isatty() else 10) or done == count:
+            left, shown = format_duration((count - done) * seconds / done), seconds
+            log.info(f"{done:,} of {count:,} images  {done / seconds:,.0f} images/s  {left} left", extra=PROGRESS)
+    return predictions
+
+
+def _as_the_run_did(
+    args: argparse.Namespace,
+    trained: Trained,
+    how: Preprocessing,
+    pictures: Pictures,
+    bad: BadFiles,
+    device: torch.device,
+) -> Iterator[Batch]:
+    flags, is_grey = trained.config["flags"], len(how.mean) == 1
+    has_dali = flags.get("dataset", "imagenet") == "imagenet" and find_spec("nvidia") and find_spec("nvidia.dali")
+    dali = {name: bool(has_dali and flags.get(name)) for name in ("dali", "dali_cpu")}  # its pixels differ a little
+    options = LoaderOptions(args.batch_size, args.workers, dali["dali"], dali["dali_cpu"])
+    in_colour = replace(how, mean=how.mean * 3, std=how.std * 3) if is_grey else how
+    feeder = Feeder(pictures, Sampler(len(pictures.labels), args.batch_size, train=False), in_colour, bad_files=bad)
+    luma = torch.tensor(_LUMA, device=device).view(3, 1, 1)
+    with closing(image_loader(feeder, World(device=device), options)) as loader:
+        for images, rows in loader.epoch(0):
+            yield (images * luma).sum(1, keepdim=True) if is_grey else images, rows
+
+
+def _through_own_transform(
+    args: argparse.Namespace, trained: Trained, pictures: Pictures, bad: BadFiles, device: torch.device
+) -> Iterator[Batch]:
+    if not args.data:
+        named = first_few(trained.config["flags"]["data"])
+        raise UserError(f"This run's own Dataset prepared its images, and only you may name code. Add --data {named}")
+    transform = inner_attribute(check_pair(named_callable(args.data, "--data")(), args.data)[1], "transform")
+    if not callable(transform):
+        raise UserError(f"The validation set of {args.data} has no `transform`. Give it one that takes a PIL image.")
+    mode = "L" if trained.config["input_shape"][0] == 1 else "RGB"
+
+    def prepare(rows: list[int]) -> tuple[Any, ...]:
+        images, reasons = {}, {}
+        for row in rows:
+            try:
+                images[row] = decode_with_pillow(pictures.read(row)).convert(mode)
+            except Exception as error:  # Pillow raises many kinds
+                reasons[row] = f"{pictures.path(row)} ({reason_of(error)})"
+        inputs = [torch.as_tensor(transform(image)) for image in images.values()]
+        return torch.stack(inputs) if inputs else None, torch.tensor(list(images)), reasons
+
+    rows, world = range(len(pictures.labels)), World(device=device)
+    loader = DatasetLoader(rows, args.batch_size, world, train=False, workers=args.workers, collate_fn=prepare)
+    with closing(loader):
+        for images, read, reasons in loader.epoch(0):
+            bad.add(reasons)
+            yield images, read
+
+
+if __name__ == "__main__":
+    main()

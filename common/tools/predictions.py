@@ -1,0 +1,130 @@
+"""What `predict` writes: the labels, and on class folders the accuracy of each class and the confusion matrix."""
+
+import csv
+import logging
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from common.base.console import printable
+from common.base.errors import UserError
+from common.tools.pictures import Pictures
+
+log = logging.getLogger(__name__)
+
+_COLUMNS = ("path", "label", "probability")
+# The other files, and how they begin.
+_BESIDE = {".classes.csv": b"class,images,", ".confusion.csv": b"true / predicted", ".confusion.png": b"\x89PNG"}
+_MOST_NAMED, _MOST_COUNTED = 60, 20  # the classes up to which the picture has their names, and its cells their counts
+
+
+class Predictions(NamedTuple):
+    """A row for each image, with the most probable label first."""
+
+    labels: np.ndarray
+    probabilities: np.ndarray
+
+
+def require_free(out: Path) -> None:
+    """Only earlier predictions are replaced."""
+    if out.suffix.lower() != ".csv" or out.is_dir():
+        raise UserError(f"--out is {out}. Give the name of a .csv file.")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        for suffix, start in {out.suffix: ",".join(_COLUMNS).encode(), **_BESIDE}.items():
+            if (path := out.with_suffix(suffix)).exists():
+                with path.open("rb") as content:
+                    if content.read(len(start)) not in (start, b""):
+                        raise UserError(f"{path} exists, and predict did not write it. Choose another --out.")
+    except OSError as error:
+        raise UserError(f"Cannot use {out}: {error.strerror}. Choose another --out.") from error
+
+
+def write_predictions(out: Path, pictures: Pictures, predictions: Predictions, classes: list[str]) -> None:
+    def row(sample: int) -> list[str]:
+        pairs = zip(predictions.labels[sample], predictions.probabilities[sample], strict=True)
+        cells = [("", "") if label < 0 else (_text(_name(label, classes)), f"{p:.6g}") for label, p in pairs]
+        return [_text(str(pictures.path(sample)), "./"), *(cell for pair in cells for cell in pair)]
+
+    more = [f"{name}_{rank}" for rank in range(2, predictions.labels.shape[1] + 1) for name in _COLUMNS[1:]]
+    _write_csv(out, [*_COLUMNS, *more], map(row, range(len(pictures.labels))))
+    log.info(f"Wrote {out}")
+
+
+def write_accuracy(out: Path, pictures: Pictures, predictions: Predictions, classes: list[str]) -> None:
+    by_class, matrix_file, picture = map(out.with_suffix, _BESIDE)
+    for file in (by_class, matrix_file, picture):
+        file.unlink(missing_ok=True)  # they would be of the predictions that were just replaced
+    is_scored = (pictures.truth >= 0) & (predictions.labels[:, 0] >= 0)
+    if not is_scored.any():
+        return
+    truth, predicted = pictures.truth[is_scored], predictions.labels[is_scored, 0]
+    labels, places = np.unique([truth, predicted], return_inverse=True)
+    matrix, names = np.zeros((len(labels), len(labels)), np.int32), [_name(label, classes) for label in labels]
+    np.add.at(matrix, tuple(places.reshape(2, -1)), 1)
+    scores = [
+        (name, int(count), int(correct), round(100 * int(correct) / int(count), 3))
+        for name, count, correct in zip(names, matrix.sum(1), matrix.diagonal(), strict=True)
+        if count
+    ]
+    _write_csv(by_class, ["class", "images", "correct", "top1"], ([_text(name), *rest] for name, *rest in scores))
+    rows = ([_text(name), *counts.tolist()] for name, counts in zip(names, matrix, strict=True))
+    _write_csv(matrix_file, ["true / predicted", *map(_text, names)], rows)
+
+    shown = scores if len(scores) <= _MOST_COUNTED else sorted(scores, key=lambda score: score[3])[:_MOST_COUNTED]
+    width = max(len(printable(name)) for name, *_ in shown)
+    log.info("Top-1 of each class:" if shown is scores else f"The {len(shown)} hardest of {len(scores):,} classes:")
+    for name, count, correct, top1 in shown:
+        log.info(f"  {printable(name):{width}}  {top1:6.2f}  ({correct:,} of {count:,})")
+    log.info(f"Top-1 {100 * matrix.trace() / matrix.sum():.3f} ({matrix.trace():,} of {matrix.sum():,} images)")
+    if find_spec("matplotlib"):
+        draw_confusion(matrix, names, picture)
+        log.info(f"Wrote {by_class}, {matrix_file} and {picture}")
+    else:
+        log.info(f"Wrote {by_class} and {matrix_file}. For a picture, run: pip install matplotlib")
+
+
+def draw_confusion(matrix: np.ndarray, names: list[str], file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    side = 3.5 + min(0.3 * len(names), 7)
+    figure = Figure((side + 1, side), layout="constrained")
+    axes, shares = figure.subplots(), 100 * matrix / np.maximum(1, matrix.sum(1, keepdims=True))
+    figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=100), label="% of the true class", shrink=0.8)
+    axes.set(xlabel="predicted class", ylabel="true class", title=f"Top-1 {matrix.trace() / matrix.sum():.1%}")
+    if len(names) <= _MOST_NAMED:
+        texts = [text if len(text) <= 24 else f"{text[:23]}…" for text in map(printable, names)]
+        axes.set_xticks(range(len(names)), texts, parse_math=False, rotation=45, ha="right", rotation_mode="anchor")
+        axes.set_yticks(range(len(names)), texts, parse_math=False)
+    for row, column in zip(*matrix.nonzero(), strict=True) if len(names) <= _MOST_COUNTED else ():
+        colour = "white" if shares[row, column] > 50 else "black"
+        axes.text(column, row, str(matrix[row, column]), color=colour, ha="center", va="center", size=8)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the CSV has the names that the font cannot show
+        figure.savefig(file, dpi=150)
+
+
+def _name(label: int, classes: list[str]) -> str:
+    return classes[label] if label < len(classes) else f"output {label}"  # --classes may exceed the data's
+
+
+def _text(cell: str, mark: str = "'") -> str:
+    """Marked if a spreadsheet would run it as a formula."""
+    return mark + cell if re.match(r"[=+\-@\t\r]", cell) and not re.fullmatch(r"[+-]\d+", cell) else cell
+
+
+def _write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    draft = path.with_name(f".{path.name}.tmp")
+    try:
+        with draft.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+            writer = csv.writer(file)
+            writer.writerow(header)
+            writer.writerows(rows)
+        draft.replace(path)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from error
