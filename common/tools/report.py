@@ -1,8 +1,8 @@
-"""Compare runs: a table, the same as CSV, and with matplotlib their curves.
+"""Compare runs: a paper's table as CSV, Markdown and LaTeX, and with matplotlib its figure as PNG and PDF.
 
-    python -m common.tools.report RUN... [--out PREFIX]
+    python -m common.tools.report RUN... [--out PREFIX] [--target SCORE]
 
-Runs that differ only in --seed get a row with their mean and standard deviation.
+Runs that differ only in --seed become one row and one curve, named by what sets them apart from the others.
 """
 
 import argparse
@@ -15,44 +15,43 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from common.base.console import format_duration, printable, printable_lines
-from common.base.errors import UserError
+from common.base.console import printable, printable_lines
+from common.base.errors import UserError, first_few
 from common.cli.parser import path
-from common.tools.runs import RunRecord, differing_flags, read_runs
+from common.tools import escaping, table
+from common.tools.experiments import Experiment, find_experiments, seeds_of, warnings_of
+from common.tools.outputs import FIGURES, TABLES, require_replaceable
+from common.tools.runs import RunRecord, number, read_runs
+from common.tools.table import Row as Row
 
-Row = dict[str, Any]
-_HEADINGS = {
-    "run": "run",
-    "metric": "metric",
-    "epochs": "epochs",
-    "best": "best",
-    "last": "last",
-    "seconds": "time",
-    "samples_per_s": "samples/s",
-    "data_wait_percent": "data wait",
-    "checkpoint_percent": "checkpoints",
-    "flags": "flags that differ",
-}
+# fmt: off
+_CSV_COLUMNS = (  # programs may read them by position, so new ones go at the end
+    "run", "metric", "epochs", "best", "last", "seconds", "samples_per_s", "data_wait_percent", "checkpoint_percent",
+    "flags", "best_std", "last_std", "classes", "name", "n", "seed", "counted", "unfinished", "code_changes",
+    "parameters", "flops", "seconds_std", "target", "reached_target", "seconds_to_target", "seconds_to_target_std",
+)
+# fmt: on
+_SHOWN_ON_REQUEST = ("loss", "ema_loss", "ema_top5", "consensus")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m common.tools.report", description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("runs", type=path, nargs="+", metavar="RUN", help="run folders, or folders above them")
+    add("--out", type=path, default=Path("report"), metavar="PREFIX", help="the files' path, without a suffix")
+    add("--target", type=float, metavar="SCORE", help="add the time until validation first reaches this score")
+    add("--metrics", nargs="*", metavar="NAME", help="the metrics shown beside the one that picks best.pt")
+    add("--name", nargs=2, action="append", default=[], metavar=("RUN", "NAME"), help="name the row of this run")
+    add("--ignore", nargs="+", default=[], metavar="FLAG", help="pool runs that differ in these, or in code or data")
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("python -m common.tools.report", description=__doc__.splitlines()[0])
-    parser.add_argument("runs", type=path, nargs="+", metavar="RUN", help="run folders, or folders above them")
-    parser.add_argument("--out", type=path, default=Path("report"), metavar="PREFIX", help="of the .csv and the .png")
-    args = parser.parse_args(argv)
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # names need not be valid UTF-8
-    prefix = args.out.with_suffix("") if args.out.suffix in (".csv", ".png") else args.out
+    args = build_parser().parse_args(argv)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names need not be valid UTF-8
     try:
-        groups = group_by_flags(read_runs(args.runs))
-        rows = [row for label, members in groups.items() for row in rows_of(label, members)]
-        print_table(rows)
-        prefix.parent.mkdir(parents=True, exist_ok=True)
-        write_csv(rows, Path(f"{prefix}.csv"))
-        if find_spec("matplotlib"):
-            draw(groups, Path(f"{prefix}.png"))
-            print(printable(f"Wrote {prefix}.csv and {prefix}.png"))
-        else:
-            print(f"Wrote {printable(prefix)}.csv. For curves, run: pip install matplotlib")
+        _report(args)
     except UserError as error:
         raise SystemExit(f"error: {printable_lines(error)}") from None
     except OSError as error:
@@ -61,109 +60,139 @@ def main(argv: Sequence[str] | None = None) -> None:
         ) from None
 
 
+def _report(args: argparse.Namespace) -> None:
+    prefix = args.out.with_suffix("") if args.out.suffix in TABLES + FIGURES else args.out
+    can_draw = find_spec("matplotlib") is not None
+    files = {suffix: Path(f"{prefix}{suffix}") for suffix in TABLES + FIGURES * can_draw}
+    runs = read_runs(args.runs)
+    metrics = _choose_metrics(runs, args.metrics)
+    _check_target(runs, args.target)
+    experiments, notes = find_experiments(runs, {Path(run).expanduser(): name for run, name in args.name}, args.ignore)
+    require_replaceable(files.values())
+
+    rows = [rows_of(one.flags, one.runs, name=one.name, target=args.target) for one in experiments]
+    results = [_result(one, some) for one, some in zip(experiments, rows, strict=True)]
+    notes = ["± is the standard deviation over n seeds."] * any(row["n"] > 1 for row in results) + notes
+    warnings = [warning for one in experiments for warning in warnings_of(one, args.target)]
+    print_table(results, metrics=metrics)
+    for line in (*notes, *(f"warning: {warning}" for warning in warnings)):
+        print(printable(line))
+
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    write_csv([row for some in rows for row in some], files[".csv"])
+    for suffix, render in ((".md", table.as_markdown), (".tex", table.as_latex)):
+        files[suffix].write_text(render(table.paper_columns(results, metrics), notes + warnings), encoding="utf-8")
+    if can_draw:
+        from common.tools.curves import save_figure
+
+        save_figure({one.name: one.runs for one in experiments}, [files[s] for s in FIGURES], metrics, args.target)
+    advice = "" if can_draw else ". For curves, run: pip install matplotlib"
+    print(f"Wrote {first_few(files.values())}{advice}")
+
+
 def group_by_flags(runs: list[RunRecord]) -> dict[str, list[RunRecord]]:
     """By the flags other than the seed that set them apart."""
-    groups: dict[str, list[RunRecord]] = {}
-    for run, flags in zip(runs, differing_flags(runs), strict=True):
-        groups.setdefault(" ".join(f"{name}={value}" for name, value in flags.items() if name != "seed"), []).append(
-            run
+    return {one.flags: one.runs for one in find_experiments(runs)[0]}
+
+
+def rows_of(label: str, runs: list[RunRecord], *, name: str = "", target: float | None = None) -> list[Row]:
+    """One for each run, and one for their mean if several count."""
+    seeds, has_seeds = seeds_of(runs), len({run.seed for run in runs}) > 1
+    metrics = dict.fromkeys(metric for run in runs for metric in run.metrics)
+    rows, counted = [], []
+    shared: Row = {"name": name or label or str(runs[0].path), **({} if target is None else {"target": target})}
+    for run in runs:
+        best = run.best_validation
+        numbers = run.summary() | {f"val/{metric}": number(best, metric) for metric in metrics}
+        if target is not None:
+            reached = run.first_to_reach(target)
+            numbers |= {"reached_target": int(bool(reached)), "seconds_to_target": number(reached or {}, "elapsed")}
+        is_counted = any(run is seed for seed in seeds)
+        counted += [numbers] * is_counted
+        rows.append(
+            {"run": str(run.path), "metric": run.metric, **numbers, **shared, "n": 1, "seed": run.seed}
+            | {"flags": f"{label} seed={run.seed}".strip() if has_seeds else label, "classes": run.classes}
+            | {"counted": int(is_counted), "unfinished": int(not run.is_finished), "code_changes": run.code_changes}
         )
-    return groups
-
-
-def rows_of(label: str, runs: list[RunRecord]) -> list[Row]:
-    summaries, seeds = [run.summary() for run in runs], [run.config["flags"].get("seed") for run in runs]
-    rows = [
-        {
-            "run": str(run.path),
-            "metric": run.metric,
-            **summary,
-            "classes": run.classes,
-            "flags": f"{label} seed={seed}".strip() if len(set(seeds)) > 1 else label,
-        }
-        for run, summary, seed in zip(runs, summaries, seeds, strict=True)
-    ]
-    # A run that is still on its way would pull the mean down, and a seed's second run would count it twice.
-    most_epochs = max(summary["epochs"] for summary in summaries)
-    furthest = list(
-        {seed: one for seed, one in zip(seeds, summaries, strict=True) if one["epochs"] == most_epochs}.values()
-    )
-    if len(furthest) > 1:
-        columns = {name: [summary[name] for summary in furthest] for name in furthest[0]}
-        spreads = {
-            f"{name}_std": stdev(columns[name]) for name in ("best", "last") if all(map(math.isfinite, columns[name]))
-        }
-        means = {name: fmean(values) for name, values in columns.items()}
-        rows.append({"run": f"mean of {len(furthest)}", "metric": runs[0].metric, **means, **spreads, "flags": label})
+    if len(seeds) > 1:
+        changes = "; ".join(dict.fromkeys(run.code_changes for run in seeds if run.code_changes))
+        rows.append(
+            {"run": f"mean of {len(seeds)}", "metric": seeds[0].metric, **_mean(counted), **shared, "n": len(seeds)}
+            | {"flags": label, "unfinished": int(not seeds[0].is_finished), "code_changes": changes}
+        )
     return rows
 
 
-def print_table(rows: list[Row]) -> None:
-    table = [list(_HEADINGS.values()), *([_cell(row, name) for name in _HEADINGS] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for line in table:
-        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+def print_table(rows: list[Row], *, metrics: Sequence[str] = ()) -> None:
+    print(table.as_plain_text(table.paper_columns(rows, metrics) + table.speed_columns(rows)))
 
 
 def write_csv(rows: list[Row], file: Path) -> None:
-    names = [*_HEADINGS, "best_std", "last_std", "classes"]
+    metrics = dict.fromkeys(key for row in rows for key in row if key.startswith("val/"))
+    names = [*_CSV_COLUMNS, *(name for key in metrics for name in (key, table.deviation_key(key)))]
     # The byte-order mark makes Excel read UTF-8.
     with file.open("w", newline="", encoding="utf-8-sig", errors="backslashreplace") as output:
         writer = csv.writer(output)
-        writer.writerow(names)
-        writer.writerows([_csv_cell(row.get(name, math.nan), name) for name in names] for row in rows)
+        writer.writerow(map(printable, names))
+        writer.writerows([_csv_cell(row.get(name), name) for name in names] for row in rows)
 
 
 def draw(groups: dict[str, list[RunRecord]], file: Path) -> None:
-    """A row for the training loss and for each metric, against epoch and time. A group's seeds share a colour."""
-    from matplotlib.figure import Figure
-    from matplotlib.lines import Line2D
-    from matplotlib.ticker import MaxNLocator
+    """A curve for each group, under its key."""
+    from common.tools.curves import save_figure
 
-    metrics = ["training loss", *dict.fromkeys(run.metric for runs in groups.values() for run in runs if run.metric)]
-    figure = Figure((11, 3.2 * len(metrics) + 0.25 * len(groups)), layout="constrained")
-    axes = dict(zip(metrics, figure.subplots(len(metrics), 2, sharey="row", sharex="col", squeeze=False), strict=True))
-    handles = []
-    for number, (label, runs) in enumerate(groups.items()):
-        style: dict[str, Any] = {"color": f"C{number}", "linestyle": ("-", "--", ":")[number // 10 % 3], "marker": "."}
-        name = printable(label or runs[0].path).replace("$", r"\$")
-        handles.append(Line2D([], [], label=name if len(name) <= 140 else f"{name[:137]}...", **style))
-        for run in runs:
-            for title, key, lines in (
-                ("training loss", "loss", run.losses_by_epoch()),
-                (run.metric, run.metric, run.events("val")),
-            ):
-                if lines:
-                    values = [math.nan if line[key] is None else line[key] for line in lines]
-                    axes[title][0].plot([line["epoch"] + 1 for line in lines], values, **style)
-                    axes[title][1].plot([line["elapsed"] / 60 for line in lines], values, **style)
-    for title, (by_epoch, by_time) in axes.items():
-        by_epoch.set_ylabel(title if title == metrics[0] else f"validation {title}")
-        by_epoch.xaxis.set_major_locator(MaxNLocator(integer=True))
-        for panel in (by_epoch, by_time):
-            panel.grid(alpha=0.3)
-    by_epoch.set_xlabel("epoch")
-    by_time.set_xlabel("minutes")
-    figure.legend(handles=handles, loc="outside lower center", frameon=False)
-    figure.savefig(file, dpi=110)
+    metrics = _choose_metrics([run for runs in groups.values() for run in runs], None)
+    save_figure({name or str(runs[0].path): runs for name, runs in groups.items()}, [Path(file)], metrics, None)
 
 
-def _cell(row: Row, name: str) -> str:
-    value = row[name]
-    if isinstance(value, str):
-        return printable(value)
-    if not math.isfinite(value):
-        return "-"
-    if name in ("best", "last"):
-        return f"{value:.2f}" + (f" ± {row[f'{name}_std']:.2f}" if f"{name}_std" in row else "")
-    return format_duration(value) if name == "seconds" else f"{value:.1f}%" if "percent" in name else f"{value:,.0f}"
+def _mean(seeds: list[dict[str, float]]) -> dict[str, float]:
+    """What one seed lacks, the mean lacks too."""
+    mean = {}
+    for key in seeds[0]:
+        values = [numbers[key] for numbers in seeds]
+        mean[key] = sum(values) if key == "reached_target" else fmean(values)
+        has_deviation = key in ("best", "last", "seconds", "seconds_to_target") or key.startswith("val/")
+        if has_deviation and math.isfinite(mean[key]):
+            mean[table.deviation_key(key)] = stdev(values)
+    return mean
+
+
+def _result(experiment: Experiment, rows: list[Row]) -> Row:
+    """The one row that stands for the experiment, with the folders that it is from."""
+    row = next(row for row in reversed(rows) if row.get("counted", True))
+    return row | {"run": first_few([run.path for run in seeds_of(experiment.runs)], 1)}
+
+
+def _choose_metrics(runs: Sequence[RunRecord], asked: Sequence[str] | None) -> list[str]:
+    known = list(dict.fromkeys(name for run in runs for name in run.metrics))
+    if asked is None:
+        others = {name for run in runs for name in run.metrics if name != run.metric}
+        return [name for name in known if name in others and name not in _SHOWN_ON_REQUEST]
+    if unknown := [name for name in asked if name not in known]:
+        raise UserError(f"No run has the metric {unknown[0]}. Give --metrics some of: {first_few(known, 30)}.")
+    return list(dict.fromkeys(asked))
+
+
+def _check_target(runs: Sequence[RunRecord], target: float | None) -> None:
+    scores = sorted({run.metric for run in runs} - {""})
+    if target is not None and not math.isfinite(target):
+        raise UserError(f"--target is {target}. Give a score, such as 70.")
+    if target is not None and len(scores) != 1:
+        raise UserError(
+            f"--target needs one metric, and these runs are scored by {first_few(scores) or 'none'}. "
+            "Leave it out, or name only runs with the same metric."
+        )
 
 
 def _csv_cell(value: Any, column: str) -> Any:
+    if value is None:
+        return ""
     if not isinstance(value, str):
-        return round(value, 4) if math.isfinite(value) else ""
-    if column != "run":
+        return "" if not math.isfinite(value) else round(value, 4) if abs(value) >= 1 else float(f"{value:.4g}") or 0
+    if column in ("flags", "classes"):
         return value  # it starts with words of ours
+    if column != "run":
+        return escaping.spreadsheet(value)
     # A spreadsheet would run `=x`, and take `007` or `mar-1` for a number or a date. `./007` is still the run's path.
     return value if value.startswith(("/", "./", "../", "mean of ")) else f"./{value}"
 

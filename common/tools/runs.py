@@ -1,20 +1,20 @@
 """Run folders, read for comparison."""
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from common.base.errors import UserError, first_few
 from common.run.metrics_file import read_metrics
 from common.run.progress import SCORES
 from common.run.runfolder import RunFolder
+from common.tools.conditions import as_text, conditions_of, differing
 
-# Flags that may change within a run, but change its result or its speed. Others, such as --output-dir, say nothing.
-_SETTINGS = ("data", "epochs", "batch_size", "dali", "dali_cpu", "workers", "compile", "checkfreq", "chk_freq")
+Line = dict[str, Any]
+_NOT_METRICS = ("event", "epoch", "global_step", "elapsed", "samples", "left_out")
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,29 @@ class RunRecord:
     @property
     def metric(self) -> str:
         """The one that picks best.pt."""
+        if best_by := self.config.get("best_by"):
+            return best_by["metric"]
         return next((name for line in self.events("val") for name in SCORES if name in line), "")
+
+    @property
+    def sign(self) -> int:
+        """Makes a higher `metric` better."""
+        if best_by := self.config.get("best_by"):
+            return 1 if best_by["higher"] else -1
+        return SCORES.get(self.metric, 1)
+
+    @property
+    def metrics(self) -> list[str]:
+        """The names of all that its validations report."""
+        return list(dict.fromkeys(name for line in self.events("val") for name in line if name not in _NOT_METRICS))
+
+    @property
+    def seed(self) -> int | None:
+        return self.config["flags"].get("seed")
+
+    @property
+    def code_changes(self) -> str:
+        return "; ".join(self.config.get("code_changes") or [])
 
     @property
     def classes(self) -> str:
@@ -37,31 +59,59 @@ class RunRecord:
         return f"{len(names)} classes: {first_few(names, 20)}" if names else ""
 
     @property
-    def best_score(self) -> float:
-        """That of best.pt."""
+    def is_finished(self) -> bool:
+        flags = self.config["flags"]
+        # A validation has the number of its epoch, and the checkpoint after it that of the next.
+        ended = max((line["epoch"] + (line["event"] == "val") for line in self.lines), default=0)
+        return bool(flags.get("evaluate")) or ended >= flags.get("epochs", 0)
+
+    @property
+    def best_validation(self) -> Line:
+        """That of best.pt, or the last if no metric picks one."""
         if marked := self.events("best"):
-            return math.nan if (score := marked[-1].get(self.metric)) is None else score
-        scores: list[float] = []
+            return marked[-1]
+        metric, sign, scored = self.metric, self.sign, list[Line]()
         for line in self.lines:  # an older run, which chose best.pt afresh after a switch to low rank
             if line["event"] == "switch":
-                scores = []
-            elif line["event"] == "val" and line[self.metric] is not None:
-                scores.append(line[self.metric])
-        return max(scores, key=lambda score: SCORES[self.metric] * score, default=math.nan)
+                scored = []
+            elif line["event"] == "val" and (not metric or line.get(metric) is not None):
+                scored.append(line)
+        if not scored:
+            return {}
+        return max(scored, key=lambda line: sign * line[metric]) if metric else scored[-1]
+
+    @property
+    def best_score(self) -> float:
+        """That of best.pt."""
+        return number(self.best_validation, self.metric)
+
+    def first_to_reach(self, target: float) -> Line | None:
+        """The first validation whose `metric` is as good as `target`."""
+        metric, sign = self.metric, self.sign
+        return next((line for line in self.events("val") if sign * number(line, metric) >= sign * target), None)
+
+    def reaches_at_full_rank(self, target: float) -> bool:
+        reached = self.first_to_reach(target)
+        return any(reached and reached["epoch"] < switch["epoch"] for switch in self.events("switch"))
 
     def summary(self) -> dict[str, float]:
         """A figure that the run does not have is NaN."""
-        scores = [math.nan if line[self.metric] is None else line[self.metric] for line in self.events("val")]
+        validations, switches = self.events("val"), self.events("switch")
         rates = [line["samples_per_s"] for line in self.events("train") if line["samples_per_s"]]
         seconds = max((line["elapsed"] for line in self.lines), default=0) or math.nan
+        sizes = {
+            name: number(switches[-1], f"{name}_after") if switches else number(self.config, name)
+            for name in ("parameters", "flops")
+        }
         return {
-            "epochs": max((line["epoch"] + 1 for line in self.events("val") or self.events("train")), default=0),
+            "epochs": max((line["epoch"] + 1 for line in validations or self.events("train")), default=0),
             "best": self.best_score,
-            "last": scores[-1] if scores else math.nan,
+            "last": number(validations[-1], self.metric) if validations else math.nan,
             "seconds": seconds,
-            "samples_per_s": sorted(rates)[len(rates) // 2] if rates else math.nan,
+            "samples_per_s": median(rates) if rates else math.nan,
             "data_wait_percent": 100 * sum(line["data_wait_s"] for line in self.events("train")) / seconds,
             "checkpoint_percent": 100 * sum(line["stall_s"] for line in self.events("checkpoint")) / seconds,
+            **sizes,
         }
 
     def losses_by_epoch(self) -> list[dict[str, float]]:
@@ -71,6 +121,11 @@ class RunRecord:
             if line["loss"] is not None:
                 epochs.setdefault(line["epoch"], []).append(line)
         return [{**lines[-1], "loss": fmean(line["loss"] for line in lines)} for lines in epochs.values()]
+
+
+def number(line: Line, name: str) -> float:
+    """NaN where the line has no such number."""
+    return value if isinstance(value := line.get(name), int | float) else math.nan
 
 
 def read_runs(paths: Sequence[Path]) -> list[RunRecord]:
@@ -93,18 +148,10 @@ def read_runs(paths: Sequence[Path]) -> list[RunRecord]:
 
 
 def differing_flags(runs: Sequence[RunRecord]) -> list[dict[str, str]]:
-    """For each run, its values of the flags in which the runs of its script differ."""
-    scripts, telling = {run.config["script"] for run in runs}, {}
-    for script in scripts:
-        configs = [run.config for run in runs if run.config["script"] == script]
-        names = dict.fromkeys(name for config in configs for name in (*config["training_flags"], *_SETTINGS, "ranks"))
-        telling[script] = [name for name in names if len({_flag(config, name) for config in configs}) > 1]
-    first = ["script"] if len(scripts) > 1 else []
-    return [{name: _flag(run.config, name) for name in (*first, *telling[run.config["script"]])} for run in runs]
-
-
-def _flag(config: dict[str, Any], name: str) -> str:
-    return _as_text({"script": config["script"], "ranks": config["world_size"], **config["flags"]}.get(name))
+    """For each run, its values of the flags, the data and the code in which the runs differ."""
+    conditions = conditions_of(runs)
+    names = differing(conditions)
+    return [{name: as_text(one[name]) for name in names if name in one} for one in conditions]
 
 
 def _read_run(folder: RunFolder) -> RunRecord:
@@ -112,9 +159,3 @@ def _read_run(folder: RunFolder) -> RunRecord:
     if config is None:
         raise UserError(f"{folder.path} has no config.json, so it is no run of these scripts. Leave it out.")
     return RunRecord(folder.path, config, read_metrics(folder.metrics))
-
-
-def _as_text(value: Any) -> str:
-    if isinstance(value, list):
-        return ",".join(map(_as_text, value))
-    return value if isinstance(value, str) else json.dumps(value)

@@ -1,48 +1,346 @@
 import csv
+import html
+import json
+import re
 import shutil
 import statistics
+import subprocess
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
-from PIL import Image
+from hypothesis import example, given
+from hypothesis import strategies as st
 
-from common.tools import report
-from testbed.jobs import Job
+from common.base.console import printable
+from common.run.config import describe_launch
+from common.tools import escaping, report
+from common.tools.experiments import find_experiments
+from common.tools.naming import name_experiments
+from common.tools.runs import differing_flags, read_runs
 from tests.helpers import events, train
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+HOSTILE = ["_a|b\\|c", "$x^2$ 50% & #1 {}~", "[1] *b* <i> `c`", "=1+1", "é \N{GREEK SMALL LETTER ALPHA} 猫\x1b\n--"]
+SWITCH = {"event": "switch", "epoch": 2, "elapsed": 25, "parameters_after": 250_000, "flops_after": 3_000_000}
+NAMES = st.text(st.sampled_from("\\{}$&#^_%~|<>[]*`'\"-,=+@ \t\n\x1bé猫a1") | st.characters(), max_size=12)
 
-def test_runs_side_by_side(images, tmp_path, monkeypatch, capsys):
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def write_run(name, command="train_imagenet", scores=(50, 60, 70), *, pace=10, more=(), own=None, **details):
+    """A folder with the flags that a real script resolves `command` to, and a validation every `pace` seconds."""
+    script, *flags = command.split()
+    settings = import_module(script).parse_args(["--recipe", "standard", *flags])[-1]
+    config = describe_launch(settings, 1, {"code": {"the script": script, "common/": "a"}})
+    if script == "train_lowrank":
+        config["lowrank"] = {"base": "resnet18", "layers": {"fc": {"rank": 2}} if "--factorize" in flags else {}}
+    for key in ("flags", "training_flags"):
+        config[key] |= own or {}
+    lines = []
+    for epoch, score in enumerate(scores):
+        place = {"epoch": epoch, "elapsed": pace * (epoch + 1)}
+        lines.append({"event": "train", **place, "loss": 1 / (epoch + 1), "samples_per_s": 10**epoch, "data_wait_s": 0})
+        lines.append({"event": "val", **place, **(score if isinstance(score, dict) else {"top1": score})})
+    lines = sorted([*lines, *more], key=lambda line: line["elapsed"])
+    Path("runs", name).mkdir(parents=True)
+    Path("runs", name, "config.json").write_text(json.dumps(config | details))
+    Path("runs", name, "metrics.jsonl").write_text("\n".join(json.dumps({"global_step": 0} | one) for one in lines))
+
+
+def experiments():
+    return {one.name: [run.path.name for run in one.runs] for one in find_experiments(read_runs([Path("runs")]))[0]}
+
+
+def rows():
+    with Path("report.csv").open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture
+def tables(monkeypatch):
+    """Reports without matplotlib, and returns the Markdown table by name and heading."""
+    monkeypatch.setattr(report, "find_spec", lambda _: None)
+
+    def run(*flags):
+        report.main(["runs", *map(str, flags)])
+        lines = [line for line in Path("report.md").read_text().splitlines() if line.startswith("|")]
+        heading, _, *body = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
+        return {cells[0]: dict(zip(heading, cells, strict=True)) for cells in body}
+
+    return run
+
+
+def test_real_runs_side_by_side(images, tmp_path, capsys):
     for name, flags in (("=1+1", ["--seed", 1]), ("007", ["--seed", 2]), ("café $x", ["--lr", 0.5])):
         train(images, tmp_path / name, "--iters", 6, *flags)
     with (tmp_path / "007/metrics.jsonl").open("a") as file:
         file.write('{"event": "val", "epo')  # as a kill leaves it
-    Job("trainer_multi.py", ["--test", "--dataset", "ptb", "--output-dir", tmp_path / "words"]).succeed()
     report.main(["=1+1", "007", "café $x", "007/config.json"])
-    with Path("report.csv").open(encoding="utf-8-sig") as file:
-        rows = list(csv.DictReader(file))
-    assert [row["run"] for row in rows] == ["./=1+1", "./007", "mean of 2", "./café $x"]
-    assert [row["flags"] for row in rows] == ["lr=0.1 seed=1", "lr=0.1 seed=2", "lr=0.1", "lr=0.5"]
-    assert rows[0]["classes"].startswith("8 classes: hue0, hue1")
+    found = rows()
+    assert [row["run"] for row in found] == ["./=1+1", "./007", "mean of 2", "./café $x"]
+    assert [row["flags"] for row in found] == ["lr=0.1 seed=1", "lr=0.1 seed=2", "lr=0.1", "lr=0.5"]
+    assert [row["name"] for row in found] == ["lr 0.1", "lr 0.1", "lr 0.1", "lr 0.5"]
+    assert found[0]["classes"].startswith("8 classes: hue0, hue1")
     last = [events(tmp_path / name, "val")[-1]["top1"] for name in ("=1+1", "007")]
-    assert [float(rows[2][name]) for name in ("last", "last_std")] == pytest.approx(
-        [statistics.mean(last), statistics.stdev(last)], abs=1e-3
-    )
-    assert float(rows[3]["best"]) == max(line["top1"] for line in events(tmp_path / "café $x", "val"))
-    assert f"{statistics.mean(last):.2f} ± " in capsys.readouterr().out
+    assert float(found[3]["best"]) == max(line["top1"] for line in events(tmp_path / "café $x", "val"))
+    output = capsys.readouterr().out
+    assert f"{statistics.mean(last):.2f} ± {statistics.stdev(last):.2f}" in output and "mean of" not in output
 
-    report.main([".", "--out", "all/runs.csv"])
-    assert f"{min(line['perplexity'] for line in events(tmp_path / 'words', 'val')):.2f}" in capsys.readouterr().out
+
+def test_methods_are_named_across_scripts():
+    write_run("a")
+    write_run("b", "trainer_multi --seed 1")
+    write_run("c", "train_gossip --all-reduce --seed 2")
+    write_run("d", "train_lowrank --mode vanilla --seed 3")
+    write_run("e", "trainer_multi --optimizer KFAC")
+    write_run("f", "train_imagenet --optimizer kfac --seed 1")
+    write_run("g", "train_gossip --overlap")
+    write_run("h", "train_lowrank --factorize fc --fr-warmup-epoch 1")
+    write_run("i", "trainer_multi --lr 0.05")
+    write_run("j", "trainer_multi --dnn resnet50")
+    write_run("k", "train_imagenet -a resnet50 --seed 1 -p 3")
+    assert experiments() == {
+        "baseline": ["a", "b", "c", "d"],
+        "KFAC": ["e", "f"],
+        "gossip, overlap": ["g"],
+        "low rank": ["h"],
+        "lr 0.05": ["i"],
+        "resnet50": ["j", "k"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("commands", "names"),
+    [
+        ([""], ["resnet18"]),
+        (["", "--optimizer adam --lr 0.1"], ["SGD", "AdamW"]),
+        (["", "--sync gossip", "--sync gossip --push-sum False"], ["all-reduce", "gossip", "gossip, no push sum"]),
+        (["--optimizer kfac", "--optimizer kfac --damping 1"], ["damping 0.1", "damping 1"]),
+        (["--data /x/cats", "--data /x/cars"], ["data cats", "data cars"]),
+        (["", "--ema-decay 0.9"], ["baseline", "ema decay 0.9"]),
+        (["", "--tf32 False"], ["baseline", "tf32 off"]),
+        (["-j 1", "-j 2"], ["workers 1", "workers 2"]),
+        (["-j 1", "-j 2 --nesterov"], ["baseline", "nesterov"]),
+    ],
+)
+def test_names(commands, names):
+    for number, flags in enumerate(commands):
+        write_run(str(number), f"train_imagenet {flags}")
+    assert list(experiments()) == names
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"code": {"the script": "edited", "common/": "a"}},
+        {"code": {"the script": "train_imagenet", "common/": "edited"}},
+        {"code": {}},
+        {"code_changes": ["the script changed at step 1"]},
+        {"script": "mine"},
+        {"val_fingerprint": "other"},
+        {"classes": ["cat", "dog"]},
+        {"directory": "/other/data"},
+        {"world_size": 2},
+        {"precision": "bf16"},
+        {"best_by": {"metric": "top1", "higher": False}},
+        *({"own": {name: 7}} for name in ("rank", "mode", "warmup", "num_steps", "damping", "factorize")),
+    ],
+    ids=str,
+)
+def test_other_experiments_are_not_seeds(other):
+    write_run("a")
+    write_run("b", "train_imagenet --seed 1", **other)
+    assert list(experiments().values()) == [["a"], ["b"]]
+
+
+CHOICES = {"optimizer": ["sgd", "kfac"], "low_rank": [False, True], "lr": [0.1, 0.05], "code": ["a", "b"]}
+OWN_CHOICES = {"overlap": [True], "damping": [0.1, 1], "workers": [0, 4]}
+CONDITIONS = st.fixed_dictionaries(
+    {name: st.sampled_from(values) for name, values in CHOICES.items()},
+    optional={name: st.sampled_from(values) for name, values in OWN_CHOICES.items()},
+)
+
+
+@given(st.lists(CONDITIONS, min_size=1, max_size=8, unique_by=lambda one: str(sorted(one.items()))))
+def test_different_experiments_get_different_names(conditions):
+    names, _ = name_experiments(conditions)
+    assert len(set(names)) == len(conditions)
+
+
+def test_a_copy_is_named_by_its_file_and_code_can_be_ignored(tables):
+    write_run("a", "trainer_multi")
+    write_run("b", "train_imagenet --seed 1", code={"the script": "f00", "common/": "a"})
+    Path("runs/b/source/f00").mkdir(parents=True)
+    Path("runs/b/source/f00/losses.py").write_text("")
+    Path("runs/b/source/f00/sam.py").write_text('cli.Parser("train_imagenet", __doc__)')
+    assert list(tables()) == ["baseline", "sam"]
+    assert [row["n"] for row in tables("--ignore", "script", "code").values()] == ["2"]
+    assert list(tables("--name", "runs/b", "baseline")) == ["baseline (2)", "baseline"]
+
+
+def test_seeds_without_the_unfinished_and_the_repeated(tables, capsys):
+    sizes = {"parameters": 11_689_512, "flops": 999_700_000}
+    write_run("a", scores=(10, 72, 70), started="2", **sizes)
+    write_run("b", scores=(1, 1, 1), started="1", **sizes)
+    write_run("c", "train_imagenet --seed 1", (20, 30, 76), pace=20, **sizes)
+    write_run("d", "train_imagenet --seed 2", (5, 5), **sizes)
+    (row,) = tables("--target", 71).values()
+    assert (row["n"], row["best top1"], row["last top1"]) == ("2", "74.00 ± 2.83", "73.00 ± 4.24")
+    assert (row["parameters"], row["FLOPs"], row["time to 71 (s)"]) == ("11.7M", "1.00G", "40.0 ± 28.3")
+    output = capsys.readouterr().out
+    assert "runs/b, which repeats seed 0" in output and "runs/d, which is unfinished" in output
+    assert [row["counted"] for row in rows()] == ["1", "0", "1", "0", ""]
+    assert float(rows()[3]["samples_per_s"]) == 5.5
+    assert tables("--target", 75)["resnet18"]["time to 75 (s)"] == "only 1 of 2"
+    assert "not reached by runs/a." in capsys.readouterr().out and rows()[-1]["seconds_to_target"] == ""
+    assert tables("--target", 99)["resnet18"]["time to 99 (s)"] == "never"
+
+
+def test_low_rank_has_the_size_and_the_best_score_after_its_switch(tables, capsys):
+    write_run("a", "train_lowrank --factorize fc", (50, 80, 70), more=[SWITCH], parameters=10**6, flops=None)
+    write_run("b", scores=[10], parameters=10**6, flops=None)
+    low, full = tables("--target", 75).values()
+    assert [low[name] for name in ("name", "best top1", "parameters", "FLOPs")] == [
+        "low rank",
+        "70.00",
+        "250k",
+        "3.00M",
+    ]
+    assert [full[name] for name in ("epochs", "FLOPs", "time to 75 (s)")] == ["1 (unfinished)", "-", "not yet"]
+    assert "reaches 75 before its switch" in capsys.readouterr().out
+
+
+def test_own_metrics_without_a_loss(tables, capsys):
+    scores = [{"mae": mae, "r2": r2, "r2_std": 3} for mae, r2 in ((0.5, 0.1), (0.00002, 0.9), (None, 0.8))]
+    best = {"event": "best", "epoch": 1, "elapsed": 20, **scores[1]}
+    changes = ["the script changed at step 1"]
+    write_run("a", scores=scores, more=[best], best_by={"metric": "mae", "higher": False}, code_changes=changes)
+    (row,) = tables("--target", 0.1).values()
+    assert [row[name] for name in ("best mae", "last mae", "r2", "time to 0.1 (s)")] == [
+        "2.00e-05",
+        "-",
+        "0.9000",
+        "20.0",
+    ]
+    assert [rows()[0][name] for name in ("best", "val/r2_std", "code_changes")] == ["2e-05", "3", *changes]
+    assert re.search("warning: .*the script changed at step 1", capsys.readouterr().out)
+    assert "r2" not in tables("--metrics")["resnet18"]
+    write_run("b", "train_imagenet --lr 1", [{"r2": 0.3}] * 3)  # no metric picks a best.pt
+    assert tables()["lr 1"]["r2"] == "0.3000"
+
+
+def test_the_figure_has_the_mean_the_band_and_the_switch():
     pytest.importorskip("matplotlib")
-    assert Image.open("all/runs.png").height > Image.open("report.png").height
+    from common.tools.curves import build_figure
+
+    for seed, scores in enumerate([(10, 20, 30), (12, 26, 30), (14, 32, 30), (99,)]):
+        command = f"train_lowrank --factorize fc --seed {seed}"
+        write_run(str(seed), command, scores, pace=9 + seed, more=[SWITCH] * (seed < 3))
+    figure = build_figure({"_ours": read_runs([Path("runs")])}, [], None)
+    (curve, switch), (timed, timed_switch) = (axes.lines for axes in figure.axes[:2])
+    assert curve.get_xydata().tolist() == [[1, 12], [2, 26], [3, 30]] and list(timed.get_xdata()) == [10, 20, 30]
+    band = {tuple(point) for point in figure.axes[0].collections[0].get_paths()[0].vertices}
+    assert band == {(1, 10), (1, 14), (2, 20), (2, 32), (3, 30)}
+    assert (switch.get_xdata()[0], timed_switch.get_xdata()[0]) == (2, 25)
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["_ours (n = 3)", "switch to low rank"]
 
 
-def test_a_run_of_format_1_without_a_validation(tmp_path, capsys):
-    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/format1", tmp_path / "run")
-    report.main([str(folder), "--out", str(tmp_path / "report")])
-    assert capsys.readouterr().out.splitlines()[1].split()[1:4] == ["1", "-", "-"]
+@pytest.mark.filterwarnings("error")  # as of a glyph that the font lacks
+def test_any_name_gets_through_every_format_twice():
+    pytest.importorskip("matplotlib")
+    flags = []
+    for number, name in enumerate(HOSTILE):
+        write_run(str(number), f"train_imagenet --lr {number}", [{"top1": 1, "$\\x$": 2}] * 3)
+        flags += ["--name", f"runs/{number}", name]
+    for _ in range(2):
+        report.main(["runs", *flags])
+    assert [row["name"] for row in rows()][:4] == [f"'{name}" for name in HOSTILE[:4]]
+    assert Path("report.png").read_bytes().startswith(b"\x89PNG") and b"/Type3" not in Path("report.pdf").read_bytes()
+    if shutil.which("pdflatex"):
+        paper = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{report}\end{document}"
+        Path("paper.tex").write_text(paper)
+        subprocess.run(["pdflatex", "-halt-on-error", "-interaction=batchmode", "paper"], check=True, timeout=60)
 
 
-def test_a_folder_without_runs(tmp_path):
-    with pytest.raises(SystemExit, match="holds no run"):
-        report.main([str(tmp_path)])
+@given(NAMES)
+def test_markdown_reads_back_as_the_name(name):
+    text = escaping.markdown(name)
+    assert not re.search(r"[\\|<>&$~*_`\[\]\n]", re.sub(r"\\[^|\w]|\\_|&#\d+;", "", text))
+    assert html.unescape(re.sub(r"\\(.)", r"\1", text)) == printable(name)
+
+
+@given(NAMES)
+@example("\\input{x}")
+def test_latex_has_only_harmless_commands(name):
+    harmless = r"\\text[a-z]+\{\}|\\texttt\{\\char34\}|\\ss\{\}|\\[`'^~\"rvc]\{[A-Za-z]\}|\$\\[A-Za-z]+\$|\\[#$%&_{}]"
+    rest = re.sub(rf"{harmless}|\{{[][*]?\}}", "x", escaping.latex(name))
+    assert rest.isascii() and rest.isprintable() and not re.search(r"[][\\{}$&#^_%~|<>*`'\"]|--", rest)
+
+
+@given(NAMES)
+@example("mar-1")
+def test_a_spreadsheet_gets_text(name):
+    cell = escaping.spreadsheet(name)
+    assert cell in (printable(name), f"'{printable(name)}") and not re.match(r"[-=+@\s\d]|mar-1", cell)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "md", "tex", "png", "pdf"])
+def test_other_files_are_not_overwritten(suffix):
+    pytest.importorskip("matplotlib")
+    write_run("a")
+    Path(f"paper.{suffix}").write_text("months of work")
+    with pytest.raises(SystemExit, match=f"would overwrite paper.{suffix}, .* another --out"):
+        report.main(["runs", "--out", "paper"])
+    assert [file.read_text() for file in Path().glob("paper.*")] == ["months of work"]
+
+
+def test_the_releases_runs_and_calls(capsys):
+    pytest.importorskip("matplotlib")
+    runs = read_runs([FIXTURES / "abecfca/runs", FIXTURES / "format1"])
+    assert [flags["sync"] for flags in differing_flags(runs)[:2]] == ["gossip", "allreduce"]
+    groups = report.group_by_flags(runs)
+    found = [row for label, members in groups.items() for row in report.rows_of(label, members)]
+    report.print_table(found)
+    report.write_csv(found, Path("report.csv"))
+    report.draw(groups, Path("report.png"))
+    old = "run metric epochs best last seconds samples_per_s data_wait_percent checkpoint_percent flags best_std"
+    assert list(rows()[0])[:13] == [*old.split(), "last_std", "classes"]
+    assert [(row["last"], row["parameters"]) for row in rows()[2::2]] == [("100.0", "7588"), ("", "")]
+
+    import_module("matplotlib.figure").Figure().savefig("report.png")  # without a mark, as the release's
+    report.main([str(FIXTURES / "format1"), "--out", "report.csv"])
+    assert "Wrote report.csv, report.md, report.tex, report.png, report.pdf" in capsys.readouterr().out
+
+
+def test_without_matplotlib():
+    write_run("a")
+    program = "import sys; sys.modules['matplotlib'] = None; from common.tools.report import main; main(sys.argv[1:])"
+    command = [sys.executable, "-c", program, Path("runs").resolve(), "--out", Path("out/r").resolve()]
+    assert "pip install matplotlib" in subprocess.check_output(command, cwd=FIXTURES.parents[1], text=True)
+    assert sorted(file.name for file in Path("out").iterdir()) == ["r.csv", "r.md", "r.tex"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("empty", "holds no run"),
+        ("--target 70", "needs one metric, and these runs are scored by top1, wer"),
+        ("--target nan", "Give a score"),
+        ("--metrics f1", "No run has the metric f1. Give --metrics some of: top1, wer"),
+        ("--ignore speed", "They differ in: lr"),
+        ("--name runs x", "holds runs of 2 rows"),
+        ("--name runs/a x --name runs/b x", "one name of its own"),
+    ],
+)
+def test_bad_input(flags, words):
+    write_run("a")
+    write_run("b", "train_imagenet --lr 1", [{"wer": 3}])
+    Path("empty").mkdir()
+    with pytest.raises(SystemExit, match=words):
+        report.main(["runs", *flags.split()])
+    assert not list(Path().glob("report.*"))

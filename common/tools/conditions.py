@@ -1,0 +1,174 @@
+"""What makes two runs the same experiment: their flags, data and code, in one spelling for all scripts."""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from common.cli.images import flags_of_other_datasets
+from common.cli.optimizers import flags_of_other_optimizers
+from common.cli.presets import STANDARD
+from common.cli.recipe import IMAGE_DATASETS
+from common.cli.sync import GOSSIP_FLAGS
+
+if TYPE_CHECKING:
+    from common.tools.runs import RunRecord
+
+Conditions = dict[str, Any]
+
+# fmt: off
+# These may differ between rows without being their point, so a name has them only where it must.
+CIRCUMSTANCES = (
+    "dali", "dali_cpu", "compile", "compile_mode", "workers", "device", "deterministic", "tf32", "channels_last",
+    "checkfreq", "chk_freq", "chk_overhead", "chk_min_seconds", "chk_mode_baseline", "mint", "cache_size", "nopin",
+    "barrier", "noeval", "train_fast", "best_by", "code", "data_version", "low_rank_layers",
+)
+# Any flag that is not listed here counts, since splitting two seeds does less harm than pooling two experiments.
+_WITHOUT_EFFECT = (
+    "output_dir", "resume", "fresh", "max_steps", "print_freq", "tensorboard", "keep_checkpoints", "peer_timeout",
+    "local_rank", "auto_precision",
+)
+# A script's own flags: those without effect or with another spelling, and those of its paper's schedule. They are
+# found by a flag that only this script and its copies have, since another's --rank or --mode may be its method.
+_OF_ONE_SCRIPT = {
+    "opt_level": ("opt_level amp prof", ""),
+    "vanilla_arch": (
+        "vanilla_arch mode dir est_rank rank world_size gpu dist_url multiprocessing_distributed",
+        "lr_warmup warmup_epoch multiplier lr_decay_period lr_decay_factor",
+    ),
+    "mixing_strategy": (
+        "mixing_strategy all_reduce fp16 tag verbose num_itr_ignore checkpoint_all overwrite_checkpoints master_port",
+        "warmup schedule",
+    ),
+    "dnn": ("dnn fp16 logdir nworkers", "nsteps_update lr_decay decay_steps decay_period"),
+}
+_OF_LOW_RANK = ("factorize", "rank_factor", "full_rank_warmup", "fr_warmup_epoch", "re_warmup")
+# The four scripts, with the recipe of their runs from before --recipe.
+_RECIPES = {
+    "train_imagenet": "standard", "train_lowrank": "pufferfish", "train_gossip": "sgp", "trainer_multi": "mgwfbp",
+}
+# fmt: on
+_DATASETS = (*IMAGE_DATASETS, "ptb", "an4")
+
+
+def conditions_of(runs: Sequence["RunRecord"]) -> list[Conditions]:
+    """For each run, with its seed. What has no effect on a run, such as SGD's --damping, is absent."""
+    all_flags = [_flags(run) for run in runs]
+    chosen = {*CIRCUMSTANCES, *(name for run in runs for name in run.config["training_flags"])}
+    for name in {name for flags in all_flags for name in flags}:
+        having = [flags for flags in all_flags if name in flags]
+        if len(having) < len(runs) and name not in chosen and all(flags[name] == having[0][name] for flags in having):
+            for flags in having:  # a flag at its default, which the other scripts lack
+                del flags[name]
+        elif any(flags[name] is None for flags in having):  # then None is "choose for me", as for --tf32
+            for flags in having:
+                flags[name] = "off" if flags[name] is False else flags[name]
+    return [flags | _data(run) | _code(run, runs) for run, flags in zip(runs, all_flags, strict=True)]
+
+
+def differing(conditions: Sequence[Conditions]) -> list[str]:
+    """The names of those that are not the same in all. What is off equals what is absent."""
+    names = dict.fromkeys(name for one in conditions for name in one)
+    return [name for name in names if any(setting(one, name) != setting(conditions[0], name) for one in conditions)]
+
+
+def setting(conditions: Conditions, name: str) -> Any:
+    """None, if it is off or absent."""
+    value = conditions.get(name)
+    return None if value is False or value in ("", []) else value
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(as_text, value))
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _flags(run: "RunRecord") -> Conditions:
+    config, flags = run.config, dict(run.config["flags"])
+    if recipe := _RECIPES.get(config["script"]):  # older runs lack these flags
+        sync = "allreduce" if flags.get("all_reduce", True) else "gossip"
+        flags = {"recipe": recipe, "dataset": "imagenet", "optimizer": "sgd", "sync": sync} | flags
+    if isinstance(flags.get("optimizer"), str):
+        flags["optimizer"] = flags["optimizer"].lower()
+    if "dnn" in flags:  # trainer_multi.py's spellings
+        flags["arch"] = flags["dnn"]
+        if flags.get("optimizer") == "adam":
+            flags["optimizer"] = "adamw"
+    low_rank = config.get("lowrank", {})
+    if low_rank.get("layers"):
+        flags["factorize"] = flags.get("factorize") or flags.get("arch")  # a name like hybrid_resnet50 picks layers
+        flags["low_rank_layers"] = _digest(low_rank["layers"])
+    if low_rank:
+        flags["arch"] = low_rank["base"]
+    if "image_size" in flags:
+        flags["image_size"] = flags["image_size"] or config.get("preprocessing", {}).get("size")
+    if "precision" in config:  # what `auto` came to
+        flags["precision"] = config["precision"]
+    if flags.get("clip_grad_norm") == 0:
+        flags["clip_grad_norm"] = None
+    if flags.get("recipe") == "pufferfish" and flags.get("label_smoothing", 0) is None:
+        flags["label_smoothing"] = "of pufferfish"
+    for name in ("init_from", "val_labels"):
+        if flags.get(name):
+            flags[name] = _absolute(config, flags[name])
+    flags |= {"low_rank": bool(low_rank.get("layers")), "ranks": config["world_size"]}
+    if config.get("best_by"):
+        flags["best_by"] = f"{'highest' if run.sign > 0 else 'lowest'} {run.metric}"
+
+    unused = _unused(flags, config["training_flags"])
+    return {name: value for name, value in flags.items() if name not in unused}
+
+
+def _unused(flags: Conditions, changed: Conditions) -> set[str]:
+    has_gossip = flags.get("sync") != "allreduce"
+    of_others = [*flags_of_other_optimizers(str(flags.get("optimizer"))), *(() if has_gossip else GOSSIP_FLAGS)]
+    of_others += flags_of_other_datasets(flags["dataset"]) if flags.get("dataset") in _DATASETS else []
+    # An edited script may have a use for one that its user has set.
+    names = [name for name in of_others if name not in changed or changed[name] == STANDARD.get(name)]
+    for marker, (without_effect, schedule) in _OF_ONE_SCRIPT.items():
+        if marker in flags:
+            names += without_effect.split() + schedule.split() * (flags.get("recipe") == "standard")
+    names += GOSSIP_FLAGS if "mixing_strategy" in flags and not has_gossip else ()
+    names += _OF_LOW_RANK if "vanilla_arch" in flags and not flags["low_rank"] else ()
+    return {*names, *_WITHOUT_EFFECT}
+
+
+def _data(run: "RunRecord") -> Conditions:
+    """The path counts as well as the fingerprints, which do not cover the files' content."""
+    config, flags = run.config, run.config["flags"]
+    paths = flags.get("data") or (None if flags.get("test") else ["."])
+    marks = {key: config[key] for key in config if key in ("classes", "vocabulary", "labels") or "fingerprint" in key}
+    return {"data_version": _digest(marks)} | ({"data": paths and _absolute(config, paths)} if "data" in flags else {})
+
+
+def _code(run: "RunRecord", runs: Sequence["RunRecord"]) -> Conditions:
+    """The four scripts count as one, unless the runs show that one was edited or copied."""
+    config, own = run.config, _own_script(run)
+    code = config.get("code") or {"revision": config.get("git_revision")}
+    namesakes = [other for other in runs if other.config["script"] == config["script"] and not _own_script(other)]
+    if not own and len({other.config.get("code", {}).get("the script") for other in namesakes} - {None}) <= 1:
+        code = {part: digest for part, digest in code.items() if part != "the script"}
+    return {"script": own, "code": _digest(code), "code_changes": run.code_changes or None}
+
+
+def _own_script(run: "RunRecord") -> str | None:
+    """The name of a script that is not one of the four. A copy often keeps their name in its parser."""
+    script, digest = run.config["script"], run.config.get("code", {}).get("the script")
+    if script not in _RECIPES:
+        return script
+    kept = sorted((run.path / "source" / digest).glob("*.py")) if digest else []
+    if not kept or any(file.stem == script for file in kept):
+        return None
+    return next((file for file in kept if f'"{script}"'.encode() in file.read_bytes()), kept[0]).stem
+
+
+def _absolute(config: dict[str, Any], path: Any) -> Any:
+    if isinstance(path, list):
+        return [_absolute(config, each) for each in path]
+    return os.path.normpath(os.path.join(config.get("directory", ""), str(path)))
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]

@@ -1,0 +1,93 @@
+"""Runs as the seeds of experiments."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from common.base.errors import UserError, first_few
+from common.tools.conditions import Conditions, as_text, conditions_of, differing
+from common.tools.naming import name_experiments
+from common.tools.runs import RunRecord
+
+
+@dataclass
+class Experiment:
+    name: str
+    flags: str  # all that sets it apart, as `lr=0.1 sync=gossip`
+    runs: list[RunRecord]
+
+
+def find_experiments(
+    runs: Sequence[RunRecord], names: Mapping[Path, str] | None = None, ignored: Collection[str] = ()
+) -> tuple[list[Experiment], list[str]]:
+    """With notes on their names. `names` are the user's, by a run of the experiment."""
+    all_conditions, ignored = conditions_of(runs), [name.replace("-", "_") for name in ignored]
+    known = {name for one in (*all_conditions, *(run.config["flags"] for run in runs)) for name in one}
+    if unknown := [name for name in ignored if name not in known]:
+        choices = first_few([name for name in differing(all_conditions) if name != "seed"], 30) or "nothing"
+        raise UserError(f"--ignore {unknown[0]} names nothing that these runs have. They differ in: {choices}.")
+    groups: list[tuple[Conditions, list[RunRecord]]] = []
+    for run, one in zip(runs, all_conditions, strict=True):
+        one = {name: value for name, value in one.items() if name not in ("seed", *ignored)}
+        if members := next((members for other, members in groups if not differing([one, other])), None):
+            members.append(run)
+        else:
+            groups.append((one, [run]))
+
+    distinct = [one for one, _ in groups]
+    found, notes = name_experiments(distinct)
+    varying, experiments = differing(distinct), []
+    for name, (one, members) in zip(found, groups, strict=True):
+        flags = " ".join(f"{flag}={as_text(one[flag])}" for flag in varying if flag in one)
+        experiments.append(Experiment(name, flags, members))
+    _rename(experiments, names or {})
+    return experiments, notes + [f"Ignored, by request: {', '.join(ignored)}."] * bool(ignored)
+
+
+def seeds_of(runs: Sequence[RunRecord]) -> list[RunRecord]:
+    """Those that count. A run on its way would pull the mean down, and a seed's second run would count it twice."""
+
+    def progress(run: RunRecord) -> tuple[bool, int]:
+        return run.is_finished, max((line["epoch"] for line in run.events("val")), default=-1)
+
+    furthest = max(map(progress, runs))
+    newest_last = sorted(runs, key=lambda run: run.config.get("started", ""))
+    return list({run.seed: run for run in newest_last if progress(run) == furthest}.values())
+
+
+def warnings_of(experiment: Experiment, target: float | None = None) -> list[str]:
+    name, seeds, warnings = experiment.name, seeds_of(experiment.runs), []
+    for run in experiment.runs:
+        if run.code_changes:
+            warnings.append(f"No one version of the code gives the result of {run.path}: {run.code_changes}.")
+        if not any(run is seed for seed in seeds):
+            is_repeat = run.is_finished or any(run.seed == seed.seed for seed in seeds)
+            why = f"repeats seed {run.seed}" if is_repeat else "is unfinished"
+            warnings.append(f'The row "{name}" leaves out {run.path}, which {why}.')
+    if len(scripts := sorted({run.config["script"] for run in experiment.runs})) > 1:
+        warnings.append(f'The row "{name}" counts {", ".join(scripts)} as equal. That holds unless you edited one.')
+    if target is not None:
+        if missed := [run.path for run in seeds if not run.first_to_reach(target)]:
+            warnings.append(f'The row "{name}" has no time to {target:g}, as it is not reached by {first_few(missed)}.')
+        elif any(run.reaches_at_full_rank(target) for run in seeds):
+            warnings.append(f'The row "{name}" reaches {target:g} before its switch to low rank.')
+    return warnings
+
+
+def _rename(experiments: list[Experiment], names: Mapping[Path, str]) -> None:
+    given: dict[int, str] = {}
+    for folder, name in names.items():
+        below = folder.resolve()
+        rows = [n for n, one in enumerate(experiments) if any(r.path.resolve().is_relative_to(below) for r in one.runs)]
+        if len(rows) != 1:
+            raise UserError(f"--name {folder} holds runs of {len(rows)} rows. Give the folder of one of these runs.")
+        if not name.strip() or name in given.values() or rows[0] in given:
+            raise UserError(f'--name "{name}" is empty, or repeats a name or a row. Give each row one name of its own.')
+        given[rows[0]] = name
+    taken = set(given.values())
+    for number, experiment in enumerate(experiments):
+        name, copies = experiment.name, 1
+        while number not in given and name in taken:
+            name = f"{experiment.name} ({(copies := copies + 1)})"
+        experiment.name = given.get(number, name)
+        taken.add(experiment.name)

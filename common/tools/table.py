@@ -1,0 +1,133 @@
+"""The report's table, for a terminal, in Markdown and in LaTeX."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from common.base.console import printable
+from common.tools import escaping
+from common.tools.outputs import NOTICE
+from common.tools.runs import number
+
+Row = dict[str, Any]
+
+
+class Column(NamedTuple):
+    heading: str
+    cells: list[str]
+    is_text: bool = False  # and so aligned to the left
+
+    @property
+    def texts(self) -> list[str]:
+        return [self.heading, *self.cells]
+
+
+def deviation_key(key: str) -> str:
+    """A script may have both `reward` and `reward_std`, so a metric's deviation is not named by a suffix."""
+    return key.replace("val/", "val_std/", 1) if key.startswith("val/") else f"{key}_std"
+
+
+def paper_columns(rows: Sequence[Row], metrics: Sequence[str] = ()) -> list[Column]:
+    """`metrics` are shown beside the one that picks best.pt."""
+    scores = {row["metric"] for row in rows} - {""}
+    score = f" {min(scores)}" if len(scores) == 1 else ""
+    columns = [Column("name", [row.get("name") or row["run"] for row in rows], True), _numbers("n", rows, "n", _whole)]
+    if len({row["epochs"] for row in rows}) > 1 or any(row.get("unfinished") for row in rows):
+        columns.append(Column("epochs", [_whole(r["epochs"]) + " (unfinished)" * r.get("unfinished", 0) for r in rows]))
+    if len(scores) > 1:
+        columns.append(Column("metric", [row["metric"] or "-" for row in rows], True))
+    columns += [_numbers(f"{key}{score}", rows, key, _score) for key in ("best", "last")]
+    columns += [_numbers(name, rows, f"val/{name}", _score) for name in metrics if {name} != scores]
+    columns += [_numbers("parameters", rows, "parameters", _count), _numbers("FLOPs", rows, "flops", _count)]
+
+    longest = max((row["seconds"] for row in rows if math.isfinite(row["seconds"])), default=0)
+    unit, seconds = time_unit(longest)
+
+    def duration(value: float, _mean: float) -> str:
+        return f"{value / seconds:.{1 if longest / seconds >= 20 else 2}f}"
+
+    columns.append(_numbers(f"time ({unit})", rows, "seconds", duration))
+    if "target" in rows[0]:
+        times = _numbers(f"time to {rows[0]['target']:g} ({unit})", rows, "seconds_to_target", duration)
+        columns.append(times._replace(cells=[_missed(row) or c for row, c in zip(rows, times.cells, strict=True)]))
+    return columns
+
+
+def speed_columns(rows: Sequence[Row]) -> list[Column]:
+    return [
+        _numbers("samples/s", rows, "samples_per_s", _whole),
+        _numbers("data wait", rows, "data_wait_percent", lambda value, _: f"{value:.1f}%"),
+        _numbers("checkpoints", rows, "checkpoint_percent", lambda value, _: f"{value:.1f}%"),
+        Column("run", [row["run"] for row in rows], True),
+    ]
+
+
+def time_unit(longest: float) -> tuple[str, int]:
+    """Its symbol, and its seconds."""
+    return ("h", 3600) if longest >= 3 * 3600 else ("min", 60) if longest >= 3 * 60 else ("s", 1)
+
+
+def as_plain_text(columns: Sequence[Column]) -> str:
+    return "\n".join("  ".join(line).rstrip() for line in _aligned(columns, printable))
+
+
+def as_markdown(columns: Sequence[Column], notes: Sequence[str]) -> str:
+    heading, *body = _aligned(columns, escaping.markdown)
+    dashes = ("-" * max(1, len(text) - 1) for text in heading)
+    rule = tuple(f":{dash}" if column.is_text else f"{dash}:" for dash, column in zip(dashes, columns, strict=True))
+    lines = [f"| {' | '.join(line)} |" for line in (heading, rule, *body)]
+    return "\n\n".join([f"<!-- {NOTICE} -->", "\n".join(lines), *map(escaping.markdown, notes)]) + "\n"
+
+
+def as_latex(columns: Sequence[Column], notes: Sequence[str]) -> str:
+    """A bare `tabular`, so that the paper chooses the float, the size and the caption."""
+    heading, *body = (f"{' & '.join(line)} \\\\" for line in _aligned(columns, escaping.latex))
+    alignment = "".join("l" if column.is_text else "r" for column in columns)
+    comments = [NOTICE, r"It needs \usepackage{booktabs}.", *map(printable, notes)]
+    lines = [f"\\begin{{tabular}}{{{alignment}}}", r"\toprule", heading, r"\midrule", *body, r"\bottomrule"]
+    return "\n".join([*(f"% {comment}" for comment in comments), *lines, r"\end{tabular}"]) + "\n"
+
+
+def _aligned(columns: Sequence[Column], escape: Callable[[str], str]) -> list[tuple[str, ...]]:
+    padded = []
+    for column in columns:
+        texts = [*map(escape, column.texts)]
+        width = max(map(len, texts))
+        padded.append([text.ljust(width) if column.is_text else text.rjust(width) for text in texts])
+    return list(zip(*padded, strict=True))
+
+
+def _numbers(heading: str, rows: Sequence[Row], key: str, show: Callable[[float, float], str]) -> Column:
+    """`show` also gets the mean, so that a deviation has the same digits."""
+    cells = []
+    for row in rows:
+        mean, deviation = number(row, key), number(row, deviation_key(key))
+        cells.append(" ± ".join(show(value, mean) for value in (mean, deviation) if math.isfinite(value)) or "-")
+    return Column(heading, cells)
+
+
+def _missed(row: Row) -> str:
+    """A mean of only the seeds that got there would flatter the row."""
+    if row["reached_target"] == row["n"]:
+        return ""
+    if row["reached_target"]:
+        return f"only {row['reached_target']} of {row['n']}"
+    return "not yet" if row["unfinished"] else "never"
+
+
+def _whole(value: float, _mean: float = 0) -> str:
+    return f"{value:,.0f}"
+
+
+def _score(value: float, mean: float) -> str:
+    size = abs(mean) or 1
+    if not 0.001 <= size < 1e6:
+        return f"{value:.2e}"
+    return f"{value:.{2 if size >= 1 else 4 if size >= 0.01 else 5}f}"
+
+
+def _count(value: float, _mean: float) -> str:
+    for suffix, size in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if value >= 0.9995 * size:  # 999,700 rounds to 1.00M
+            return f"{value / size:#.3g}".rstrip(".") + suffix
+    return f"{value:.0f}"
