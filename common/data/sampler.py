@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -25,8 +25,12 @@ class Sampler:
     seed: int = 0
     train: bool = True  # otherwise the order is fixed, and no sample is ever left out
     max_steps: int | None = None  # cuts every epoch short
+    # Repeated augmentation (Hoffer et al., 2020): an epoch of the same length, with so many copies of fewer samples.
+    repeats: int = field(default=1, kw_only=True)
 
     def __post_init__(self) -> None:
+        if self.repeats != 1 and not 0 < self.repeats <= self.size:
+            raise UserError(f"--repeat-augment is {self.repeats}. Give 1 to {self.size:,}, the number of samples.")
         if not self.steps_per_epoch:
             raise UserError(
                 f"{self.size} sample(s) are too few for {self.world_size} rank(s): each needs at least "
@@ -66,12 +70,25 @@ class Sampler:
         return span[self.rank :: self.world_size]
 
     def order(self, epoch: int) -> np.ndarray:
-        samples = np.arange(self.size)
-        return np.argsort(random_bits(derive(self.seed, Stream.ORDER, epoch), samples)) if self.train else samples
+        """The sample at each position. Copies are neighbours, so that they go to different ranks."""
+        positions = np.arange(self.size)
+        if not self.train:
+            return positions
+        shuffled = np.argsort(random_bits(derive(self.seed, Stream.ORDER, epoch), positions))
+        return shuffled if self.repeats == 1 else shuffled[positions // self.repeats]
 
     def batches(self, epoch: int, start: int = 0) -> Iterator[np.ndarray]:
         """This rank's samples for each remaining step. Validation's last step may have none for it."""
+        return (samples for samples, _ in self.batches_with_copies(epoch, start))
+
+    def batches_with_copies(self, epoch: int, start: int = 0) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """`batches`, and which copy of its sample each row is, from 0."""
         order = self.order(epoch)
         for span in self.spans(start):
             if share := self.share(span):
-                yield order[share.start : share.stop : share.step].copy()
+                positions = np.arange(share.start, share.stop, share.step)
+                yield order[positions], positions % self.repeats
+
+    def draw_ids(self, samples: np.ndarray, copies: np.ndarray, view: int = 0) -> np.ndarray:
+        """What to seed each row's augmentation with: the sample itself at first, and a new number for each other."""
+        return samples + self.size * (copies + self.repeats * view)

@@ -41,6 +41,48 @@ def test_any_world_continues_with_the_samples_not_yet_seen(size, batch, world, n
     assert len(set(before + after)) == len(before + after) > size - 2 * new_world
 
 
+def rows_by_position(size, batch, world, start, repeats):
+    """Each position's sample, copy and rank."""
+    rows = {}
+    for rank in range(world):
+        sampler = Sampler(size, batch, rank, world, repeats=repeats)
+        for span, (samples, copies) in zip(sampler.spans(start), sampler.batches_with_copies(3, start), strict=True):
+            rows |= {p: (s, c, rank) for p, s, c in zip(sampler.share(span), samples, copies, strict=True)}
+    return rows
+
+
+@given(sizes, batches, worlds, st.integers(1, 6))
+def test_repeats_keep_the_epochs_length_and_part_neighbouring_copies(size, batch, world, repeats):
+    assume(size >= max(2 * world, repeats))
+    rows, shuffled = rows_by_position(size, batch, world, 0, repeats), Sampler(size, 1).order(3)
+    assert sorted(rows) == sorted(rows_by_position(size, batch, world, 0, 1))
+    assert all(row[:2] == (shuffled[position // repeats], position % repeats) for position, row in rows.items())
+    if world >= repeats:
+        assert len({(sample, rank) for sample, _, rank in rows.values()}) == len(rows)
+
+
+@given(sizes, batches, worlds, st.integers(1, 6), st.integers(0, 300))
+def test_any_world_continues_with_the_same_copies(size, batch, world, repeats, start):
+    assume(size >= max(2 * world, repeats))
+    whole, rest = rows_by_position(size, 1, 1, 0, repeats), rows_by_position(size, batch, world, start, repeats)
+    assert sorted(rest) == list(range(start, start + len(rest))) and start + len(rest) > size - 2 * world
+    assert all(row[:2] == whole[position][:2] for position, row in rest.items())
+
+
+@given(st.integers(6, 300), st.integers(1, 6), st.integers(1, 4))
+def test_every_copy_and_view_has_its_own_draws_and_the_first_has_the_samples(size, repeats, views):
+    sampler = Sampler(size, size, repeats=repeats)
+    ((samples, copies),) = sampler.batches_with_copies(0)
+    ids = [sampler.draw_ids(samples, copies, view) for view in range(views)]
+    assert len(np.unique(ids)) == size * views and ids[0][::repeats].tolist() == samples[::repeats].tolist()
+
+
+@pytest.mark.parametrize("repeats", [0, 9, 10**30])
+def test_impossible_repeats(repeats):
+    with pytest.raises(UserError, match="Give 1 to 8"):
+        Sampler(8, 2, repeats=repeats)
+
+
 def test_orders_differ_by_epoch_and_seed_and_never_between_versions():
     orders = [Sampler(8, 2, seed=seed).order(epoch).tolist() for seed in (0, 1) for epoch in (0, 1)]
     assert len(set(map(tuple, orders))) == 4
