@@ -21,7 +21,8 @@ class Stream(IntEnum):
     STAND_IN = 5
     SPLIT = 6
     BLOCK_ORDER = 7
-    DATASET = 20
+    RAND_AUGMENT = 8
+    DATASET = 9
 
 
 def derive(*counters: int) -> int:

@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsInt
 
 import torch
 
+from common.base.errors import UserError
 from common.data.loader import Loader
-from common.data.pipeline.augment import Augmentation
 from common.data.pipeline.bad_files import MAX_BAD_SHARE
 from common.data.pipeline.crops import Preprocessing
+from common.data.pipeline.policy import Augmentation
 from common.data.pipeline.stages import Stage, from_first_epoch
 
 
@@ -48,8 +49,13 @@ class LoaderOptions:
     last_epoch: int = 0  # the loaders start in its stage, which is that of the final model
     dtype: torch.dtype = torch.float32  # of DALI's batches
     classes: list[str] | None = None  # a trained model's; folders get their labels from these, by name
-    views: int = 1
-    indices: bool = False
+    repeats: int = 1  # copies of a sample in a training epoch
+    views: int = 1  # a training batch is (view_1, ..., view_V, labels)
+    indices: bool = False  # and then each sample's index in the training set
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.views, int) or self.views < 1:
+            raise UserError(f"views is {self.views!r}. Give the number of crops of each image, 1 or more.")
 
     @property
     def largest_batch(self) -> int:
@@ -64,6 +70,7 @@ class ImageData:
     loaders: dict[str, Loader]
     begin_epoch: Callable[[int], None] = lambda _: None  # gives the loaders the sizes of that epoch's stage
     val_fingerprint: str | None = None
+    locate: Callable[[int], object] = "training image {}".format  # for `train_path`
 
     @property
     def train(self) -> Loader:
@@ -72,6 +79,17 @@ class ImageData:
     @property
     def val(self) -> Loader:
         return self.loaders["val"]
+
+    @property
+    def train_size(self) -> int:
+        """The number of training samples. A batch's indices lie below it."""
+        return self.train.sampler.size
+
+    def train_path(self, index: SupportsInt) -> str:
+        """The file of a training sample, or its place in a file of many."""
+        if not 0 <= int(index) < self.train_size:
+            raise UserError(f"There is no training sample {int(index)}. Give an index from 0 to {self.train_size - 1}.")
+        return str(self.locate(int(index)))
 
     def example(self, device: torch.device) -> torch.Tensor:
         """An input of the right shape."""

@@ -64,6 +64,7 @@ def open_image_data(
     seed: int,
 ) -> Iterator[ImageData]:
     """`paths` is a folder that holds `train/` and `val/`, or those two, or an HDF5 file."""
+    current = final = stage_at(options.stages, options.last_epoch)
 
     @cache
     def splits_of(train_suffix: str, val_suffix: str) -> Splits:
@@ -84,10 +85,13 @@ def open_image_data(
             )
         dealing, feeders = (stage.batch_size or options.batch_size, world.rank, world.size, seed), {}
         if train:
-            sampler = Sampler(len(train.labels), *dealing, max_steps=options.max_steps_per_epoch)
+            sampler = Sampler(
+                len(train.labels), *dealing, max_steps=options.max_steps_per_epoch, repeats=options.repeats
+            )
             files = file_cache if train is splits.train else None
             training = stage.for_training(preprocessing)
-            feeders["train"] = Feeder(train, sampler, training, files, options.augmentation, bad_files_of(train))
+            feeder = Feeder(train, sampler, training, files, options.augmentation, bad_files_of(train))
+            feeders["train"] = replace(feeder, views=options.views, indices=options.indices)
         if val:
             sampler = Sampler(len(val.labels), *dealing, train=False)
             feeders["val"] = Feeder(val, sampler, stage.for_validation(preprocessing), bad_files=bad_files_of(val))
@@ -96,10 +100,14 @@ def open_image_data(
         return feeders
 
     def begin_epoch(epoch: int) -> None:
-        for name, feeder in feeders[stage_at(options.stages, epoch)].items():
+        nonlocal current
+        current = stage_at(options.stages, epoch)
+        for name, feeder in feeders[current].items():
             loaders[name].use(feeder)
 
-    final = stage_at(options.stages, options.last_epoch)
+    def locate(index: int) -> object:
+        return feeders[current]["train"].folder.path(index)
+
     splits = splits_of(final.train_suffix, final.val_suffix)
     with ExitStack() as stack:
         file_cache = None
@@ -119,7 +127,7 @@ def open_image_data(
         sources = dict.fromkeys(stage["train"].folder for stage in feeders.values() if "train" in stage)
         fingerprint = "".join(source.fingerprint() for source in sources) or None
         how, val_fingerprint = final.for_validation(preprocessing), splits.val.fingerprint() if splits.val else None
-        yield ImageData(splits.classes, how, fingerprint, {**loaders}, begin_epoch, val_fingerprint)
+        yield ImageData(splits.classes, how, fingerprint, {**loaders}, begin_epoch, val_fingerprint, locate)
 
 
 def _with_suffixes(paths: Sequence[Path], train_suffix: str, val_suffix: str) -> Sequence[Path]:

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import logging
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 MNIST_STATISTICS = ((0.1307,), (0.3081,))
 CIFAR_STATISTICS = ((0.491, 0.482, 0.447), (0.247, 0.243, 0.262))
 CIFAR_SIZE, CIFAR_PADDING = 32, 4
+_Locate = Callable[[int], object]  # where the image with an index came from
 
 
 class ResidentImages:
@@ -48,7 +49,10 @@ class ResidentImages:
         *,
         padding: int = 0,
         channels_last: bool = False,
+        views: int = 1,
+        indices: bool = False,
     ) -> None:
+        self._views, self._indices = views, indices
         self.sampler, self.size = sampler, preprocessing.size  # both may change between epochs
         self._padding, self._device, self._interpolation = padding, device, preprocessing.interpolation
         self._layout = torch.channels_last if channels_last else torch.contiguous_format
@@ -61,21 +65,29 @@ class ResidentImages:
         self._scale, self._shift = (1 / (255 * std)).to(device), (-mean / std).to(device)
 
     def epoch(self, epoch: int, start: int = 0) -> Generator[Batch, None, None]:
-        batches = list(self.sampler.batches(epoch, start))
+        batches = list(self.sampler.batches_with_copies(epoch, start))
         if not batches:
             return
         # The whole epoch's draws go to the device at once, so that no step copies from the host.
-        samples = np.concatenate(batches)
-        choices = sample_draws(self.sampler.seed, epoch, samples, 3) * [2 * self._padding + 1, 2 * self._padding + 1, 2]
-        plan = torch.from_numpy(np.column_stack([samples, choices.astype(np.int64)])).to(self._device)
-        for rows in plan.split([len(batch) for batch in batches]):
-            chosen, top, left, flip = rows.T
-            pixels = self._cropped(chosen, top, left, flip) if self._padding else self._pixels.index_select(0, chosen)
-            images = _resized(pixels.to(torch.float32, memory_format=self._layout), self.size, self._interpolation)
-            yield images.mul_(self._scale).add_(self._shift), self._labels.index_select(0, chosen)
+        samples, copies = map(np.concatenate, zip(*batches, strict=True))
+        columns, choices = [samples], [2 * self._padding + 1, 2 * self._padding + 1, 2]
+        for view in range(self._views):
+            draws = sample_draws(self.sampler.seed, epoch, self.sampler.draw_ids(samples, copies, view), 3)
+            columns.append((draws * choices).astype(np.int64))
+        plan = torch.from_numpy(np.column_stack(columns)).to(self._device)
+        for rows in plan.split([len(batch) for batch, _ in batches]):
+            chosen, *drawn = rows.T
+            views = [self._view(chosen, *drawn[first : first + 3]) for first in range(0, len(drawn), 3)]
+            batch = (*views, self._labels.index_select(0, chosen))
+            yield (*batch, chosen.clone(memory_format=torch.contiguous_format)) if self._indices else batch
 
     def close(self) -> None:
         pass
+
+    def _view(self, chosen: torch.Tensor, top: torch.Tensor, left: torch.Tensor, flip: torch.Tensor) -> torch.Tensor:
+        pixels = self._cropped(chosen, top, left, flip) if self._padding else self._pixels.index_select(0, chosen)
+        images = _resized(pixels.to(torch.float32, memory_format=self._layout), self.size, self._interpolation)
+        return images.mul_(self._scale).add_(self._shift)
 
     def _cropped(self, chosen: torch.Tensor, top: torch.Tensor, left: torch.Tensor, flip: torch.Tensor) -> torch.Tensor:
         """Whole rows first and then their columns, which is several times faster than indexing each pixel."""
@@ -92,12 +104,12 @@ def open_small_images(
     name: str, paths: Sequence[Path], preprocessing: Preprocessing, options: LoaderOptions, world: World, seed: int
 ) -> ImageData:
     """`name` is mnist, cifar10 or cifar100."""
-    classes, splits = _read(name, paths, preprocessing, options, world)
+    classes, splits, locate = _read(name, paths, preprocessing, options, world)
 
     def sampler(split: str, epoch: int) -> Sampler:
         size, batch_size = len(splits[split].labels), stage_at(options.stages, epoch).batch_size or options.batch_size
-        max_steps = options.max_steps_per_epoch if split == "train" else None
-        return Sampler(size, batch_size, world.rank, world.size, seed, split == "train", max_steps)
+        max_steps, repeats = (options.max_steps_per_epoch, options.repeats) if split == "train" else (None, 1)
+        return Sampler(size, batch_size, world.rank, world.size, seed, split == "train", max_steps, repeats=repeats)
 
     def begin_epoch(epoch: int) -> None:
         stage = stage_at(options.stages, epoch)
@@ -113,6 +125,8 @@ def open_small_images(
             world.device,
             padding=CIFAR_PADDING if split == "train" and name != "mnist" else 0,
             channels_last=options.channels_last,
+            views=options.views if split == "train" else 1,
+            indices=options.indices and split == "train",
         )
         for split, images in splits.items()
     }
@@ -128,12 +142,13 @@ def open_small_images(
     if options.whole_val:
         opened["whole_val"] = whole_val = copy.copy(loaders["val"])
         whole_val.sampler = replace(whole_val.sampler, rank=0, world_size=1)
-    return ImageData(classes, whole, fingerprints.get("train"), opened, begin_epoch, fingerprints["val"])
+    return ImageData(classes, whole, fingerprints.get("train"), opened, begin_epoch, fingerprints["val"], locate)
 
 
 def _read(
     name: str, paths: Sequence[Path], preprocessing: Preprocessing, options: LoaderOptions, world: World
-) -> tuple[list[str], dict[str, LabelledImages]]:
+) -> tuple[list[str], dict[str, LabelledImages], _Locate]:
+    """The classes, the splits, and where each training image came from."""
     train_root, val_root = find_splits(paths)
     only_folders = len(paths) > 1 or options.validation.is_chosen
     has_folders = only_folders or os.path.isdir(train_root) or (not options.train and os.path.isdir(val_root))
@@ -143,9 +158,9 @@ def _read(
         )
         whole = replace(preprocessing, size=CIFAR_SIZE, val_resize=CIFAR_SIZE)
         sources = {split: source for split, source in {"train": train, "val": val}.items() if source}
-        return classes, {
-            split: _decode(source, whole, options.max_bad_share, world) for split, source in sources.items()
-        }
+        decoded = {split: _decode(source, whole, options.max_bad_share, world) for split, source in sources.items()}
+        locate = decoded["train" if train else "val"][1]
+        return classes, {split: images for split, (images, _) in decoded.items()}, locate
     if only_folders:
         raise UserError(
             f"{name}'s files bring their own validation images. Give --data-dir one folder, without --val-split "
@@ -153,13 +168,16 @@ def _read(
         )
     found, *parts = read_mnist(paths[0], world) if name == "mnist" else read_cifar(name, paths[0], world)
     classes = options.classes or found
-    return classes, {
+    splits = {
         split: LabelledImages(images.pixels, labels_by_name(found, images.labels, classes, paths[0]))
         for split, images in zip(("train", "val"), parts, strict=True)
     }
+    return classes, splits, lambda index: f"{paths[0]}, training image {index}"
 
 
-def _decode(source: ImageSource, preprocessing: Preprocessing, max_bad_share: float, world: World) -> LabelledImages:
+def _decode(
+    source: ImageSource, preprocessing: Preprocessing, max_bad_share: float, world: World
+) -> tuple[LabelledImages, _Locate]:
     """Each rank decodes a part. Unreadable images are left out."""
     count = len(source.labels)
     feeder = Feeder(source, Sampler(count, 1, train=False), preprocessing, bad_files=BadFiles(count, max_bad_share))
@@ -170,9 +188,9 @@ def _decode(source: ImageSource, preprocessing: Preprocessing, max_bad_share: fl
         parts.append((pixels.numpy(), labels.numpy()))
     if unreadable := feeder.bad_files.tally(world):
         log.warning(f"{len(unreadable)} of {count:,} images cannot be read, and are left out.")
-    return LabelledImages(
-        *map(np.concatenate, zip(*(part for own in world.gather(parts) for part in own), strict=True))
-    )
+    columns = zip(*(part for own in world.gather(parts) for part in own), strict=True)
+    kept = np.delete(np.arange(count), list(feeder.bad_files.reasons))
+    return LabelledImages(*map(np.concatenate, columns)), lambda index: source.path(int(kept[index]))
 
 
 def _resized(images: torch.Tensor, size: int, interpolation: str) -> torch.Tensor:

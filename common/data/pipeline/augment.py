@@ -6,7 +6,6 @@ are made here, and those libraries carry them out.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -15,15 +14,10 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional
 
 from common.base.seeding import Stream, sample_draws
+from common.data.pipeline.policy import MAGNITUDES as MAGNITUDES
+from common.data.pipeline.policy import Augmentation as Augmentation
 
-MAGNITUDES = 31
 _ERASED_AREA, _ERASED_RATIO, _ATTEMPTS = (0.02, 0.33), (0.3, 3.3), 10  # as in torchvision's RandomErasing
-
-
-@dataclass(frozen=True)
-class Augmentation:
-    trivial_augment: bool = False
-    erase_chance: float = 0.0
 
 
 class AugmentPlan(NamedTuple):
@@ -34,6 +28,9 @@ class AugmentPlan(NamedTuple):
     negated: np.ndarray
     erase_corner: np.ndarray
     erase_extent: np.ndarray
+
+    def apply(self, image: torch.Tensor, row: int, mean: tuple[float, ...]) -> torch.Tensor:
+        return augment(image, self, row, mean)
 
 
 def _warp(
@@ -93,7 +90,11 @@ def augment(image: torch.Tensor, plan: AugmentPlan, row: int, mean: tuple[float,
     """Carry out one row of `plan` on a uint8 image."""
     strength = (-1) ** int(plan.negated[row]) * int(plan.magnitude[row]) / (MAGNITUDES - 1)
     image = list(OPERATIONS.values())[plan.operation[row]](image, strength)
-    if not plan.erase_extent[row].all():
+    return erase(image, plan.erase_corner[row], plan.erase_extent[row], mean)
+
+
+def erase(image: torch.Tensor, corner: np.ndarray, extent: np.ndarray, mean: tuple[float, ...]) -> torch.Tensor:
+    if not extent.all():
         return image
     colour = image.new_tensor(erased_colour(mean)).view(3, 1, 1)
-    return functional.erase(image, *plan.erase_corner[row], *plan.erase_extent[row], colour)
+    return functional.erase(image, *corner, *extent, colour)

@@ -16,7 +16,6 @@ from PIL import Image
 from common.base.console import EVERY_RANK
 from common.base.errors import UserError
 from common.data.loader import Batch, map_ahead, threads_on
-from common.data.pipeline.augment import plan_augmentation
 from common.data.pipeline.crops import random_crops
 from common.data.pipeline.dali_graph import define_pipeline as define_pipeline
 from common.data.pipeline.dali_graph import gpu_decodes_regions, pipeline_inputs
@@ -51,7 +50,7 @@ class DaliLoader:
         self._define_pipeline = partial(
             define_pipeline,
             feeder.preprocessing,
-            max(largest_batch, self.sampler.batch_size),
+            max(largest_batch, self.sampler.batch_size) * feeder.views,
             self._threads,
             device_id=device.index if self._on_gpu else None,
             on_gpu=self._on_gpu,
@@ -86,8 +85,8 @@ class DaliLoader:
 
     def encoded_batches(self, epoch: int, start: int = 0) -> Generator[EncodedBatch, None, None]:
         """What the pipeline is fed."""
-        read = partial(self._feeder.read, epoch)
-        return map_ahead(self._readers, read, self.sampler.batches(epoch, start), self._threads)
+        read, jobs = partial(self._feeder.read, epoch), self.sampler.batches_with_copies(epoch, start)
+        return map_ahead(self._readers, lambda job: read(job[0], copies=job[1]), jobs, self._threads)
 
     def close(self) -> None:
         self._runner.shutdown(cancel_futures=True)
@@ -123,8 +122,8 @@ class DaliLoader:
         self._build()  # a damaged file ends the pipeline, and DALI does not say which one it was
         # One at a time, so that a sample's fate never depends on the others in its batch.
         decoded, bad, converted = [], dict(batch.bad), 0
-        for sample in batch.samples[:, None]:
-            alone, reasons, is_converted = self._decode_alone(epoch, sample)
+        for sample, copy in zip(batch.samples[:, None], batch.copies[:, None], strict=True):
+            alone, reasons, is_converted = self._decode_alone(epoch, sample, copy)
             decoded.append(alone)
             bad, converted = bad | reasons, converted + is_converted
             if converted > max(_ODD_FILES, len(decoded) / 2):
@@ -134,10 +133,10 @@ class DaliLoader:
         with self._copying():
             return tuple(map(torch.cat, zip(*decoded, strict=True))), bad
 
-    def _decode_alone(self, epoch: int, sample: np.ndarray) -> tuple[Batch, dict[int, str], bool]:
+    def _decode_alone(self, epoch: int, sample: np.ndarray, copy: np.ndarray) -> tuple[Batch, dict[int, str], bool]:
         """The sample, the bad files that it met, and whether Pillow had to decode it."""
         for care in Care:
-            batch = self._feeder.read(epoch, sample, care)
+            batch = self._feeder.read(epoch, sample, care, copy)
             try:
                 decoded = self._run(batch)
             except (RuntimeError, MemoryError) as error:
@@ -180,8 +179,10 @@ class DaliLoader:
         (output,) = self._pipeline.outputs()
         with self._copying():
             images = torch.from_dlpack(output.as_tensor()).to(self._dtype).to(self._device)
-            labels = torch.from_numpy(batch.labels).to(self._device)
-        return images.permute(0, 3, 1, 2) if self._channels_last else images, labels
+            targets = [torch.from_numpy(values).to(self._device) for values in self._feeder.targets(batch)]
+        images = images.permute(0, 3, 1, 2) if self._channels_last else images
+        # After `chunk`, autograd would take a change in place to one view for a change to all.
+        return *(images.unsafe_chunk(self._feeder.views) if self._feeder.views > 1 else [images]), *targets
 
     def _discard_running(self) -> None:
         """An epoch that was left early leaves a batch behind, perhaps with a damaged file."""
@@ -193,12 +194,10 @@ class DaliLoader:
 
 
 def _probe(feeder: Feeder) -> EncodedBatch:
-    file, sample, size = io.BytesIO(), np.zeros(1, np.int64), feeder.preprocessing.size
+    file, sample = io.BytesIO(), np.zeros(1, np.int64)
     Image.radial_gradient("L").resize((_PROBE_SIDE, _PROBE_SIDE)).convert("RGB").save(file, "JPEG")
     plan = random_crops(np.full((1, 2), _PROBE_SIDE), sample, 0, 0, feeder.preprocessing)
-    return EncodedBatch(
-        sample, [file.getvalue()], sample, plan, plan_augmentation(feeder.augmentation, sample, 0, 0, size)
-    )
+    return EncodedBatch(sample, [file.getvalue()], sample, plan, feeder.plan_augmentation(0, sample))
 
 
 def pipeline_error(error: Exception, on_gpu: bool) -> UserError:

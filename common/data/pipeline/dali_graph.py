@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from common.base.errors import UserError
-from common.data.pipeline.augment import MAGNITUDES, OPERATIONS, Augmentation, erased_colour
+from common.data.pipeline.augment import OPERATIONS, erased_colour
 from common.data.pipeline.crops import Preprocessing
 from common.data.pipeline.feeder import EncodedBatch
+from common.data.pipeline.policy import MAGNITUDES, Augmentation
 
 # With 0.9, decoding a region on the GPU is reported to fail or to crash: github.com/NVIDIA/nvImageCodec/issues/55.
 _CODECS_WITH_SOUND_REGIONS = ("0.8.",)
@@ -29,10 +30,10 @@ def gpu_decodes_regions() -> bool:
 
 
 def pipeline_inputs(batch: EncodedBatch, size: int) -> dict[str, Any]:
-    plan = batch.plan
+    plan, views = batch.plan, len(batch.plan.flip) // len(batch.files)
     position = (plan.offset / np.maximum(plan.resized - size, 1)).astype(np.float32)  # in shares of the slack
     return {
-        "files": [np.frombuffer(content, np.uint8) for content in batch.files],
+        "files": [np.frombuffer(content, np.uint8) for content in batch.files] * views,
         "corner": plan.corner,
         "extent": plan.extent,
         "resized": plan.resized.astype(np.float32),
@@ -84,7 +85,7 @@ def define_pipeline(
             images = fn.decoders.image_slice(files, *box, axis_names="HW", **decoder)
         images = fn.resize(images, size=fn.external_source(name="resized"), interp_type=interpolation, antialias=True)
         if is_augmented:
-            images = _augmented(images, preprocessing)
+            images = _erased(_augmented(images, augmentation), preprocessing)
         return fn.crop_mirror_normalize(
             images,
             crop=fn.external_source(name="size"),
@@ -107,13 +108,21 @@ def define_pipeline(
     )
 
 
-def _augmented(images: Any, preprocessing: Preprocessing) -> Any:
+def _augmented(images: Any, augmentation: Augmentation | None) -> Any:
+    if augmentation is not None and augmentation.rand_augment is not None:
+        from common.data.pipeline.rand_augment import dali_rand_augment
+
+        return dali_rand_augment(images, augmentation.rand_augment[0])
+    return _trivial_augment(images)
+
+
+def _trivial_augment(images: Any) -> Any:
     from nvidia.dali import fn, types
     from nvidia.dali.auto_aug.core import select, signed_bin
     from nvidia.dali.auto_aug.trivial_augment import get_trivial_augment_wide_suite
 
     suite = {operation.name: operation for operation in get_trivial_augment_wide_suite()}
-    images = select(
+    return select(
         [suite[name] for name in OPERATIONS],
         fn.external_source(name="operation"),
         images,
@@ -122,6 +131,11 @@ def _augmented(images: Any, preprocessing: Preprocessing) -> Any:
         fill_value=0,
         interp_type=types.INTERP_LINEAR,
     )
+
+
+def _erased(images: Any, preprocessing: Preprocessing) -> Any:
+    from nvidia.dali import fn, types
+
     return fn.erase(
         images,
         anchor=fn.cast(fn.external_source(name="erase_corner"), dtype=types.FLOAT),

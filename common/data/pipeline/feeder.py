@@ -3,19 +3,23 @@
 import errno
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from common.base.errors import UserError
 from common.base.seeding import Stream, derive
-from common.data.pipeline.augment import Augmentation, AugmentPlan, plan_augmentation
 from common.data.pipeline.bad_files import BadFiles, too_many
 from common.data.pipeline.crops import CropPlan, Preprocessing, centre_crops, random_crops
+from common.data.pipeline.policy import Augmentation
 from common.data.sampler import Sampler
 from common.data.sources.cache import FileCache
 from common.data.sources.encoded import Shape, as_bitmap, decode_with_pillow, plain_image
 from common.data.sources.source import ImageSource as ImageSource
+
+if TYPE_CHECKING:
+    from common.data.pipeline.augment import AugmentPlan
+    from common.data.pipeline.rand_augment import RandAugmentPlan
 
 _STAND_INS = 100  # to try for one bad image
 # Other errors, such as a network disk's or a file that has vanished, may pass.
@@ -32,12 +36,16 @@ class Care(Enum):
 
 
 class EncodedBatch(NamedTuple):
+    """The plans have a row for each file in the first view, then for each in the second, and so on."""
+
     samples: np.ndarray
     files: list[bytes]
     labels: np.ndarray
     plan: CropPlan
-    augment: AugmentPlan | None = None
+    augment: "AugmentPlan | RandAugmentPlan | None" = None
     bad: dict[int, str] = {}  # noqa: RUF012  # for `BadFiles.add`
+    copies: np.ndarray = np.empty(0, np.int64)
+    sources: np.ndarray = np.empty(0, np.int64)  # the samples, with the replacements of bad ones
 
 
 @dataclass(frozen=True)
@@ -50,22 +58,44 @@ class Feeder:
     cache: FileCache | None = None
     augmentation: Augmentation = field(default_factory=Augmentation)
     bad_files: BadFiles = None  # type: ignore[assignment]
+    views: int = 1
+    indices: bool = False  # whether a batch ends with its `sources`
 
     def __post_init__(self) -> None:
         if self.bad_files is None:
             object.__setattr__(self, "bad_files", BadFiles(self.sampler.size))
 
-    def read(self, epoch: int, samples: np.ndarray, care: Care = Care.HEADERS) -> EncodedBatch:
+    def read(
+        self, epoch: int, samples: np.ndarray, care: Care = Care.HEADERS, copies: np.ndarray | None = None
+    ) -> EncodedBatch:
         bad: dict[int, str] = {}
         found = [self._image_or_stand_in(epoch, sample, care, bad) for sample in samples.tolist()]
-        samples = samples[[image is not None for image in found]]
+        kept = [image is not None for image in found]
+        samples, copies = samples[kept], (np.zeros_like(samples) if copies is None else copies)[kept]
         sources, files, sizes = zip(*filter(None, found), strict=True) if len(samples) else ((), (), ())
         shapes, labels = np.array(sizes, np.int64).reshape(-1, 2), self.folder.labels[list(sources)].astype(np.int64)
-        if not self.sampler.train:
-            return EncodedBatch(samples, list(files), labels, centre_crops(shapes, self.preprocessing), None, bad)
-        plan = random_crops(shapes, samples, self.sampler.seed, epoch, self.preprocessing)
-        augment = plan_augmentation(self.augmentation, samples, self.sampler.seed, epoch, self.preprocessing.size)
-        return EncodedBatch(samples, list(files), labels, plan, augment, bad)
+        if self.sampler.train:
+            ids = np.concatenate([self.sampler.draw_ids(samples, copies, view) for view in range(self.views)])
+            plan = random_crops(np.tile(shapes, (self.views, 1)), ids, self.sampler.seed, epoch, self.preprocessing)
+            augment = self.plan_augmentation(epoch, ids)
+        else:
+            plan, augment = centre_crops(shapes, self.preprocessing), None
+        return EncodedBatch(samples, list(files), labels, plan, augment, bad, copies, np.array(sources, np.int64))
+
+    def plan_augmentation(self, epoch: int, ids: np.ndarray) -> "AugmentPlan | RandAugmentPlan | None":
+        if self.augmentation == Augmentation():
+            return None
+        if self.augmentation.rand_augment:
+            from common.data.pipeline.rand_augment import plan_rand_augment
+
+            return plan_rand_augment(self.augmentation, ids, self.sampler.seed, epoch, self.preprocessing.size)
+        from common.data.pipeline.augment import plan_augmentation
+
+        return plan_augmentation(self.augmentation, ids, self.sampler.seed, epoch, self.preprocessing.size)
+
+    def targets(self, batch: EncodedBatch) -> list[np.ndarray]:
+        """What follows the images in a loader's batch."""
+        return [batch.labels, batch.sources] if self.indices else [batch.labels]
 
     def unreadable(self, sample: int, error: Exception) -> UserError:
         is_gone = isinstance(error, FileNotFoundError)

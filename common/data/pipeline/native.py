@@ -19,13 +19,13 @@ from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_in
 from common.base.errors import UserError
 from common.base.signals import STOP_SIGNALS
 from common.data.loader import Batch
-from common.data.pipeline.augment import augment
 from common.data.pipeline.crops import Preprocessing
 from common.data.pipeline.feeder import Care, EncodedBatch, Feeder
 from common.data.sources.encoded import decode_with_pillow
 
-Job = tuple[int, np.ndarray]  # an epoch, and the samples of one batch
+Job = tuple[int, np.ndarray, np.ndarray]  # an epoch, and the samples of one batch with their copy numbers
 Decoded = tuple[torch.Tensor, torch.Tensor, dict[int, str]]  # uint8 images, labels, and the bad files met
+_Result = tuple[Batch, dict[int, str]]  # the same with the images of all views in one tensor, and any indices
 _PR_SET_PDEATHSIG = 1
 _SECONDS_TO_END = 3  # for a worker that is asked to
 _FULL_SHARED_MEMORY = ("No space left on device", "</torch_")  # the second starts the names of torch's files there
@@ -67,12 +67,11 @@ class NativeLoader:
             self.sampler, self.bad_files, self._decoder.feeder = feeder.sampler, feeder.bad_files, feeder
 
     def epoch(self, epoch: int, start: int = 0) -> Generator[Batch, None, None]:
-        self._jobs[:] = [(epoch, samples) for samples in self.sampler.batches(epoch, start)]
+        self._jobs[:] = [(epoch, *rows) for rows in self.sampler.batches_with_copies(epoch, start)]
         if self._loader._iterator is None:
             atexit.register(self.close)  # Python's own way to end workers is a SIGTERM, which these block
-        for pixels, labels in self._on_device(self._decoded()):
-            images = pixels.to(torch.float32, memory_format=self._layout)
-            yield torch.addcmul(self._shift, images, self._scale, out=images), labels
+        for pixels, *targets in self._on_device(self._decoded()):
+            yield *map(self._normalised, pixels.chunk(self._decoder.feeder.views)), *targets
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -84,7 +83,11 @@ class NativeLoader:
             killer.cancel()
             self._loader._iterator = None
 
-    def _decoded(self) -> Iterator[Decoded | UserError]:
+    def _normalised(self, pixels: torch.Tensor) -> torch.Tensor:
+        images = pixels.to(torch.float32, memory_format=self._layout)
+        return torch.addcmul(self._shift, images, self._scale, out=images)
+
+    def _decoded(self) -> Iterator[_Result | UserError]:
         try:
             with _forking_workers():
                 batches = iter(self._loader)
@@ -106,7 +109,7 @@ class NativeLoader:
                 "for more memory, and run the command again to continue from the last checkpoint."
             ) from error
 
-    def _on_device(self, decoded: Iterator[Decoded | UserError]) -> Iterator[Batch]:
+    def _on_device(self, decoded: Iterator[_Result | UserError]) -> Iterator[Batch]:
         """Copy each batch on a side stream, while the model works on the one before."""
         upcoming = self._start_copy(next(decoded, None))
         while batch := upcoming:
@@ -118,56 +121,62 @@ class NativeLoader:
             upcoming = self._start_copy(next(decoded, None))
             yield batch
 
-    def _start_copy(self, batch: Decoded | UserError | None) -> Batch | None:
+    def _start_copy(self, batch: _Result | UserError | None) -> Batch | None:
         if isinstance(batch, UserError):
             raise batch
         if batch is None:
             return None
-        self.bad_files.add(batch[2])
+        self.bad_files.add(batch[1])
         with torch.cuda.stream(self._copy_stream):
-            return batch[0].to(self._device, non_blocking=True), batch[1].to(self._device, non_blocking=True)
+            return tuple(tensor.to(self._device, non_blocking=True) for tensor in batch[0])
 
 
-class _Decoder(Dataset[Decoded | UserError]):
+class _Decoder(Dataset[_Result | UserError]):
     def __init__(self, feeder: Feeder) -> None:
         self.feeder = feeder
 
-    def __getitem__(self, job: Job) -> Decoded | UserError:
+    def __getitem__(self, job: Job) -> _Result | UserError:
         try:
-            pixels, labels, bad = decode_batch(self.feeder, *job)
+            tensors, bad = _decode(self.feeder, *job)
         except UserError as error:
             return error  # raised here, DataLoader would wrap it in a traceback
         if get_worker_info():  # the queue would do this on a thread, where a failure loses the batch and hangs the run
-            pixels, labels = pixels.share_memory_(), labels.share_memory_()
-        return pixels, labels, bad
+            tensors = tuple(tensor.share_memory_() for tensor in tensors)
+        return tensors, bad
 
 
 def decode_batch(feeder: Feeder, epoch: int, samples: np.ndarray) -> Decoded:
-    batch = feeder.read(epoch, samples)
+    (pixels, labels, *_), bad = _decode(feeder, epoch, samples)
+    return pixels, labels, bad
+
+
+def _decode(feeder: Feeder, epoch: int, samples: np.ndarray, copies: np.ndarray | None = None) -> _Result:
+    batch = feeder.read(epoch, samples, copies=copies)
     try:
         pixels = _pixels(batch, feeder.preprocessing)
     except Exception:  # a file that is damaged behind a sound header
-        batch = feeder.read(epoch, samples, Care.DECODE)
+        batch = feeder.read(epoch, samples, Care.DECODE, copies)
         pixels = _pixels(batch, feeder.preprocessing)
-    return pixels, torch.from_numpy(batch.labels), batch.bad
+    return (pixels, *map(torch.from_numpy, feeder.targets(batch))), batch.bad
 
 
 def _pixels(batch: EncodedBatch, preprocessing: Preprocessing) -> torch.Tensor:
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # it is only read
     size = preprocessing.size
-    squares = []
-    plans = zip(*(column.tolist() for column in batch.plan), strict=True)
-    for row, ((top, left), (height, width), resized, (y, x), flip) in enumerate(plans):
-        image = decode_with_pillow(batch.files[row], preprocessing.exif_rotate)
-        if (width, height) != image.size:
-            image = image.crop((left, top, left + width, top + height))
-        box = torch.from_numpy(np.asarray(image))[None].permute(0, 3, 1, 2)
-        # torch's uint8 resize is several times faster than Pillow's.
-        box = torch.nn.functional.interpolate(box, resized, mode=preprocessing.interpolation, antialias=True)
-        square = box[0, :, y : y + size, x : x + size]
-        if batch.augment:
-            square = augment(square, batch.augment, row, preprocessing.mean)
-        squares.append((square.flip(2) if flip else square).permute(1, 2, 0))
+    plans = list(zip(*(column.tolist() for column in batch.plan), strict=True))
+    squares: list[Any] = [None] * len(plans)
+    for number, file in enumerate(batch.files):
+        image = decode_with_pillow(file, preprocessing.exif_rotate)
+        for row in range(number, len(plans), len(batch.files)):  # its views
+            (top, left), (height, width), resized, (y, x), flip = plans[row]
+            crop = image if (width, height) == image.size else image.crop((left, top, left + width, top + height))
+            box = torch.from_numpy(np.asarray(crop))[None].permute(0, 3, 1, 2)
+            # torch's uint8 resize is several times faster than Pillow's.
+            box = torch.nn.functional.interpolate(box, resized, mode=preprocessing.interpolation, antialias=True)
+            square = box[0, :, y : y + size, x : x + size]
+            if batch.augment:
+                square = batch.augment.apply(square, row, preprocessing.mean)
+            squares[row] = (square.flip(2) if flip else square).permute(1, 2, 0)
     # In a worker, `default_collate` stacks straight into shared memory.
     pixels = default_collate(squares) if squares else torch.empty(0, size, size, 3, dtype=torch.uint8)
     return pixels.permute(0, 3, 1, 2)
