@@ -65,7 +65,10 @@ def open_data(
     """`changes` set the fields of `LoaderOptions`. With a `precision`, batches come in its type where that is safe."""
     recipes = {
         "max_steps_per_epoch": args.iters * args.accum_steps if args.iters > 0 else None,
-        "augmentation": Augmentation(args.trivial_augment, args.random_erase),
+        "augmentation": Augmentation(
+            args.trivial_augment, args.random_erase, args.rand_augment and tuple(args.rand_augment)
+        ),
+        "repeats": args.repeat_augment,
         "stages": tuple(map(Stage, args.train_sizes[::2], args.train_sizes[1::2])),
         "dtype": precision.convolution_dtype()
         if precision and _starts_in_autocast(args, model_name)

@@ -10,9 +10,11 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 from torchvision.transforms import v2
 
+from common.base.errors import UserError
 from common.cli.parser import Parser, fraction, non_negative_float, non_negative_int, positive_int, probability
 from common.cli.presets import WARMUP_EPOCHS
 from common.data.loader import Loader
+from common.data.pipeline.policy import Augmentation
 from common.optim.ema import MovingAverage
 from common.optim.schedules import cosine, scale_to_batch, step_decay, warmup_fraction
 from common.run.loop import Run
@@ -20,8 +22,8 @@ from common.run.progress import Step
 
 IMAGE_DATASETS = ("imagenet", "cifar10", "cifar100", "mnist")
 Schedule = Callable[[Step], float]
-_FOR_IMAGES = "classes pretrained sync_bn iters label_smoothing mixup_alpha cutmix_alpha train_sizes"
-_FOR_FOLDERS = "pretrained trivial_augment random_erase"
+_FOR_IMAGES = "classes pretrained sync_bn iters label_smoothing mixup_alpha cutmix_alpha train_sizes repeat_augment"
+_FOR_FOLDERS = "pretrained trivial_augment rand_augment random_erase"
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,10 @@ def add_recipe_flags(
     add("--mixup-alpha", type=_alpha, default=0.0, metavar="A", help="strength of mixup; 0 is off")
     add("--cutmix-alpha", type=_alpha, default=0.0, metavar="A", help="strength of CutMix; with both, a batch gets one")
     add("--trivial-augment", action="store_true", help="one random operation of TrivialAugment on each image")
+    add("--rand-augment", type=int, nargs=2, metavar=("N", "M"),
+        help="N random operations of RandAugment on each image, at magnitude M of 0 to 30; 2 9 is usual")
+    add("--repeat-augment", type=positive_int, default=1, metavar="N",
+        help="fill an epoch with N differently augmented copies of 1/N of the images")
     add("--random-erase", type=probability, default=0.0, metavar="P", help="the chance that an image loses a box")
     add("--ema-decay", type=fraction, metavar="D", help="keep a moving average of the model, and validate it too")
     add("--ema-steps", type=positive_int, default=1, metavar="N", help="update that average every N steps")
@@ -78,6 +84,10 @@ def check_recipe_flags(parser: Parser, args: argparse.Namespace) -> None:
         parser.error("--train-sizes takes pairs of a rising epoch and a size, such as 0 128 30 176 80 224")
     if args.ema_steps > 1 and not args.ema_decay:
         parser.error("--ema-steps needs --ema-decay, such as 0.999")
+    try:
+        Augmentation(args.trivial_augment, args.random_erase, args.rand_augment)
+    except UserError as error:
+        parser.error(str(error))
 
     def in_use(names: str) -> list[str]:
         return [name for name in names.split() if getattr(args, name) != parser.get_default(name)]
@@ -87,6 +97,8 @@ def check_recipe_flags(parser: Parser, args: argparse.Namespace) -> None:
         parser.refuse_if_given(in_use(f"{_FOR_IMAGES} {_FOR_FOLDERS}"), where, "that is for images")
     elif args.dataset != "imagenet":
         parser.refuse_if_given(in_use(_FOR_FOLDERS), where, "give its images as class folders, with --dataset imagenet")
+    if args.dataset == "mnist":
+        parser.refuse_if_given(in_use("repeat_augment"), where, "its copies would be equal, so leave the flag out")
 
 
 def build_recipe(args: argparse.Namespace, model: nn.Module, classes: int) -> Recipe:

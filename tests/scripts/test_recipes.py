@@ -72,7 +72,8 @@ def test_the_modern_recipe_resumes_bit_equal_past_bad_files(images, tmp_path, lo
         *(torch.load(tmp_path / name / "ema.pt") for name in ("run", "unbroken")), rtol=0, atol=0
     )
     assert "hue3/007.jpg" in output and "hue1/002.jpg" in output
-    assert [line["files"] for line in events(tmp_path / "run", "skipped")] == [2, 2, 2]
+    # An epoch holds a quarter of the files, and one of the three meets no bad one.
+    assert [line["files"] for line in events(tmp_path / "run", "skipped")] == [1, 2]
     last = events(tmp_path / "run", "val")[-1]
     assert (last["global_step"], last["samples"], last["left_out"]) == (15, 79, 1) and last["ema_loss"] != last["loss"]
 
