@@ -30,7 +30,7 @@ from common.optim import Precision, Preconditioner, set_lr, warmup_fraction
 from common.run import Run, RunSettings, Step, start_run, validate
 from common.run.gossip_csv import AgentCsv
 from common.sync import AllReduce, Sync
-from common.tasks import score_models, selftest
+from common.tasks import score_models
 
 AGREE_EVERY = 1  # steps between those at which the ranks may agree to save or stop
 build_gossip = cli.build_gossip  # other programs import it
@@ -234,8 +234,7 @@ def train(args: argparse.Namespace, run: Run, data: ImageData, model: nn.Module,
                 run.say(f"Top-1 of each rank's own model: {' '.join(f'{top1:.2f}' for top1 in world.gather(own_top1))}")
         run.end_epoch(metrics)
     if args.test and run.progress.last_val:
-        selftest.check_methods(run, sync, optimizer, kfac)
-        run.say(cli.test_verdict(args, run.progress.last_val["top1"], len(data.classes)))
+        cli.finish_test(args, run, run.progress.last_val["top1"], len(data.classes), sync, optimizer, kfac)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

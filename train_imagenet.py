@@ -24,7 +24,7 @@ from common.data import ImageData, Loader
 from common.optim import Precision, Preconditioner, set_lr
 from common.run import Run, RunSettings, start_run, validate
 from common.sync import AllReduce, Sync
-from common.tasks import score_models, selftest
+from common.tasks import score_models
 
 PROFILED_STEPS = 10
 ADAMW_LR, WARMUP_EPOCHS, default_rate = cli.ADAMW_LR, cli.WARMUP_EPOCHS, cli.default_rate  # other programs import these
@@ -186,8 +186,7 @@ def train(
         run.end_epoch(None if args.noeval else validate_models(run, data.val, model, precision, recipe, sync))
     if args.test:
         top1 = validate_models(run, data.val, model, precision, recipe, sync)["top1"]
-        selftest.check_methods(run, sync, optimizer, kfac)
-        run.say(cli.test_verdict(args, top1, len(data.classes)))
+        cli.finish_test(args, run, top1, len(data.classes), sync, optimizer, kfac)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

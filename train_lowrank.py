@@ -297,8 +297,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.test and training.sync:
             top1 = training.validate()["top1"]
             selftest.check_factorized(model, plan, optimizer)
-            selftest.check_methods(run, training.sync, optimizer, training.kfac)
-            run.say(cli.test_verdict(args, top1, len(data.classes)))
+            cli.finish_test(args, run, top1, len(data.classes), training.sync, optimizer, training.kfac)
 
 
 if __name__ == "__main__":

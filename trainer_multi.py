@@ -22,12 +22,13 @@ from common import cli
 from common.base.launchers import detect_launch
 from common.cli import CLASSIC, Recipe
 from common.cli.phases import Phases, parse_phases
-from common.cli.tasks import evaluate_task, open_task
+from common.cli.selftest import multi_preset
+from common.cli.tasks import Task, evaluate_task, open_task
 from common.models import by_dataset, size
 from common.optim import Precision, Preconditioner, cosine, set_lr, step_decay, warmup_fraction
 from common.run import Run, RunSettings, Step, start_run
 from common.sync import AllReduce, Sync
-from common.tasks import Task, score_models, selftest
+from common.tasks import score_models, selftest
 
 COSINE_FLOOR = 1e-4
 MLBFGS_LOSS_SCALE = 1024.0
@@ -103,7 +104,7 @@ def choose_defaults(given: argparse.Namespace) -> dict[str, Any]:
     if recipe == "mlbfgs":
         chosen["normalize_grad"] = given.optimizer == "SGD"
         chosen["loss_scale"] = MLBFGS_LOSS_SCALE if given.fp16 or given.precision == "fp16" else None
-    return chosen | (cli.multi_preset(dataset, given.optimizer) if given.test else {})
+    return chosen | (multi_preset(dataset, given.optimizer) if given.test else {})
 
 
 def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Phases, RunSettings]:

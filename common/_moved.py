@@ -54,7 +54,7 @@ MOVED = {
     "common.runlog": "common.run.runlog",
     "common.schedules": "common.optim.schedules",
     "common.seeding": "common.base.seeding",
-    "common.selftest": "common.cli.presets",
+    "common.selftest": "common.cli.selftest",
     "common.settings": "common.run.settings",
     "common.spawn": "common.cli.spawn",
     "common.startup": "common.run.startup",

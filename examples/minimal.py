@@ -14,7 +14,8 @@ from torch import nn
 from common import cli
 from common.data.dataset import DatasetLoader
 from common.optim import cosine, set_lr
-from common.run import mean_metrics, start_run
+from common.run import start_run
+from common.run.means import mean_metrics
 from common.sync import data_parallel
 
 

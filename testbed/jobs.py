@@ -18,7 +18,7 @@ from pathlib import Path
 
 import torch
 
-from common.data.pipeline.native import die_with_parent
+from common.data.workers import die_with_parent
 
 ROOT = Path(__file__).resolve().parents[1]
 _PRELOADED = ["common.cli", "common.data.pipeline.native", "torch._inductor.config", "nvidia.dali"]

@@ -28,7 +28,7 @@ from common.cli.parser import (
     positive_int,
     probability,
 )
-from common.cli.presets import ADAMW_LR, WARMUP_EPOCHS, default_rate, dependent_defaults, multi_preset, test_verdict
+from common.cli.presets import ADAMW_LR, WARMUP_EPOCHS, default_rate, dependent_defaults, finish_test
 from common.cli.recipe import (
     CLASSIC,
     Recipe,
@@ -47,11 +47,10 @@ __all__ = [
     "ADAMW_LR", "BOOL", "CLASSIC", "GOSSIP_FLAGS", "WARMUP_EPOCHS", "Parser", "Recipe", "Schedule", "UserError",
     "add_common_flags", "add_run_flags", "add_shared_flags", "boolean", "build_gossip", "build_model",
     "build_optimizers", "build_precision", "build_recipe", "build_schedule", "build_sync", "checked_settings",
-    "default_rate", "dependent_defaults", "diagnostics", "evaluate", "faster_loading", "follows_papers_schedule",
-    "fraction", "gradient_norm", "head_size", "is_second_order", "learning_rate", "loader_options", "multi_preset",
-    "new_model", "non_negative_float", "non_negative_int", "open_data", "open_images", "own_data", "path",
-    "place_model", "positive_float", "positive_int", "preprocessing", "probability", "register_training",
-    "run_settings", "save_policy", "scaled_rate", "schedule_kfac", "test_verdict", "uses_channels_last",
-    "warn_of_unused_flags",
+    "default_rate", "dependent_defaults", "diagnostics", "evaluate", "faster_loading", "finish_test",
+    "follows_papers_schedule", "fraction", "gradient_norm", "head_size", "is_second_order", "learning_rate",
+    "loader_options", "new_model", "non_negative_float", "non_negative_int", "open_data", "open_images", "own_data",
+    "path", "place_model", "positive_float", "positive_int", "preprocessing", "probability", "register_training",
+    "run_settings", "save_policy", "scaled_rate", "schedule_kfac", "uses_channels_last", "warn_of_unused_flags",
 ]
 # fmt: on

@@ -23,8 +23,7 @@ from common.cli.parser import (
     positive_int,
     probability,
 )
-from common.data.image_data import ImageData, LoaderOptions, Validation
-from common.data.pipeline.bad_files import MAX_BAD_SHARE
+from common.data.image_data import MAX_BAD_SHARE, ImageData, LoaderOptions, Validation
 from common.data.pipeline.crops import Preprocessing
 from common.optim.precision import DTYPES, Precision
 from common.run.loop import Run

@@ -2,28 +2,28 @@
 
 import argparse
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 from common.base.errors import UserError
-from common.base.seeding import seed_generators
 from common.cli.flags import loader_options, uses_channels_last
 from common.cli.optimizers import optimizer_name
 from common.cli.own import named_callable, own_data
 from common.cli.pixels import choose_preprocessing, expected_input
+from common.cli.recipe import build_ema
 from common.cli.sync import register_training
-from common.data.image_data import ImageData, LoaderOptions
-from common.data.pipeline.augment import Augmentation
+from common.data.image_data import ImageData
+from common.data.pipeline.policy import Augmentation
 from common.data.pipeline.stages import Stage
 from common.models.by_dataset import build_image_model, is_built_in, is_own_model, torchvision_name
 from common.models.classifiers import Weights, load_initial_weights, place, pretrained_weights, require_image_sizes
 from common.models.size import model_size
-from common.optim.ema import MovingAverage
 from common.optim.precision import Precision
 from common.run.accuracy import validate
 from common.run.loop import Run
@@ -77,7 +77,9 @@ def open_data(
     options = loader_options(args, run, **recipes | changes)
     paths = data_paths(args, run, default_path)
     if spec := own_data(paths):
-        with _open_own_data(args, run, spec, options) as data:
+        from common.cli.datasets import open_own_data
+
+        with open_own_data(args, run, spec, options) as data:
             yield data
         return
     if args.evaluate and "input_shape" in run.earlier:
@@ -191,9 +193,9 @@ def evaluate(
 
 def restore_for_evaluation(
     args: argparse.Namespace, run: Run, model: nn.Module, details: dict[str, Any]
-) -> MovingAverage | None:
+) -> AveragedModel | None:
     """Returns the run's moving average, if the flags name one."""
-    ema = MovingAverage(model, args.ema_decay) if args.ema_decay and run.is_resumed else None
+    ema = build_ema(args, model) if run.is_resumed else None
     register_training(run, model, ema=ema)
     run.begin(details)
     return ema
@@ -203,25 +205,6 @@ def head_size(args: argparse.Namespace, data: ImageData) -> int:
     if args.classes and args.classes < len(data.classes):
         raise UserError(f"--classes is {args.classes}, but the data has {len(data.classes)}. Leave the flag out.")
     return args.classes or len(data.classes)
-
-
-def _open_own_data(
-    args: argparse.Namespace, run: Run, spec: str, options: LoaderOptions
-) -> AbstractContextManager[ImageData]:
-    from common.base.named_code import takes
-    from common.data.labelled_datasets import open_datasets
-
-    if not takes(build := named_callable(spec, "--data")):
-        raise UserError(f"{spec} is called without arguments. Give its parameters defaults.")
-    if not run.world.is_main:
-        run.world.barrier()  # rank 0 goes first, since the function may download or write a cache
-    # As a split's seed, so that `random_split` in it gives the same split on every rank and for every --seed.
-    seed_generators(args.split_seed, run.world.device)
-    pair = build()
-    seed_generators(args.seed, run.world.device)
-    if run.world.is_main:
-        run.world.barrier()
-    return open_datasets(pair, spec, args.classes, options, run.world, args.seed)
 
 
 def _starts_in_autocast(args: argparse.Namespace, model_name: str) -> bool:

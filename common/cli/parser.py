@@ -4,8 +4,6 @@ import argparse
 import difflib
 import json
 import math
-import re
-import shlex
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +12,6 @@ from typing import Any, NoReturn
 from common.base.errors import UserError
 from common.base.launchers import exit_before_joining
 
-_COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?:^|\s)#.*""")  # shlex would also cut `run#2` short
 Defaults = Callable[[argparse.Namespace], Mapping[str, Any]]
 
 
@@ -79,6 +76,10 @@ class Parser(argparse.ArgumentParser):
         argv = sys.argv[1:] if argv is None else argv
         self.command = (self.prog, *argv)
         spelled = self._spelled_out(argv)
+        if len(spelled) > len(argv):
+            from common.cli.args_file import as_the_run_began
+
+            spelled = as_the_run_began(self, spelled, lambda words: self._with_defaults(words, defaults, {}))
         actions = (self._option_string_actions.get(word.partition("=")[0]) for word in spelled)
         self.given = {action.dest for action in actions if action}
         args, self.evaluated = self._with_defaults(spelled, defaults, {}), {}
@@ -141,18 +142,15 @@ class Parser(argparse.ArgumentParser):
             if not word.startswith("@") or (flag and flag.nargs in (None, "+")):  # then it is that flag's value
                 words.append(self._respell(word))
                 continue
-            from common.base.rows import read_lines
+            from common.cli.args_file import read_args_file
 
             file = Path(word[1:]).expanduser()
             if file.resolve() in open_files:
                 self.error(f"{file} includes itself")
             try:
-                text = "\n".join(_COMMENT.sub(r"\1", line).rstrip().removesuffix("\\") for _, line in read_lines(file))
-                inner = shlex.split(text)
+                inner = read_args_file(file, self._option_string_actions)
             except (UserError, ValueError) as error:
                 self.error(f"{word}: {error}")
-            if "--recipe" not in self._option_string_actions:  # a copy of train_imagenet.py that knows no other
-                inner = [word for word in inner if word != "--recipe=standard"]
             words += self._spelled_out(inner, (*open_files, file.resolve()))
         return words
 

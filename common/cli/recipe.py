@@ -15,7 +15,6 @@ from common.cli.parser import Parser, fraction, non_negative_float, non_negative
 from common.cli.presets import WARMUP_EPOCHS
 from common.data.loader import Loader
 from common.data.pipeline.policy import Augmentation
-from common.optim.ema import MovingAverage
 from common.optim.schedules import cosine, scale_to_batch, step_decay, warmup_fraction
 from common.run.loop import Run
 from common.run.progress import Step
@@ -111,9 +110,17 @@ def build_recipe(args: argparse.Namespace, model: nn.Module, classes: int) -> Re
         mix=v2.RandomChoice(mixes) if mixes else None,
         max_grad_norm=args.clip_grad_norm,
         accum_steps=args.accum_steps,
-        ema=MovingAverage(model, args.ema_decay) if args.ema_decay else None,
+        ema=build_ema(args, model),
         ema_steps=args.ema_steps,
     )
+
+
+def build_ema(args: argparse.Namespace, model: nn.Module) -> AveragedModel | None:
+    if not args.ema_decay:
+        return None
+    from common.optim.ema import MovingAverage
+
+    return MovingAverage(model, args.ema_decay)
 
 
 def learning_rate(peak_lr: float, step: Step, recipe: Recipe = CLASSIC) -> float:

@@ -45,18 +45,20 @@ class DatasetLoader:
         self._workers = Workers(self._load, workers, pin=world.device.type == "cuda")
 
     def epoch(self, epoch: int, start: int = 0) -> Generator[Any, None, None]:
-        for batch in self._workers.map((epoch, samples) for samples in self.sampler.batches(epoch, start)):
+        batches = self.sampler.batches_with_copies(epoch, start)
+        jobs = ((epoch, samples, self.sampler.draw_ids(samples, copies)) for samples, copies in batches)
+        for batch in self._workers.map(jobs):
             yield map_batch(lambda tensor: tensor.to(self._device, non_blocking=True), batch)
 
     def close(self) -> None:
         self._workers.close()
 
-    def _load(self, job: tuple[int, np.ndarray]) -> Any:
-        epoch, samples = job
+    def _load(self, job: tuple[int, np.ndarray, np.ndarray]) -> Any:
+        epoch, samples, draw_ids = job
         items = []
         with _generators_kept():  # without workers, they are the step's too
-            for sample in samples.tolist():
-                seed_generators(derive(self.sampler.seed, Stream.DATASET, epoch, sample), _HOST)
+            for sample, draw_id in zip(samples.tolist(), draw_ids.tolist(), strict=True):
+                seed_generators(derive(self.sampler.seed, Stream.DATASET, epoch, draw_id), _HOST)
                 items.append(self._dataset[sample])
             try:
                 batch = self._collate(items)

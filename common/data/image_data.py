@@ -9,10 +9,11 @@ import torch
 
 from common.base.errors import UserError
 from common.data.loader import Loader
-from common.data.pipeline.bad_files import MAX_BAD_SHARE
 from common.data.pipeline.crops import Preprocessing
 from common.data.pipeline.policy import Augmentation
 from common.data.pipeline.stages import Stage, from_first_epoch
+
+MAX_BAD_SHARE = 0.05
 
 
 @dataclass(frozen=True)

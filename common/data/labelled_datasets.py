@@ -70,7 +70,7 @@ def open_datasets(
                 checked, options.batch_size, world, train=is_training, seed=seed, workers=options.workers
             )
             if is_training:
-                opened.sampler = replace(opened.sampler, max_steps=options.max_steps_per_epoch)
+                opened.sampler = replace(opened.sampler, max_steps=options.max_steps_per_epoch, repeats=options.repeats)
             return stack.enter_context(closing(opened))
 
         loaders: dict[str, Loader] = {"val": loader(val, world, is_training=False)}

@@ -2,13 +2,12 @@
 
 from common.run.accuracy import validate
 from common.run.loop import Run, Stopped
-from common.run.means import mean_metrics
 from common.run.progress import Step
 from common.run.settings import RunSettings
 from common.run.startup import start_run
 
 # fmt: off
 __all__ = [
-    "Run", "RunSettings", "Step", "Stopped", "mean_metrics", "start_run", "validate",
+    "Run", "RunSettings", "Step", "Stopped", "start_run", "validate",
 ]
 # fmt: on

@@ -11,7 +11,6 @@ from common.base.console import Console
 from common.base.distributed import World
 from common.checkpoint.store import Restored, set_aside
 from common.run.config import describe_launch
-from common.run.history import History
 from common.run.metrics_file import LINE_KEYS, MetricsLog
 from common.run.progress import Progress
 from common.run.runfolder import RunFolder
@@ -52,6 +51,8 @@ class Opening:
         self, restored: Restored, details: Mapping[str, Any], weights: WeightFiles
     ) -> tuple[MetricsLog | None, bool]:
         """`open`, after cutting the folder back to the checkpoint. Also returns whether that is the folder's own."""
+        from common.run.history import History
+
         progress = self.progress
         is_finished = progress.epoch >= self.settings.epochs
 

@@ -5,7 +5,7 @@ import shutil
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from common.base.errors import UserError, writing
 from common.base.files import durable_file, sync
@@ -13,8 +13,10 @@ from common.checkpoint.checkpointer import require_finite
 from common.checkpoint.export import save_weights
 from common.checkpoint.state import Stateful, non_finite_tensors
 from common.checkpoint.store import Restored
-from common.run.history import History
 from common.run.runfolder import RunFolder
+
+if TYPE_CHECKING:  # only a run that resumes imports it
+    from common.run.history import History
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +54,7 @@ class WeightFiles:
         if self._writes:
             self._folder.best_before.unlink(missing_ok=True)
 
-    def recover_best(self, restored: Restored, history: History) -> bool:
+    def recover_best(self, restored: Restored, history: "History") -> bool:
         """Make best.pt the checkpoint's best model. False if that is not to be found. For rank 0 alone."""
         folder, best_val = self._folder, restored.shared["progress"]["best_val"]
         if "best" in restored.shared:

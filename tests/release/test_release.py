@@ -83,3 +83,13 @@ def test_a_run_that_the_release_stopped_goes_on_as_if_unbroken(script, tmp_path)
     Job(f"{script}.py", [*stopped_run_flags(script), "--output-dir", tmp_path / "new"], ranks).succeed()
     # Not bit-equal: the first steps ran on another CPU, whose kernels may round differently.
     torch.testing.assert_close(weights(tmp_path / "old"), weights(tmp_path / "new"), atol=0.02, rtol=0.02)
+
+
+def test_a_run_from_before_the_modern_recipe_had_repeats_continues_without_them(tmp_path):
+    command = [f"@{ROOT}/recipes/modern.args", "--test", "-a", "tiny", "--image-size", 32, "--train-sizes", 0, 32]
+    command += ["--val-resize", 32, "-b", 32, "-j", 0, "--device", "cpu", "--max-steps", 1, "--output-dir"]
+    Job(RELEASE / "train_imagenet.py", [*command, tmp_path / "old"]).succeed()
+    for folder, repeats in (("old", 1), ("old", 1), ("new", 4), ("new", 4)):
+        Job("train_imagenet.py", [*command, tmp_path / folder]).succeed()
+        assert json.loads((tmp_path / folder / "config.json").read_text())["flags"]["repeat_augment"] == repeats
+    assert len(events(tmp_path / "old", "resume")) == 2

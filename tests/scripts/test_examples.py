@@ -80,6 +80,6 @@ def test_distill(images, tmp_path):
     assert "Resuming" in output and "distillation" in output
     assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
     history, unbroken = (torch.load(tmp_path / name / "loss_history.pt") for name in ("run", "unbroken"))
-    assert torch.equal(history, unbroken) and history.shape == (2, 640) and history.all()
+    assert torch.equal(history, unbroken) and history.shape == (2, 640) and history.isfinite().all()
     assert history[1].mean() < history[0].mean()
     assert events(tmp_path / "run", "val")[-1]["top1"] > 40  # from the teacher alone; chance is 12.5

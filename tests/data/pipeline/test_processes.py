@@ -18,7 +18,7 @@ from tests.helpers import is_alive, only_error, start, wait_for
 def test_a_dead_worker_is_reported_when_a_batch_is_asked_for(images):
     with closing(NativeLoader(feeder_for(images / "val", 2, 14), CPU, 1)) as loader:
         next(batches := loader.epoch(0))
-        (worker,) = loader._loader._iterator._workers
+        (worker,) = loader._workers._loader._iterator._workers
         worker.kill()
         wait_for(lambda: not is_alive(worker.pid))  # torch's own handler would raise in here
         with pytest.raises(UserError, match=r"died \(Killed.*Lower --workers"):
@@ -28,7 +28,7 @@ def test_a_dead_worker_is_reported_when_a_batch_is_asked_for(images):
 def close_over_a_stuck_worker(root):
     with closing(NativeLoader(feeder_for(root, 40, 14), CPU, 1)) as loader:
         assert len(torch.cat([labels for _, labels in loader.epoch(0)])) == 80
-        os.kill(loader._loader._iterator._workers[0].pid, signal.SIGSTOP)
+        os.kill(loader._workers._loader._iterator._workers[0].pid, signal.SIGSTOP)
 
 
 def test_a_stuck_worker_does_not_keep_the_process_alive(images):
