@@ -128,6 +128,10 @@ def new_model(
     require_image_sizes(model, name, args.train_sizes[1::2], "--train-sizes", channels)
     if initialise:
         initialise(model)
+    if args.freeze:
+        from common.models.finetuning import freeze
+
+        freeze(model, args.freeze)
     return place_model(args, model, run.world.device)
 
 
@@ -137,11 +141,6 @@ def transforms_input(args: argparse.Namespace, run: Run, name: str) -> bool:
 
 
 def place_model(args: argparse.Namespace, model: nn.Module, device: torch.device) -> nn.Module:
-    """On the device and in its layout, with what --freeze names frozen. Call it again after replacing layers."""
-    if args.freeze:
-        from common.models.finetuning import freeze
-
-        freeze(model, args.freeze)
     return place(model, device, uses_channels_last(args, device))
 
 

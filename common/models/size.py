@@ -1,5 +1,7 @@
 """How large a model is."""
 
+from contextlib import suppress
+
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -22,6 +24,9 @@ def count_flops(model: nn.Module, example: torch.Tensor) -> int:
 
 def model_size(model: nn.Module, example: torch.Tensor | None = None) -> dict[str, int | None]:
     """For config.json. torch's counter passes over recurrent layers, so a model with those gets no FLOPs."""
-    is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in model.modules())
-    flops = None if example is None or is_recurrent else count_flops(model, example)
+    flops = None
+    if example is not None and not any(isinstance(layer, nn.RNNBase) for layer in model.modules()):
+        with suppress(RuntimeError):  # an operation that the counter cannot follow must not end the run
+            flops = count_flops(model, example)
+        model.train()
     return {"parameters": count_parameters(model), "flops": flops}

@@ -260,9 +260,8 @@ class Run:
     def end_epoch(self, validation: Mapping[str, float] | None = None) -> None:
         """Log the epoch's validation, if it had one, and save."""
         progress = self.progress
-        if validation:
-            # Rank 0's, so that the ranks agree on the best even if a script's metric differs between them.
-            validation = self.world.from_main(partial(as_numbers, validation))
+        # Rank 0's, so that the ranks agree on the best even if a script's metrics differ between them.
+        if validation := self.world.from_main(partial(as_numbers, validation or {})):
             self.log_validation(validation)
             if self._best.is_best(validation):
                 self._keeper.finish()  # the last checkpoint decides which earlier best.pt is kept

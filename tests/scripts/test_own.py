@@ -159,3 +159,13 @@ def test_named_files_are_the_runs_code_but_a_run_folder_imports_nothing(images, 
     last = events(run, "val")[-1]
     assert f"loss {last['loss']:.5g}" in launch("-e", "--output-dir", run, *named, "-j", 0)
     assert f"Top-1 {last['top1']:.3f}" in launch(*labelling, *named, script=predict)
+
+
+@pytest.mark.cuda
+def test_own_code_and_predictions_on_a_gpu(images, tmp_path, launch):
+    Job("train_imagenet.py", own_flags(tmp_path, "--device", "cuda", "-j", 1, "--freeze", "stem")).succeed()
+    named = ["-a", f"{OWN}:Net", "--data", f"{OWN}:photos", "--out", tmp_path / "labels.csv", "-j", 0]
+    printed = launch(tmp_path, images / "val", *named, "--device", "cuda", script=predict)
+    assert float(printed.rpartition("Top-1 ")[2].split()[0]) == pytest.approx(
+        events(tmp_path, "val")[-1]["top1"], abs=2
+    )
