@@ -16,12 +16,14 @@ from common.data.pipeline.stages import Stage, from_first_epoch
 
 @dataclass(frozen=True)
 class Validation:
-    """Where validation images come from, if not from class folders of their own."""
+    """Where validation images and labels come from, if not from class folders."""
 
     labels_file: Path | None = None
     split: float | None = None  # the share of the training images to hold out
     split_seed: int = 0
     by_position: bool = False  # in the file list, not by name: the split of runs that an earlier version began
+    train_labels: Path | None = None  # a table of the training images
+    label_key: str | None = None  # the column of that table, or the field of a WebDataset sample's JSON
 
     @property
     def is_chosen(self) -> bool:
