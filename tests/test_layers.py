@@ -52,6 +52,7 @@ def test_only_scripts_and_cli_read_flags():
 
 def test_dependencies():
     allowed = {"common", "torch", "torchvision", "nvidia", "numpy", "PIL", "h5py", "matplotlib", "soundfile"}
+    allowed |= {"pyarrow", "scipy"}
     for path in [*MODULES, *SCRIPTS]:
         assert packages(path) <= allowed, path
     assert packages(ROOT / "common/optim/kfac.py") == packages(ROOT / "common/optim/mlbfgs.py") == {"torch"}

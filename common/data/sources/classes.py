@@ -12,7 +12,7 @@ from common.data.sources.index import class_names
 
 log = logging.getLogger(__name__)
 
-_SPLIT = re.compile(r"(?<![a-z])(train(ing)?|val(id|idation)?|test(ing)?)(?![a-z])", re.IGNORECASE)
+SPLIT_WORD = re.compile(r"(?<![a-z])(train(ing)?|val(id|idation)?|test(ing)?)(?![a-z])", re.IGNORECASE)
 
 
 def check_classes(root: Path, classes: list[str]) -> None:
@@ -25,9 +25,9 @@ def check_classes(root: Path, classes: list[str]) -> None:
             + (deeper if len(inner[0]) > 1 else "Give each class a folder of its own.")
         )
     fix = "Give the folders that hold the class folders: --data TRAIN VAL."
-    if len(splits := list(filter(_SPLIT.fullmatch, classes))) > 1:  # `train` alone may be a class
+    if len(splits := list(filter(SPLIT_WORD.fullmatch, classes))) > 1:  # `train` alone may be a class
         raise UserError(f"{root} holds splits, not classes: {first_few(splits)}. {fix}")
-    if all(map(_SPLIT.search, classes)) or (len(inner[0]) > 1 and inner[0] == inner[1]):
+    if all(map(SPLIT_WORD.search, classes)) or (len(inner[0]) > 1 and inner[0] == inner[1]):
         log.warning(f"The folders in {root} are read as classes, but look like splits: {first_few(classes)}. {fix}")
 
 

@@ -58,9 +58,12 @@ def bitmap(pixels: np.ndarray) -> bytes:
     return b"P6\n%d %d\n255\n" % (pixels.shape[1], pixels.shape[0]) + pixels.tobytes()
 
 
-def decode_with_pillow(content: bytes, exif_rotate: bool = False) -> Image.Image:
+def decode_with_pillow(content: bytes, exif_rotate: bool = False, *, at_least: Shape | None = None) -> Image.Image:
+    """With `at_least`, a JPEG is decoded at a half, a quarter or an eighth of its size where that is enough."""
     image = Image.open(io.BytesIO(content))
     _checked(image.height, image.width)
+    if at_least:
+        image.draft(None, at_least[::-1])
     is_deep_colour = any(_DEEP_COLOUR.search(str(tile[3])) for tile in image.tile)  # `load` keeps the high bytes
     image.load()
     turn = _TURNS.get(orientation(image)) if exif_rotate else None

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -28,7 +29,9 @@ LAYOUT = """--data takes a folder laid out like this, or the two paths TRAIN VAL
     DIR/train/cat/001.jpg    DIR/val/cat/101.jpg
     DIR/train/dog/002.jpg    DIR/val/dog/102.jpg
 With only DIR/train/, or only DIR/cat/ and DIR/dog/, add --val-split 0.1. --evaluate needs only DIR/val/.
+For tar files see docs/shards.md, and for labels in a table --train-labels.
 To try the script without data, add --test."""
+Images = TypeVar("Images", bound="ImageFolder")
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,15 @@ class ImageFolder:
             os.close(descriptor)
 
     def labelled_as(self, classes: list[str]) -> "ImageFolder":
-        labels = labels_by_name(self.index.classes, self.labels, classes, self.root)
-        return ImageFolder(self.root, replace(self.index, classes=classes, labels=labels))
+        return self.with_labels(classes, labels_by_name(self.index.classes, self.labels, classes, self.root))
+
+    def with_labels(self: Images, classes: list[str], labels: np.ndarray) -> Images:
+        return replace(self, index=replace(self.index, classes=classes, labels=labels))
+
+    def subset(self: Images, samples: np.ndarray, folder: str = "") -> Images:
+        """If they all lie in a `folder`, which ends with a slash, their names start after it."""
+        index = self.index.subset(samples, len(os.fsencode(folder)))
+        return replace(self, root=self.root / folder if folder else self.root, index=index)
 
     @property
     def classes_with_images(self) -> list[str]:
@@ -119,13 +129,12 @@ def hold_out(
     is_held = place_in_class < wanted[labels[by_class]]
     if not is_held.any():
         raise UserError(f"--val-split needs a class with two images or more, and {folder.root} has none.")
-    train, val = (folder.index.subset(np.sort(by_class[chosen])) for chosen in (~is_held, is_held))
-    return ImageFolder(folder.root, train), ImageFolder(folder.root, val)
+    return folder.subset(np.sort(by_class[~is_held])), folder.subset(np.sort(by_class[is_held]))
 
 
 def _name_hashes(index: FolderIndex) -> np.ndarray:
     """Of the paths within their class folders, however a system spells accents."""
-    paths = (index.name(sample).partition(b"/")[2].decode(errors="surrogateescape") for sample in range(len(index)))
+    paths = (index.name(sample).split(b"/", 1)[-1].decode(errors="surrogateescape") for sample in range(len(index)))
     names = (unicodedata.normalize("NFC", path).encode(errors="surrogateescape") for path in paths)
     return np.frombuffer(b"".join(hashlib.sha256(name).digest()[:8] for name in names), "<u8")
 

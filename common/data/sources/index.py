@@ -11,8 +11,9 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,11 +22,12 @@ from common.base.errors import UserError
 log = logging.getLogger(__name__)
 
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
-_SIDE_FILES = (".txt", ".md", ".json", ".xml", ".csv", ".yaml", ".html", ".db", ".ini")  # that nobody takes for images
+SIDE_FILES = (".txt", ".md", ".json", ".xml", ".csv", ".yaml", ".html", ".db", ".ini")  # that nobody takes for images
 _MAX_DEPTH = 100
 _CACHE_VERSION = 2
 _MIN_FILES_TO_CACHE = 1000
 _CLOCK_TICK_NS = 2_000_000_000  # the coarsest time stamps that file systems keep
+CACHE_ERRORS = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,9 +45,16 @@ class FolderIndex:
     def of(cls, classes: list[str], labels: np.ndarray, names: list[bytes]) -> "FolderIndex":
         return cls(classes, labels, np.frombuffer(b"".join(names), np.uint8), np.cumsum([0, *map(len, names)]))
 
-    def subset(self, samples: np.ndarray) -> "FolderIndex":
-        part = FolderIndex.of(self.classes, self.labels[samples], [self.name(sample) for sample in samples.tolist()])
-        return replace(part, broken_links=self.broken_links)
+    def subset(self, samples: np.ndarray, skip: int = 0) -> "FolderIndex":
+        """Without the first `skip` bytes of each name."""
+        offsets = np.zeros(len(samples) + 1, np.int64)
+        np.cumsum(np.diff(self.offsets)[samples] - skip, out=offsets[1:])
+        names = np.empty(offsets[-1], np.uint8)
+        for first in range(0, len(samples), 4096):  # in pieces, as the place of a byte takes eight
+            ends = offsets[first : first + 4097]
+            shifts = self.offsets[samples[first : first + 4096]] + skip - ends[:-1]
+            names[ends[0] : ends[-1]] = self.names[np.arange(ends[0], ends[-1]) + np.repeat(shifts, np.diff(ends))]
+        return FolderIndex(self.classes, self.labels[samples], names, offsets, broken_links=self.broken_links)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -71,17 +80,22 @@ def image_names(folder: Path) -> list[str]:
 
 def load_index(root: Path) -> FolderIndex:
     """Scan `root`, unless a cached index exists and none of the folders has changed since."""
-    cache = _cache_path(root)
-    with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(cache) as saved:
+    cache = cache_file(f"index-v{_CACHE_VERSION}", f"{root.absolute()}\0{root.resolve()}")
+    with suppress(*CACHE_ERRORS), np.load(cache) as saved:
         about = json.loads(saved["about"].tobytes())
         if all(_stamp(folder) == stamp for folder, stamp in about["stamps"].items()):
             arrays = saved["labels"], saved["names"], saved["offsets"]
             return FolderIndex(about["classes"], *arrays, about["ignored"], frozenset(about["broken_links"]))
     started = time.time_ns()
     index, stamps = _scan(root)
-    # A folder that changed a moment ago could change again without getting a new stamp.
-    if len(index) >= _MIN_FILES_TO_CACHE and max(stamps.values()) < started - _CLOCK_TICK_NS:
-        _write_cache(cache, index, stamps)
+    if len(index) >= _MIN_FILES_TO_CACHE and is_settled(max(stamps.values()), started):
+        facts = {
+            "classes": index.classes,
+            "stamps": stamps,
+            "ignored": index.ignored,
+            "broken_links": [*index.broken_links],
+        }
+        write_cache(cache, facts, labels=index.labels, names=index.names, offsets=index.offsets)
     return index
 
 
@@ -98,7 +112,7 @@ def _scan(root: Path) -> tuple[FolderIndex, dict[str, int]]:
                 names += os.fsencode(name)
                 offsets.append(len(names))
                 labels.append(label)
-            elif not name.lower().endswith(_SIDE_FILES):
+            elif not name.lower().endswith(SIDE_FILES):
                 ignored[(Path(name).suffix.lower() or "without extension") if kind == "file" else kind] += 1
             if kind == "broken link":
                 broken.add(name)
@@ -149,24 +163,22 @@ def _stamp(folder: str) -> int:
     return os.stat(folder).st_ctime_ns
 
 
-def _cache_path(root: Path) -> Path:
+def is_settled(stamp: int, listed_at: int) -> bool:
+    """What changed a moment before it was listed could change again without getting a new stamp."""
+    return stamp < listed_at - _CLOCK_TICK_NS
+
+
+def cache_file(kind: str, key: str) -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    key = hashlib.sha256(os.fsencode(f"{root.absolute()}\0{root.resolve()}")).hexdigest()[:24]
-    return home / "training-scripts" / f"index-v{_CACHE_VERSION}-{key}.npz"
+    return home / "training-scripts" / f"{kind}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:24]}.npz"
 
 
-def _write_cache(cache: Path, index: FolderIndex, stamps: dict[str, int]) -> None:
-    facts = {
-        "classes": index.classes,
-        "stamps": stamps,
-        "ignored": index.ignored,
-        "broken_links": [*index.broken_links],
-    }
+def write_cache(cache: Path, facts: dict[str, Any], **arrays: Any) -> None:
     about = np.frombuffer(json.dumps(facts).encode(), np.uint8)
     temporary = cache.with_suffix(f".{os.getpid()}.npz")  # several jobs may scan one folder at once
     try:
         cache.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(temporary, about=about, labels=index.labels, names=index.names, offsets=index.offsets)
+        np.savez(temporary, about=about, **arrays)
         temporary.replace(cache)
     except OSError as error:
         with suppress(OSError):

@@ -11,6 +11,7 @@ import numpy as np
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.data.image_data import Validation as Validation
+from common.data.sources.archives import holds_tars
 from common.data.sources.classes import check_classes, labels_by_name
 from common.data.sources.folders import (
     ImageFolder,
@@ -44,16 +45,46 @@ def open_splits(
     classes: list[str] | None = None,
 ) -> Splits:
     """A split that is not asked for does not have to exist. With `classes`, a trained model's, labels follow those."""
-    if len(paths) == 1 and (file := find_hdf5(paths[0])):
-        if validation.is_chosen:
-            raise UserError(f"{file} has its own validation images. Leave out --val-split and --val-labels.")
-        images = Hdf5Images(file, "train"), Hdf5Images(file, "val")
-        numbers = [str(label) for label in range(1 + max(split.labels.max() for split in images))]
-        if len(numbers) == 1 and not classes:
-            raise UserError(f"Every label in {file} is 0, so any model would score 100%. Convert the data again.")
-        for split in images:
-            split.labels = labels_by_name(numbers, split.labels, classes or numbers, file)
-        return Splits(classes or numbers, images[0] if train else None, images[1] if val else None)
+    if world.from_main(lambda: holds_tars(paths, validation)):
+        from common.data.sources.shards import TarSplits
+
+        splits = Splits(*TarSplits(paths, validation, world).open(train, val, classes))
+    elif len(paths) == 1 and (file := find_hdf5(paths[0])):
+        return _open_hdf5(file, validation, train, val, classes)
+    elif validation.train_labels:
+        from common.data.sources.tables import open_table_splits
+
+        splits = Splits(*open_table_splits(paths, validation, world, train, val, classes))
+    else:
+        splits = _open_folders(paths, validation, world, train, val, classes)
+    if splits.train:
+        counts = np.bincount(splits.train.labels, minlength=len(splits.classes))
+        if empty := [splits.classes[label] for label in np.flatnonzero(counts == 0)]:
+            log.warning(f"These classes have no training images, but keep their labels: {first_few(empty)}.")
+    return splits
+
+
+def _open_hdf5(file: Path, validation: Validation, train: bool, val: bool, classes: list[str] | None) -> Splits:
+    if validation.is_chosen:
+        raise UserError(f"{file} has its own validation images. Leave out --val-split and --val-labels.")
+    if validation.train_labels or validation.label_key:
+        raise UserError(f"{file} has its own labels. Leave out --train-labels and --label-key.")
+    images = Hdf5Images(file, "train"), Hdf5Images(file, "val")
+    numbers = [str(label) for label in range(1 + max(split.labels.max() for split in images))]
+    if len(numbers) == 1 and not classes:
+        raise UserError(f"Every label in {file} is 0, so any model would score 100%. Convert the data again.")
+    for split in images:
+        split.labels = labels_by_name(numbers, split.labels, classes or numbers, file)
+    return Splits(classes or numbers, images[0] if train else None, images[1] if val else None)
+
+
+def _open_folders(
+    paths: Sequence[Path], validation: Validation, world: World, train: bool, val: bool, classes: list[str] | None
+) -> Splits:
+    if validation.label_key:
+        raise UserError(
+            "--label-key is for WebDataset shards and for --train-labels, not for class folders. Leave it out."
+        )
 
     def open_classes(root: Path) -> ImageFolder:
         folder = open_train_folder(root, world)
@@ -78,10 +109,6 @@ def open_splits(
         folder = open_classes(train_root) if train else None
         names = folder.index.classes if folder else classes or _classes_to_score(train_root, val_root, world)
         splits = Splits(names, folder, open_val_folder(val_root, names, world, validation.labels_file) if val else None)
-    if splits.train:
-        counts = np.bincount(splits.train.labels, minlength=len(splits.classes))
-        if empty := [splits.classes[label] for label in np.flatnonzero(counts == 0)]:
-            log.warning(f"These classes have no training images, but keep their labels: {first_few(empty)}.")
     return splits
 
 

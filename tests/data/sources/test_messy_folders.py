@@ -197,7 +197,7 @@ def test_a_flat_folder_with_labels(tmp_path, flat, layout):
         ("v_1,n01\nv_2,n03\nv_3,n01", "line 2: 'n03' is not a class"),
         ("v_1,1\nv_2,2\nv_3,1", "line 2: '2' is not a class.*from 0 to 1"),
         ("v_9.JPEG,n01\nv_1.JPEG,n01", "line 1: expected the name of an image"),
-        ("490\n361\n171\n", "line 1: expected the name of an image"),
+        ("490\n361\n171\n", "may be the IDs of ImageNet's devkit"),
         ("v_1,n01\nv_2,n01", r"no row for v_3\.JPEG"),
         ("file,n01,n02\nv_1,1,0\nv_2,0,1\nv_3,1,0", "line 2: '1' is not a class"),
         ("v_1 n01 toy\nv_2 n01\nv_3 n02", "line 1: 'n01 toy' is not a class"),

@@ -1,0 +1,179 @@
+"""The list of images in a split's tar files: made by all ranks together, and cached."""
+
+import json
+import logging
+import os
+import re
+import stat
+import time
+from bisect import bisect
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.base.console import PROGRESS
+from common.base.distributed import World
+from common.base.errors import UserError, first_few
+from common.data.sources.index import CACHE_ERRORS, FolderIndex, cache_file, is_settled, write_cache
+from common.data.sources.shard_files import Shards, split_name
+from common.data.sources.tar_members import PLACE, Members, Tar, list_tar
+
+log = logging.getLogger(__name__)
+
+_CACHE_VERSION = 1
+_ARRAYS = ("labels", "names", "offsets", "places")
+_PROGRESS_SECONDS = 5
+_BYTES_AT_ONCE = 2**22  # between ranks, where each message is copied three times
+_NAMES_AT_ONCE = 10_000
+
+Listing = tuple[dict[str, Any], dict[str, np.ndarray]]  # facts that JSON can hold, and `_ARRAYS`
+
+
+@dataclass(frozen=True)
+class TarIndex:
+    """WebDataset samples are in stored order. Other images have the names and the order of the extracted files."""
+
+    index: FolderIndex  # without classes
+    places: np.ndarray
+    sizes: list[int]  # of the tar files
+    folders: list[str]
+    is_labelled: bool
+    fault: str  # of a WebDataset sample
+    repeated: str  # says which name occurs twice
+
+
+def load_tar_index(shards: Shards, label_key: str | None, world: World) -> TarIndex:
+    files, is_pack = shards.files, bool(shards.agreed("pack"))
+    started = time.time_ns()
+    stamps = world.from_main(lambda: _stamps(shards))
+    cache = cache_file(f"tars-v{_CACHE_VERSION}", json.dumps([[*map(str, files)], label_key, is_pack]))
+    listing = _read_cache(cache, stamps) if world.is_main else None
+    if world.from_main(lambda: listing is None):
+        members = _list_together([Tar(number, file) for number, file in enumerate(files)], label_key, world, Members())
+        _list_together(world.from_main(lambda: sorted(members.inner_tars)), label_key, world, members)
+        if world.is_main:
+            listing = _arranged(members, files, is_pack)
+            if is_settled(max(ctime for _, ctime in stamps), started):
+                write_cache(cache, {"stamps": stamps, **listing[0]}, **listing[1])
+    facts, arrays = _from_main(listing or ({}, {}), world)
+    index = FolderIndex([], arrays["labels"], arrays["names"], arrays["offsets"], facts.pop("ignored"))
+    return TarIndex(index, arrays["places"], [size for size, _ in stamps], **facts)
+
+
+def _stamps(shards: Shards) -> list[list[int]]:
+    if missing := [file for file in shards.files if not os.path.exists(file)]:
+        listed = shards.listed.get(missing[0])
+        raise UserError(
+            f"{len(missing):,} of {len(shards.files):,} tar file(s) are missing: {first_few(missing, 3)}. "
+            + (f"{listed.info_file} lists them. " if listed else "")
+            + "Fetch them, or give --data a pattern of those that are there."
+        )
+    stamps = []
+    for file in shards.files:
+        if not stat.S_ISREG((status := os.stat(file)).st_mode):
+            raise UserError(f"{file} is no regular file, so it cannot be read by byte offset. Save it as one.")
+        stamps.append([status.st_size, status.st_ctime_ns])
+    return stamps
+
+
+def _read_cache(cache: Path, stamps: list[list[int]]) -> Listing | None:
+    with suppress(*CACHE_ERRORS), np.load(cache) as saved:
+        facts = json.loads(saved["about"].tobytes())
+        if facts.pop("stamps") == stamps:
+            return facts, {name: saved[name] for name in _ARRAYS}
+    return None
+
+
+def _list_together(tars: list[Tar], label_key: str | None, world: World, members: Members) -> Members:
+    """Each rank lists one tar at a time, and rank 0 adds them to `members`."""
+    last_shown = time.monotonic()
+    for first in range(0, len(tars), world.size):
+        turn = tars[first : first + world.size]
+        own = list_tar(turn[world.rank], label_key) if world.rank < len(turn) else Members()
+        for part in world.gather(own) if len(turn) > 1 else [own]:
+            if world.is_main:
+                members.extend(part)
+        if time.monotonic() - last_shown > _PROGRESS_SECONDS:
+            log.info(f"Listed {first + len(turn):,} of {len(tars):,} tar files.", extra=PROGRESS)
+            last_shown = time.monotonic()
+    return members
+
+
+def _arranged(members: Members, files: list[Path], is_pack: bool) -> Listing:
+    """It empties `members`, whose memory would otherwise count twice."""
+    offsets = np.zeros(len(members.labels) + 1, np.int64)
+    np.cumsum(members.name_lengths, out=offsets[1:])
+    index = FolderIndex([], np.array(members.labels, np.int32), np.frombuffer(members.names, np.uint8), offsets)
+    places = np.frombuffer(members.places, PLACE)
+    folders, repeated = sorted(members.folders), ""
+    is_flat = 2 * members.flat_tars >= len(files)
+    del members.names, members.name_lengths, members.labels, members.places, offsets
+    if not members.is_labelled and not members.has_side_files and is_flat and _are_classes(files):
+        folders = [file.stem for file in files]
+        index = _in_folders(index, places["tar"], folders)
+    if is_pack or not members.is_labelled:
+        order, twins = _sorted_order(index)
+        if twins:
+            first, second = (files[places["tar"][sample]] for sample in twins)
+            repeated = f"{os.fsdecode(index.name(twins[0]))} is in {first}, and again in {second}"
+        places = places[order]
+        index = index.subset(order)
+    facts = {
+        "folders": folders,
+        "ignored": dict(members.ignored.most_common()),
+        "is_labelled": members.is_labelled,
+        "fault": members.fault,
+        "repeated": repeated,
+    }
+    return facts, dict(zip(_ARRAYS, (index.labels, index.names, index.offsets, places), strict=True))
+
+
+def _are_classes(files: Sequence[Path]) -> bool:
+    """As `n01440764.tar` or `cat.tar`, unlike `val-0.tar` or `shard-0001.tar`."""
+    return len(files) > 1 and not all(split_name(file.name) or re.search(r"[-_.]\d{3,}$", file.stem) for file in files)
+
+
+def _in_folders(index: FolderIndex, tars: np.ndarray, folders: list[str]) -> FolderIndex:
+    prefixes = [os.fsencode(folder) + b"/" for folder in folders]
+    names = bytearray()
+    for sample, tar in enumerate(tars):
+        names += prefixes[tar] + index.name(sample)
+    added = np.array([len(prefix) for prefix in prefixes])[tars].cumsum()
+    index.offsets[1:] += added
+    return FolderIndex([], index.labels, np.frombuffer(names, np.uint8), index.offsets)
+
+
+def _sorted_order(index: FolderIndex) -> tuple[np.ndarray, tuple[int, int] | None]:
+    """The order of a walk through sorted folders, and two samples of one name.
+
+    Names are first sorted into buckets, so that only one bucket's are Python objects at a time.
+    """
+
+    def key(sample: int) -> str:
+        return os.fsdecode(index.name(sample)).replace("/", "\0")
+
+    borders = sorted(map(key, range(0, len(index), _NAMES_AT_ONCE)))
+    buckets = np.fromiter((bisect(borders, key(sample)) for sample in range(len(index))), np.int32, len(index))
+    order, twins = np.argsort(buckets, kind="stable"), None
+    for bucket in np.split(order, np.bincount(buckets).cumsum()[:-1]):
+        named = sorted((key(sample), sample) for sample in bucket.tolist())
+        bucket[:] = [sample for _, sample in named]
+        twins = twins or next(((a[1], b[1]) for a, b in zip(named, named[1:], strict=False) if a[0] == b[0]), None)  # noqa: RUF007
+    return order, twins
+
+
+def _from_main(listing: Listing, world: World) -> Listing:
+    facts, arrays = listing
+    if world.size == 1:
+        return facts, arrays
+    facts, shapes = world.from_main(lambda: (facts, {name: (len(each), each.dtype) for name, each in arrays.items()}))
+    if not world.is_main:
+        arrays = {name: np.empty(*shape) for name, shape in shapes.items()}
+    for values in arrays.values():
+        for piece in np.array_split(values, 1 + values.nbytes // _BYTES_AT_ONCE):
+            piece[:] = world.from_main(piece.copy)
+    return facts, arrays

@@ -1,0 +1,106 @@
+"""Training labels from a table."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from common.base.errors import UserError
+from tests.helpers import SAVED_FORMS
+from tests.tars import files_under, opened, samples, write_tar
+
+EXPECTED = [(b"train_images/1", 1), (b"train_images/2", 0), (b"train_images/3", 1)]
+
+
+def write_images(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / f"{name}.jpg").write_text(name)
+
+
+@pytest.fixture
+def kaggle(tmp_path):
+    write_images(tmp_path / "data", *(f"{folder}_images/{n}" for folder in ("train", "test") for n in (1, 2, 3, 4)))
+    return tmp_path / "data"
+
+
+def with_table(root, text, *paths, **options):
+    (root / "train.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return opened(*paths or [root], **{"val": False, "train_labels": root / "train.csv"} | options)
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ("id,breed\n3,dog\n1,dog\n2,cat\n", None),
+        ("1.jpg dog\n2.jpg cat\n3.jpg dog\n3.jpg dog\n", None),
+        ("dog;1.jpg\ncat;2.jpg\ndog;3.jpg\n", None),
+        (",image_id,width,Label\n0,1.jpg,,dog\n1,2.jpg,7,cat\n2,3.jpg,7,dog\n", None),
+        ("kind\tnote\tid\ndog\ta, b\t1\ncat\t\t2\ndog\t\t3\n", "kind"),
+        ("/old/disk/train_images/1.jpg,dog\n./train_images/2.jpg,cat\ntrain_images\\3,dog\n", None),
+    ],
+)
+def test_forms_of_a_table(kaggle, text, key):
+    for save in SAVED_FORMS.values():
+        classes, train, _ = with_table(kaggle, save(text), label_key=key)
+        assert classes == ["cat", "dog"] and samples(train) == EXPECTED
+
+
+def test_the_data_may_move_and_be_tarred(kaggle, tmp_path):
+    text = "1,dog\n2,cat\n3,dog\n"
+    fingerprint = with_table(kaggle, text).train.fingerprint()
+    moved = shutil.move(kaggle, tmp_path / "moved")
+    for path in (moved / "train_images", write_tar(moved / "all.tar", files_under(moved))):
+        train = opened(path, val=False, train_labels=Path("train.csv")).train
+        assert samples(train) == EXPECTED and train.fingerprint() == fingerprint
+
+
+def test_numbers_sort_as_numbers_and_a_flat_folder_is_split_by_name(tmp_path):
+    write_images(tmp_path, *map(str, range(120)))
+    text = "".join(f"{number}.jpg,{number % 12}\n" for number in range(120))
+    classes, train, val = with_table(tmp_path, text, val=True, split=0.2)
+    assert classes == [*map(str, range(12))] and sorted(val.labels) == sorted([*range(12)] * 2)
+    assert sorted(samples(train) + samples(val)) == sorted((b"%d" % number, number % 12) for number in range(120))
+    assert samples(val) != samples(with_table(tmp_path, text, val=True, split=0.2, split_seed=1).val)
+    fewer = with_table(tmp_path, text.partition("\n")[2], val=True, split=0.2).val
+    assert len(set(samples(val)) - set(samples(fewer))) <= 1
+
+
+def test_lists_of_paths(tmp_path, caplog):
+    write_images(tmp_path, "b/1", "b/2", "a/1", "a/2", "c/1")
+    (tmp_path / "val.txt").write_text("a/2.jpg\nb/2.jpg\n")
+    classes, train, val = with_table(tmp_path, "b/1.jpg\na/1.jpg\n", val=True, labels_file=tmp_path / "val.txt")
+    assert classes == ["a", "b"] and samples(train) + samples(val) == [
+        (b"a/1", 0),
+        (b"b/1", 1),
+        (b"a/2", 0),
+        (b"b/2", 1),
+    ]
+    (tmp_path / "val.txt").write_text("a/1.jpg 1\n")
+    assert samples(with_table(tmp_path, "b/1.jpg 0\na/1.jpg 1\n", val=True, labels_file=tmp_path / "val.txt").val) == [
+        (b"a/1", 1)
+    ]
+    assert "are training images too" in caplog.text
+    for row, words in (("1.jpg,x", "could be a/1.jpg, b/1.jpg"), ("c/2.jpg,x", "expected the name of an image")):
+        with pytest.raises(UserError, match=words):
+            with_table(tmp_path, row)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "words"),
+    [
+        ("1,dog\n9,cat\n", {}, "line 2: expected the name of an image"),
+        ("id,label\n1,dog\n2,\n", {}, "line 3: expected the name of an image"),
+        ("1,dog\n2,cat\n1.jpg,cat\n", {}, "line 3: an earlier row"),
+        ("1,dog\n2,dog\n", {}, "one class only"),
+        ("id,healthy,rust\n1,0,1\n2,1,0\n", {}, "has 3 columns.*--label-key"),
+        ("id,kind\n1,dog\n2,cat\n", {"label_key": "breed"}, "no column 'breed'"),
+        ("1,dog\n4,cat\n", {}, "line 2: '4' is only among the test images"),
+        ("1,dog\n2,cat\n", {"val": True}, "--val-split 0.1"),
+        ("", {}, "has no rows"),
+    ],
+)
+def test_tables_that_do_not_fit(kaggle, text, options, words):
+    (kaggle / "train_images/4.jpg").unlink()
+    with pytest.raises(UserError, match=words):
+        with_table(kaggle, text, **options)
