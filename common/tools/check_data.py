@@ -25,12 +25,15 @@ from common.base.console import printable, printable_lines
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.cli.parser import path, positive_int
+from common.data.image_data import Validation
 from common.data.loader import map_ahead
 from common.data.pipeline.feeder import reason_of
+from common.data.sources.archives import holds_tars
 from common.data.sources.classes import check_classes, numbered_classes_warning
 from common.data.sources.encoded import decode_with_pillow, orientation
 from common.data.sources.folders import ImageFolder, find_splits, has_bare_classes, open_train_folder, open_val_folder
 from common.data.sources.index import EXTENSIONS, class_names
+from common.tools.present_splits import open_present_splits
 
 _CLASSES_SHOWN = 50
 _ROTATED = "rotated"
@@ -40,14 +43,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m common.tools.check_data", description=__doc__.splitlines()[0])
     parser.add_argument("data", type=path, nargs="+", metavar="DIR", help="as for --data")
     parser.add_argument("--val-labels", "--val_labels", type=path, metavar="FILE", help="as for training")
+    parser.add_argument("--train-labels", "--train_labels", type=path, metavar="FILE", help="as for training")
+    parser.add_argument("--label-key", "--label_key", metavar="KEY", help="as for training")
     parser.add_argument("-j", "--workers", type=positive_int, default=os.cpu_count(), metavar="N", help="threads")
     parser.add_argument("--all-classes", action="store_true", help=f"list them even if there are over {_CLASSES_SHOWN}")
     args = parser.parse_args(argv)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # names need not be valid UTF-8
     warnings = BufferingHandler(capacity=1000)  # what training would warn of, such as images outside the classes
     logging.getLogger("common").addHandler(warnings)
+    labels = Validation(args.val_labels, train_labels=args.train_labels, label_key=args.label_key)
+    is_listed = bool(args.train_labels or args.label_key) or holds_tars(args.data, labels)
     try:
-        folders, problems = open_folders(args.data, args.val_labels)
+        folders, problems = (
+            (_open_listed(args.data, labels), []) if is_listed else open_folders(args.data, args.val_labels)
+        )
     except UserError as error:
         raise SystemExit(f"error: {printable_lines(error)}") from None
     finally:
@@ -60,7 +69,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     ]
     print_classes(folders, args.all_classes)
     for folder in folders.values():
-        print_ignored_files(folder.root)
+        if not is_listed:
+            print_ignored_files(folder.root)
         problems += check_images(folder, args.workers)
     print(*map(printable_lines, problems), f"{len(problems):,} problem(s)." if problems else "No problems.", sep="\n")
     raise SystemExit(bool(problems))
@@ -95,6 +105,16 @@ def open_folders(data: Sequence[Path], labels_file: Path | None) -> tuple[dict[s
         if os.path.isdir(val_root) and class_names(val_root):  # its files can be checked all the same
             folders["val"] = open_train_folder(val_root, World())
     return folders, problems
+
+
+def _open_listed(data: Sequence[Path], labels: Validation) -> dict[str, ImageFolder]:
+    """Tar files, or the images that a table lists."""
+    _, train, val = open_present_splits(data, labels)
+    if not train:
+        print("There are no training images, so the data serves only --evaluate.")
+    if not val:
+        print("There are no validation images: train with --val-split 0.1.")
+    return {split: images for split, images in {"train": train, "val": val}.items() if isinstance(images, ImageFolder)}
 
 
 def print_classes(folders: dict[str, ImageFolder], show_all: bool) -> None:

@@ -1,0 +1,240 @@
+"""Write a data set as WebDataset shards, and optionally shrink its pictures. It changes nothing in the data.
+
+    python -m common.tools.pack DATA OUT --short-side 256
+
+After an interruption, the same command goes on where it stopped.
+"""
+
+import argparse
+import fcntl
+import json
+import logging
+import multiprocessing
+import os
+import signal
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.base.console import PROGRESS, format_duration, open_console, printable_lines
+from common.base.errors import UserError, first_few
+from common.base.files import TEMPORARY_SUFFIX, sync
+from common.base.seeding import Stream, derive, random_bits
+from common.cli.parser import fraction, path, positive_int
+from common.data.image_data import Validation
+from common.data.pipeline.native import die_with_parent
+from common.data.sources.archives import PACK_INFO, UNFINISHED_PACK_INFO, visible_names
+from common.data.sources.source import ImageSource
+from common.tools.parquet import find_parquet, open_parquet
+from common.tools.present_splits import open_present_splits
+from common.tools.shard_writer import Shard, whole_file, write_shard
+
+log = logging.getLogger("common.tools.pack")  # also when this file is __main__
+
+SHARD_SAMPLES = 1250  # as in timm's ImageNet
+_SPLIT_NAMES = {"train": "train", "val": "validation"}  # timm's
+_sources: Mapping[str, ImageSource] = {}  # in a worker
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m common.tools.pack", description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("data", type=path, nargs="+", metavar="DATA", help="as for --data, or Hugging Face's parquet files")
+    add("out", type=path, metavar="OUT", help="a new folder")
+    add("--short-side", type=positive_int, metavar="N", help="shrink larger training pictures to this shorter side")
+    add("--quality", type=positive_int, metavar="Q", help="JPEG quality of the shrunk pictures, to 100 (default: 90)")
+    add("--resize-val", action="store_true", help="shrink the validation pictures too, which changes their metrics")
+    add("--shard-samples", type=positive_int, default=SHARD_SAMPLES, metavar="N", help="(default: %(default)s)")
+    add("-j", "--workers", type=positive_int, default=_cores(), metavar="N", help="processes (default: one a core)")
+    add = parser.add_argument_group("as for training").add_argument
+    add("--train-labels", "--train_labels", type=path, metavar="FILE")
+    add("--val-labels", "--val_labels", type=path, metavar="FILE")
+    add("--label-key", "--label_key", metavar="KEY", help="also the label's column in parquet files")
+    add("--val-split", "--val_split", type=fraction, metavar="P", help="write these images as the validation split")
+    add("--split-seed", "--split_seed", type=int, default=0, metavar="N")
+    args = parser.parse_args(argv)
+    if not args.short_side and (args.quality or args.resize_val):
+        parser.error("without --short-side the pictures are copied, so --quality and --resize-val do nothing")
+    if (args.quality or 0) > 100:
+        parser.error("--quality is at most 100")
+    if args.val_split and args.val_labels:
+        parser.error("--val-split and --val-labels both choose the validation images: give one")
+    with open_console(is_main=True):
+        try:
+            _pack(args)
+        except UserError as error:
+            raise SystemExit(f"error: {printable_lines(error)}") from None
+        except KeyboardInterrupt:
+            raise SystemExit("Stopped. Run the command again to go on.") from None
+
+
+def _pack(args: argparse.Namespace) -> None:
+    out = args.out
+    if inside := next((data for data in args.data if data.resolve() in (out.resolve(), *out.resolve().parents)), None):
+        raise UserError(f"{out} lies in the data, {inside}, which is never written to. Choose a folder outside it.")
+    classes, sources = _open_sources(args)
+    quality = (args.quality or 90) if args.short_side else None
+    shards: list[Shard] = []
+    splits = {}
+    for split, source in sources.items():
+        name, order = _SPLIT_NAMES[split], _shuffled(source)
+        parts = np.split(order, range(args.shard_samples, len(order), args.shard_samples))
+        files = [f"{name}-{number:0{max(4, len(str(len(parts))))}}.tar" for number in range(len(parts))]
+        short_side = args.short_side if split == "train" or args.resize_val else None
+        shards += [Shard(out / file, split, part, short_side, quality) for file, part in zip(files, parts, strict=True)]
+        splits[name] = {
+            "name": name,
+            "num_samples": len(order),
+            "filenames": files,
+            "shard_lengths": [*map(len, parts)],
+        }
+    # Copying a pack does not make its pictures larger again.
+    earlier = (getattr(sources.get("train"), "pack", None) or {}).get("short_side")
+    settings = {
+        "short_side": min(filter(None, (args.short_side, earlier)), default=None),
+        "quality": quality,
+        "resize_val": args.resize_val,
+        "sources": {split: source.fingerprint() for split, source in sources.items()},
+    }
+    with _pack_folder(out, {"splits": splits, "classes": classes, "pack": settings}):
+        bad = _write_shards([shard for shard in shards if not shard.file.exists()], len(shards), sources, args.workers)
+    if bad:
+        log.warning(f"{len(bad):,} bad file(s) stay bad in the pack, and training passes over them: {first_few(bad)}.")
+    counts = " and ".join(f"{split['num_samples']:,} {name}" for name, split in splits.items())
+    size = sum(shard.file.stat().st_size for shard in shards) / 1e6
+    log.info(f"{out} holds {counts} images of {len(classes):,} classes, in {len(shards):,} shard(s) of {size:,.1f} MB.")
+
+
+def _open_sources(args: argparse.Namespace) -> tuple[list[str], Mapping[str, ImageSource]]:
+    validation = Validation(
+        args.val_labels, args.val_split, args.split_seed, train_labels=args.train_labels, label_key=args.label_key
+    )
+    if files := find_parquet(args.data):
+        if validation.is_chosen or validation.train_labels:
+            raise UserError(
+                "Parquet files bring their own labels and splits. Leave out --train-labels, --val-labels and "
+                "--val-split; training can hold images out of the pack."
+            )
+        return open_parquet(files, args.label_key)
+    classes, train, val = open_present_splits(args.data, validation)
+    return classes, {split: source for split, source in {"train": train, "val": val}.items() if source}
+
+
+def _shuffled(source: ImageSource) -> np.ndarray:
+    """For readers that stream, and shuffle only within a buffer. A parquet row group stays together."""
+    samples = np.arange(len(source.labels))
+    groups = getattr(source, "row_groups", samples)
+    return np.lexsort([random_bits(derive(Stream.ORDER, level), keys) for level, keys in enumerate((samples, groups))])
+
+
+@contextmanager
+def _pack_folder(out: Path, info: dict[str, Any]) -> Iterator[None]:
+    """`info` lies there under another name from the start, and gets its real one when all shards are whole."""
+    unfinished, finished = out / UNFINISHED_PACK_INFO, out / PACK_INFO
+    lock = None
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        _lock(lock := os.open(out, os.O_RDONLY), out)
+        if record := next(filter(os.path.exists, (finished, unfinished)), None):
+            _require_same(record, info)
+        elif others := [name for name in visible_names(out) if name != unfinished.name + TEMPORARY_SUFFIX]:
+            raise UserError(
+                f"{out} holds other files: {first_few(others)}. Give the pack a new folder, as the last path."
+            )
+        else:
+            with whole_file(unfinished) as file:
+                file.write(json.dumps(info, indent=1).encode())
+        yield
+        if record != finished:
+            unfinished.replace(finished)
+            sync(out)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {out}: {error.strerror or error}. Free some space or choose a writable folder, and run "
+            "the command again. Finished shards are kept."
+        ) from error
+    finally:
+        if lock is not None:
+            os.close(lock)
+
+
+def _lock(folder: int, out: Path) -> None:
+    deadline = time.monotonic() + 2  # the workers of a killed pack take a moment to end
+    while True:
+        try:
+            return fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise UserError(f"Another pack is writing to {out}. Wait for it, or choose another folder.") from None
+            time.sleep(0.05)
+        except OSError:  # many cluster disks have no locks
+            return None
+
+
+def _require_same(record: Path, info: dict[str, Any]) -> None:
+    try:
+        old = json.loads(record.read_bytes())
+        changed = [name for name, value in info["pack"].items() if old["pack"][name] != value]
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{record} is not of a pack. Give the pack a new folder, as the last path.") from None
+    if old != info:
+        flags = [
+            f"--{name.replace('_', '-')} was {old['pack'][name] or 'unset'}" for name in changed if name != "sources"
+        ]
+        how = ", ".join(flags) or "other data or --shard-samples"
+        raise UserError(
+            f"{record.parent} holds a pack with other settings ({how}). Repeat its command, or choose another folder."
+        )
+
+
+def _write_shards(shards: list[Shard], total: int, sources: Mapping[str, ImageSource], workers: int) -> list[str]:
+    if len(shards) < total:
+        log.info(f"{total - len(shards):,} of {total:,} shards are finished already.")
+    if not shards:
+        return []
+    log.info(f"Writing {len(shards):,} shard(s) with {(workers := min(workers, len(shards)))} process(es).")
+    bad, started, last_shown = [], time.monotonic(), 0.0
+    others = set(multiprocessing.active_children())
+    # Forked, so that all share one copy of the index.
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (sources,)) as pool:
+        try:
+            for done, future in enumerate(as_completed([pool.submit(_write, shard) for shard in shards]), 1):
+                bad += future.result()
+                if (took := time.monotonic() - started) > last_shown + 2:
+                    left, last_shown = format_duration(took / done * (len(shards) - done)), took
+                    log.info(f"{total - len(shards) + done:,} of {total:,} shards, {left} left", extra=PROGRESS)
+        except BaseException as error:
+            for worker in set(multiprocessing.active_children()) - others:
+                worker.kill()  # or the pool would first write all the other shards
+            if isinstance(error, BrokenProcessPool | MemoryError):
+                raise UserError(
+                    "A worker has died, most likely for lack of memory. Run it again with a lower -j."
+                ) from None
+            raise
+    return sorted(bad)
+
+
+def _start_worker(sources: Mapping[str, ImageSource]) -> None:
+    global _sources
+    _sources = sources
+    die_with_parent(0)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
+
+
+def _write(shard: Shard) -> list[str]:
+    return write_shard(shard, _sources[shard.split])
+
+
+def _cores() -> int:
+    """Those that a scheduler has given to this job."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+if __name__ == "__main__":
+    main()
