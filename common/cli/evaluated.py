@@ -15,7 +15,7 @@ from common.run.settings import folder_hash
 
 _WEIGHT_FILES = ("weights.pt", "best.pt", "ema.pt")
 _OF_ANY_SCRIPT = ("dataset", "classes", "exif_rotate", "image_size", "val_resize")
-_OF_THE_DATA = ("val_split", "split_seed", "val_labels", "test")
+_OF_THE_DATA = ("val_split", "split_seed", "val_labels", "train_labels", "label_key", "test")
 
 
 def evaluated_run(parser: Parser, args: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -42,6 +42,8 @@ def evaluated_run(parser: Parser, args: argparse.Namespace) -> tuple[dict[str, A
     if not data or is_same([*map(str, its_data)], [*map(str, data)]):
         inherited |= {name: flags[name] for name in _OF_THE_DATA if name in flags}
         inherited |= {"val_labels": flags.get("val_labels") and located(flags["val_labels"])}
+        if table := flags.get("train_labels"):  # it may also be relative to the data
+            inherited |= {"train_labels": located(table) if located(table).exists() else Path(table)}
         inherited |= {} if data else {"data": its_data or None}
     if weights:
         inherited |= {"init_from": weights, "pretrained": False}

@@ -26,6 +26,7 @@ from common.cli.parser import (
 from common.data.images import ImageData, LoaderOptions, open_image_data
 from common.data.pipeline.bad_files import MAX_BAD_SHARE
 from common.data.pipeline.crops import Preprocessing
+from common.data.sources.archives import holds_tars
 from common.data.sources.folders import has_bare_classes
 from common.data.sources.splits import Validation
 from common.optim.precision import DTYPES, Precision
@@ -185,10 +186,10 @@ def uses_channels_last(args: argparse.Namespace, device: torch.device) -> bool:
 
 def loader_options(args: argparse.Namespace, run: Run, **changes: Any) -> LoaderOptions:
     """`changes` set the fields that only some scripts have flags for."""
-    data = args.data or [Path()]
+    data, labels = args.data or [Path()], changes.get("validation", Validation())
     if (
         args.val_split
-        and not args.test
+        and not (args.test or labels.train_labels or holds_tars(data, replace(labels, split=args.val_split)))
         and has_bare_classes(data)
         and data[0].resolve() in run.folder.path.resolve().parents
     ):

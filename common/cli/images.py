@@ -15,6 +15,7 @@ from torch import nn
 from common.base.errors import UserError
 from common.cli.flags import loader_options, preprocessing, uses_channels_last
 from common.cli.optimizers import optimizer_name
+from common.cli.sources import label_sources
 from common.cli.sync import register_training
 from common.data.images import ImageData, LoaderOptions, open_image_data
 from common.data.pipeline.augment import Augmentation
@@ -30,7 +31,10 @@ from common.tasks.validation import score_models
 
 _FLAGS_BY_DATASETS = {
     ("imagenet",): ("dali", "dali_cpu", "val_resize", "crop_area", "crop_ratio"),
-    ("imagenet", "cifar10", "cifar100"): ("val_split", "val_labels", "exif_rotate", "max_bad_share", "init_bn0"),
+    ("imagenet", "cifar10", "cifar100"): (
+        *("val_split", "val_labels", "train_labels", "label_key"),
+        *("exif_rotate", "max_bad_share", "init_bn0"),
+    ),
     ("imagenet", "cifar10", "cifar100", "mnist"): ("image_size", "channels_last"),
     ("ptb", "an4"): ("hidden_size", "hidden_layers"),
     ("ptb",): ("num_steps",),
@@ -63,6 +67,7 @@ def open_data(
 ) -> Iterator[ImageData]:
     """`changes` set the fields of `LoaderOptions`. With a `precision`, batches come in its type where that is safe."""
     recipes = {
+        "validation": label_sources(args),
         "max_steps_per_epoch": args.iters * args.accum_steps if args.iters > 0 else None,
         "augmentation": Augmentation(args.trivial_augment, args.random_erase),
         "stages": tuple(map(Stage, args.train_sizes[::2], args.train_sizes[1::2])),

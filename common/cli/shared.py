@@ -10,6 +10,7 @@ from common.cli.images import flags_of_other_datasets
 from common.cli.optimizers import add_optimizer_flags, check_optimizer_flags, flags_of_other_optimizers, is_second_order
 from common.cli.parser import Parser
 from common.cli.recipe import IMAGE_DATASETS, add_recipe_flags, check_recipe_flags
+from common.cli.sources import add_source_flags
 from common.cli.sync import add_sync_flags, check_sync_flags
 from common.run.settings import RunSettings
 
@@ -29,6 +30,7 @@ def add_shared_flags(
     add_optimizer_flags(parser, in_capitals=capital_optimizers)
     add_sync_flags(parser)
     add_common_flags(parser)
+    add_source_flags(parser)
     add = parser.group("old checkpoints", may_change=True).add_argument
     add("--keep-checkpoints", action="store_true", help="keep the checkpoint of every epoch, not only the newest two")
     add_speed_flags(parser)
