@@ -1,5 +1,6 @@
 """From folders of images to a pair of loaders."""
 
+import io
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -63,7 +64,7 @@ def open_image_data(
     world: World,
     seed: int,
 ) -> Iterator[ImageData]:
-    """`paths` is a folder that holds `train/` and `val/`, or those two, or an HDF5 file."""
+    """`paths` is a folder that holds `train/` and `val/`, or those two, or tar files, or an HDF5 file."""
 
     @cache
     def splits_of(train_suffix: str, val_suffix: str) -> Splits:
@@ -116,6 +117,7 @@ def open_image_data(
         log.info(describe_classes(splits.classes))
         if world.is_main and not preprocessing.exif_rotate:
             _mention_rotated_photos(splits.train or splits.val)
+        _mention_small_pack([stage["train"] for stage in feeders.values() if "train" in stage])
         sources = dict.fromkeys(stage["train"].folder for stage in feeders.values() if "train" in stage)
         fingerprint = "".join(source.fingerprint() for source in sources) or None
         how, val_fingerprint = final.for_validation(preprocessing), splits.val.fingerprint() if splits.val else None
@@ -138,13 +140,24 @@ def _mention_rotated_photos(source: ImageSource | None) -> None:
         return
     probes, rotated = range(0, len(source.labels), max(1, len(source.labels) // _PROBED_FOR_ROTATION)), 0
     for sample in probes:
-        with suppress(Exception), Image.open(source.path(sample)) as image:  # the loader reports bad files
+        with suppress(Exception), Image.open(io.BytesIO(source.read(sample))) as image:  # loaders report bad files
             rotated += orientation(image) > 1
     if rotated > 1:
         log.warning(
             f"{rotated} of {len(probes)} images looked at are stored on their side, as phones do. "
             "Add --exif-rotate to turn them upright."
         )
+
+
+def _mention_small_pack(feeders: list[Feeder]) -> None:
+    for feeder in sorted(feeders, key=lambda feeder: -feeder.preprocessing.size):
+        side, size = (getattr(feeder.folder, "pack", None) or {}).get("short_side"), feeder.preprocessing.size
+        if side and side < size:
+            log.warning(
+                f"This pack was shrunk to a shorter side of {side}, so crops of {size} pixels are all enlarged. "
+                f"Pack the original data with --short-side {size} or more."
+            )
+            return
 
 
 def _loader_name(options: LoaderOptions, world: World) -> str:

@@ -23,6 +23,7 @@ from common.data.pipeline.feeder import Feeder
 from common.data.pipeline.native import decode_batch
 from common.data.pipeline.stages import stage_at
 from common.data.sampler import Sampler
+from common.data.sources.archives import PACK_INFO, holds_tars
 from common.data.sources.classes import describe_classes, labels_by_name
 from common.data.sources.folders import find_splits
 from common.data.sources.small_files import LabelledImages, has_cifar_batches, read_cifar, read_mnist
@@ -134,10 +135,15 @@ def open_small_images(
 def _read(
     name: str, paths: Sequence[Path], preprocessing: Preprocessing, options: LoaderOptions, world: World
 ) -> tuple[list[str], dict[str, LabelledImages]]:
-    train_root, val_root = find_splits(paths)
+    train_root, val_root = find_splits(paths[:2])
+    # Other tar files may lie in a folder into which CIFAR is to be downloaded, so there only a pack counts.
+    is_tar = os.path.exists(paths[0] / PACK_INFO) or (
+        not os.path.isdir(paths[0]) and holds_tars(paths, options.validation)
+    )
     only_folders = len(paths) > 1 or options.validation.is_chosen
+    is_listed = is_tar or bool(options.validation.train_labels)
     has_folders = only_folders or os.path.isdir(train_root) or (not options.train and os.path.isdir(val_root))
-    if name != "mnist" and has_folders and not has_cifar_batches(name, paths[0]):
+    if name != "mnist" and (has_folders or is_listed) and not has_cifar_batches(name, paths[0]):
         classes, train, val = open_splits(
             paths, options.validation, world, train=options.train, classes=options.classes
         )
