@@ -1,4 +1,4 @@
-"""Time and memory of the folder index, up to ImageNet's 1.28 million files."""
+"""Time and memory of the index of a folder or of tar files, up to ImageNet's 1.28 million files."""
 
 import sys
 from pathlib import Path
@@ -13,6 +13,7 @@ import time
 from functools import partial
 
 from benchmarks.harness import interleaved_medians, memory_mb, print_ratios, seconds
+from benchmarks.tar_index import LAYOUTS, measure_tars
 from common.data.sampler import Sampler
 from common.data.sources.index import load_index
 
@@ -42,7 +43,13 @@ def peak_growth_mb(folder: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--classes", type=int, default=1000)
+    parser.add_argument("--tars", choices=LAYOUTS, help="measure tar files of this layout, and not a folder")
+    parser.add_argument("--quarters", type=int, nargs="+", default=QUARTERS, help="the sizes to measure with --tars")
+    parser.add_argument("--ranks", type=int, default=1, help="that list the tar files together")
     args = parser.parse_args()
+    if args.tars:
+        measure_tars(args.tars, args.classes, FILES_PER_CLASS, args.quarters, args.ranks)
+        return
     with tempfile.TemporaryDirectory() as scratch:
         write_classes(Path(scratch, "all"), args.classes)
         classes = sorted(Path(scratch, "all").iterdir())

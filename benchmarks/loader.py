@@ -6,26 +6,31 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import argparse
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
+from functools import partial
 from importlib.util import find_spec
 from itertools import count
 
 import torch
 
 from benchmarks.harness import default_device, interleaved_medians, link_photos, print_hardware, print_ratios, seconds
-from benchmarks.stock import stock_loader
+from benchmarks.stock import V2Loader, stock_loader
 from common.base.distributed import World
 from common.data.pipeline.crops import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from common.data.pipeline.dali import DaliLoader
 from common.data.pipeline.feeder import Feeder
 from common.data.pipeline.native import NativeLoader
 from common.data.sampler import Sampler
-from common.data.sources.folders import open_train_folder
+from common.data.sources.source import ImageSource
+from common.data.sources.splits import Validation, open_splits
+from common.tools import pack
 
 SIZE = 224
+SHORT_SIDE = 256
 READER_QUEUE = 2
 
 
@@ -48,13 +53,25 @@ def dali_own_reader(folder: Path, args: argparse.Namespace, device: torch.device
         pipeline.set_outputs(fn.crop_mirror_normalize(images, mean=mean, std=std, mirror=fn.random.coin_flip()), labels)
 
     def epoch() -> float:
-        # It works ahead, so take the batches that were waiting on top, and let it come to rest afterwards.
+        # At rest it has all but one batch of its queue ready. Take those on top, and let it come to rest afterwards.
         batches = args.images // args.batch_size
-        took = seconds(lambda: exhaust(pipeline.run() for _ in range(batches + READER_QUEUE)))
+        took = seconds(lambda: exhaust(pipeline.run() for _ in range(batches + READER_QUEUE - 1)))
         time.sleep(1.5 * READER_QUEUE * took / batches)
         return took
 
     return epoch
+
+
+def write_sources(photos: Path, scratch: Path, images: int) -> dict[str, ImageSource]:
+    """The same photos in the folder `scratch/folder/train`, in shards, and in shards of shrunk pictures."""
+    link_photos(photos, scratch / "links", images)
+    shutil.copytree(scratch / "links", scratch / "folder/train")  # a link would cost the folder a second look-up
+    for name, flags in {"shards": [], "packed": ["--short-side", str(SHORT_SIDE)]}.items():
+        pack.main([str(scratch / "folder"), str(scratch / name), *flags])
+    splits = {
+        name: open_splits([scratch / name], Validation(), World(), val=False) for name in ("folder", "shards", "packed")
+    }
+    return {name: train for name, (_, train, _) in splits.items() if train}
 
 
 def main() -> None:
@@ -70,31 +87,45 @@ def main() -> None:
     torch.set_num_threads(1)  # as under torchrun
 
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        link_photos(args.data, folder, args.images)
-        feeder = Feeder(open_train_folder(folder, World()), Sampler(args.images, args.batch_size), Preprocessing(SIZE))
-        epochs = count()
-        stock = stock_loader(folder, SIZE, args.batch_size, args.threads, device)
-        native = stack.enter_context(closing(NativeLoader(feeder, device, args.threads)))
-        candidates = {
-            "stock": lambda: seconds(lambda: exhaust(images.to(device, non_blocking=True) for images, _ in stock)),
-            "native": lambda: seconds(lambda: exhaust(native.epoch(next(epochs)))),
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        sampler, folder = Sampler(args.images, args.batch_size), scratch / "folder/train"
+        feeders = {
+            "" if name == "folder" else f"_{name}": Feeder(source, sampler, Preprocessing(SIZE))
+            for name, source in write_sources(args.data, scratch, args.images).items()
         }
+        epochs = count()
+
+        def timed(batches_of: Callable[[int], Iterable[object]]) -> float:
+            return seconds(lambda: exhaust(batches_of(next(epochs))))
+
+        stock = stock_loader(folder, SIZE, args.batch_size, args.threads, device)
+        careful = V2Loader(folder, SIZE, args.batch_size, args.threads, device)
+        candidates: dict[str, Callable[[], float]] = {
+            "stock": lambda: seconds(lambda: exhaust(images.to(device, non_blocking=True) for images, _ in stock)),
+            "v2": lambda: seconds(lambda: exhaust(careful)),
+        }
+        for suffix, feeder in feeders.items():
+            native = stack.enter_context(closing(NativeLoader(feeder, device, args.threads)))
+            candidates[f"native{suffix}"] = partial(timed, native.epoch)
         for fork_workers in candidates.values():  # before DALI starts its threads
             fork_workers()
         if find_spec("nvidia") and find_spec("nvidia.dali"):
-            dali = stack.enter_context(closing(DaliLoader(feeder, device, args.threads)))
-            candidates["dali"] = lambda: seconds(lambda: exhaust(dali.epoch(next(epochs))))
+            for suffix, feeder in feeders.items():
+                dali = stack.enter_context(closing(DaliLoader(feeder, device, args.threads)))
+                candidates[f"dali{suffix}"] = partial(timed, dali.epoch)
+                candidates[f"feeder{suffix}"] = partial(timed, dali.encoded_batches)
             candidates["dali_reader"] = dali_own_reader(folder, args, device)
-            candidates["feeder"] = lambda: seconds(lambda: exhaust(dali.encoded_batches(next(epochs))))
         else:
             print("DALI is not installed, so its rows are left out.")
         rates = {name: args.images / took for name, took in interleaved_medians(candidates, args.rounds).items()}
 
     for name, rate in rates.items():
-        print(f"{name:12} {rate:9,.0f} images/s")
+        print(f"{name:14} {rate:9,.0f} images/s")
+    ours = [name for name in ("native", "dali") if name in rates]
     ratios = {f"{name}_vs_stock": rate / rates["stock"] for name, rate in rates.items() if name != "stock"}
-    print_ratios(**ratios, **({"feeder_images_per_s": rates["feeder"]} if "feeder" in rates else {}))
+    ratios |= {f"{name}_vs_v2": rates[name] / rates["v2"] for loader in ours for name in (loader, f"{loader}_packed")}
+    ratios["shards_vs_folder"] = min(rates[f"{name}_shards"] / rates[name] for name in ours)
+    print_ratios(**ratios, **{f"{name}_images_per_s": rate for name, rate in rates.items() if "feeder" in name})
 
 
 if __name__ == "__main__":

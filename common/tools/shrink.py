@@ -12,9 +12,9 @@ def shrunk(content: bytes, short_side: int, quality: int) -> bytes | None:
     original = Image.open(io.BytesIO(content))
     if (shorter := min(original.size)) <= short_side:
         return None
-    # Rounded as validation rounds, which at this size then has nothing left to resize.
+    # Rounded and filtered as in validation, which at this size then has nothing left to resize.
     width, height = (side * short_side // shorter for side in original.size)
-    image = decode_with_pillow(content, at_least=(height, width)).resize((width, height), Image.Resampling.LANCZOS)
+    image = decode_with_pillow(content, at_least=(height, width)).resize((width, height), Image.Resampling.BILINEAR)
     if original.format == "PNG":
         original.load()  # its EXIF may follow the pixels
     exif = Image.Exif()
