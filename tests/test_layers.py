@@ -51,7 +51,8 @@ def test_only_scripts_and_cli_read_flags():
 
 
 def test_dependencies():
-    allowed = {"common", "torch", "torchvision", "nvidia", "numpy", "PIL", "h5py", "matplotlib", "soundfile", "timm"}
+    allowed = {"common", "torch", "torchvision", "nvidia", "numpy", "PIL"}
+    allowed |= {"h5py", "matplotlib", "pyarrow", "scipy", "soundfile", "timm"}  # optional
     for path in [*MODULES, *SCRIPTS]:
         assert packages(path) <= allowed, path
     assert packages(ROOT / "common/optim/kfac.py") == packages(ROOT / "common/optim/mlbfgs.py") == {"torch"}

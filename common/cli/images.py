@@ -17,6 +17,7 @@ from common.cli.optimizers import optimizer_name
 from common.cli.own import named_callable, own_data
 from common.cli.pixels import choose_preprocessing, expected_input
 from common.cli.recipe import build_ema
+from common.cli.sources import label_sources
 from common.cli.sync import register_training
 from common.data.image_data import ImageData
 from common.data.pipeline.policy import Augmentation
@@ -31,7 +32,10 @@ from common.tasks.validation import score_models
 
 _FLAGS_BY_DATASETS = {
     ("imagenet",): ("dali", "dali_cpu", "val_resize", "crop_area", "crop_ratio"),
-    ("imagenet", "cifar10", "cifar100"): ("val_split", "val_labels", "exif_rotate", "max_bad_share", "init_bn0"),
+    ("imagenet", "cifar10", "cifar100"): (
+        *("val_split", "val_labels", "train_labels", "label_key"),
+        *("exif_rotate", "max_bad_share", "init_bn0"),
+    ),
     ("imagenet", "cifar10", "cifar100", "mnist"): ("image_size", "channels_last", "mean", "std", "interpolation"),
     ("ptb", "an4"): ("hidden_size", "hidden_layers"),
     ("ptb",): ("num_steps",),
@@ -64,6 +68,7 @@ def open_data(
 ) -> Iterator[ImageData]:
     """`changes` set the fields of `LoaderOptions`. With a `precision`, batches come in its type where that is safe."""
     recipes = {
+        "validation": label_sources(args),
         "max_steps_per_epoch": args.iters * args.accum_steps if args.iters > 0 else None,
         "augmentation": Augmentation(
             args.trivial_augment, args.random_erase, args.rand_augment and tuple(args.rand_augment)

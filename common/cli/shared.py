@@ -12,6 +12,7 @@ from common.cli.own import add_finetuning_flags, check_own_flags, own_data
 from common.cli.parser import Parser
 from common.cli.pixels import add_pixel_flags, check_pixel_flags
 from common.cli.recipe import IMAGE_DATASETS, add_recipe_flags, check_recipe_flags
+from common.cli.sources import add_source_flags
 from common.cli.sync import add_sync_flags, check_sync_flags
 from common.run.settings import RunSettings
 
@@ -33,6 +34,7 @@ def add_shared_flags(
     add_sync_flags(parser)
     add_common_flags(parser)
     add_pixel_flags(parser)
+    add_source_flags(parser)
     add = parser.group("old checkpoints", may_change=True).add_argument
     add("--keep-checkpoints", action="store_true", help="keep the checkpoint of every epoch, not only the newest two")
     add_speed_flags(parser)

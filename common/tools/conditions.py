@@ -110,7 +110,7 @@ def _flags(run: "RunRecord") -> Conditions:
         flags["clip_grad_norm"] = None
     if flags.get("recipe") == "pufferfish" and flags.get("label_smoothing", 0) is None:
         flags["label_smoothing"] = "of pufferfish"
-    for name in ("init_from", "val_labels"):
+    for name in ("init_from", "val_labels", "train_labels"):
         if flags.get(name):
             flags[name] = _absolute(config, flags[name])
     flags |= {"low_rank": bool(low_rank.get("layers")), "ranks": config["world_size"]}

@@ -11,9 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
+from common.base.distributed import World
 from common.base.errors import UserError, first_few
+from common.data.image_data import Validation
+from common.data.sources.archives import holds_tars
 from common.data.sources.folders import ImageFolder
 from common.data.sources.index import EXTENSIONS, FolderIndex, image_names, load_index
+from common.data.sources.shards import open_tar_images
 from common.data.sources.source import ImageSource
 
 log = logging.getLogger(__name__)
@@ -49,6 +53,12 @@ def find_pictures(paths: Sequence[Path], classes: list[str]) -> Pictures:
     sources: list[ImageSource] = []
     truths, unknown = [], []
     for path in dict.fromkeys(paths):
+        if holds_tars([path], Validation()) and not (path.is_dir() and _has_own_images(path)):
+            images, truth = open_tar_images([path], World(), classes)
+            unknown += [path] if (truth < 0).any() else []
+            sources.append(images)
+            truths.append(truth)
+            continue
         for source, folders in _sources(path):
             own = label_of.get(unicodedata.normalize("NFC", path.absolute().name), -1) if path.is_dir() else -1
             labels = np.array([label_of.get(unicodedata.normalize("NFC", name), own) for name in folders])
@@ -63,10 +73,14 @@ def find_pictures(paths: Sequence[Path], classes: list[str]) -> Pictures:
     return Pictures(sources, list(accumulate(map(len, truths), initial=0)), np.arange(len(truth)), truth)
 
 
+def _has_own_images(folder: Path) -> bool:
+    return bool(image_names(folder) or len(load_index(folder)))
+
+
 def _sources(path: Path) -> list[tuple[ImageSource, list[str]]]:
     """Each with the names of the folders that its labels stand for."""
     if not path.exists():
-        raise UserError(f"{path} does not exist. Give images, or folders of them.")
+        raise UserError(f"{path} does not exist. Give images, folders of them, or tar files.")
     root, loose = (path, image_names(path)) if path.is_dir() else (path.parent, [path.name])
     indexes = [FolderIndex.of([""], np.zeros(len(loose), np.int32), list(map(os.fsencode, loose)))]
     if path.is_dir():

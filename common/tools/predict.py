@@ -50,7 +50,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m common.tools.predict", description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("run", type=path, metavar="RUN", help="a run folder, or a file in it such as best.pt or ema.pt")
-    add("paths", type=path, nargs="+", metavar="PATH", help="images, or folders with images at any depth")
+    add("paths", type=path, nargs="+", metavar="PATH", help="images, folders with images at any depth, or tar files")
     add("--out", type=path, default=Path("predictions.csv"), metavar="FILE.csv", help="(default: %(default)s)")
     add("--top", type=positive_int, default=1, metavar="K", help="give the K most probable labels")
     add("-a", "--arch", metavar="FILE.py:NAME", help="the run's own model, if it had one")

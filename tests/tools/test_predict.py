@@ -14,9 +14,10 @@ import train_imagenet
 import train_lowrank
 import trainer_multi
 from common.models.trained import load_model
-from common.tools import predict
+from common.tools import pack, predict
 from testbed.jobs import ROOT
 from tests.helpers import events, imagenet_flags, needs_dali
+from tests.tars import files_under, write_tar, write_tar_of_tars
 
 BRIEF = ["--recipe", "standard", "--iters", 5, "--warmup-epochs", 0, "--lr", 1]
 
@@ -68,6 +69,23 @@ def test_top_1_and_loss_are_the_runs_own(script, flags, images, tmp_path, launch
     trained = load_model(tmp_path / "run")
     shares = trained.model(trained.transform(Image.open(rows[0]["path"]))[None]).softmax(1)[0]
     assert shares[trained.classes.index(rows[0]["label"])].item() == pytest.approx(float(rows[0]["probability"]), 0.05)
+
+
+def test_tar_files_give_the_folders_predictions(run, images, tmp_path, launch):
+    def predicted(path):
+        printed = launch(run, path, "--out", tmp_path / "out.csv", "-j", 0, "-b", 1, script=predict)
+        return sorted((row["label"], row["probability"]) for row in rows_of(tmp_path / "out.csv")), printed
+
+    rows, _ = predicted(images / "val")
+    matrix = rows_of(tmp_path / "out.confusion.csv")
+    launch(images, tmp_path / "pack", "--shard-samples", 50, script=pack)
+    write_tar(tmp_path / "folders.tar", files_under(images / "val", "data/val/"))
+    write_tar_of_tars(tmp_path / "nested.tar", images / "val")
+    for name in ("pack/validation-{0000..0001}.tar", "folders.tar", "nested.tar"):
+        assert predicted(tmp_path / name)[0] == rows and rows_of(tmp_path / "out.confusion.csv") == matrix
+    flat = {name.replace("/", "_"): content for name, content in files_under(images / "val").items()}
+    flat_rows, printed = predicted(write_tar(tmp_path / "flat.tar", flat))
+    assert flat_rows == rows and "Top-1" not in printed
 
 
 def test_files_without_labels_with_a_bad_one_and_odd_names(run, images, tmp_path, launch, monkeypatch):
