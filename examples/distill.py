@@ -61,10 +61,10 @@ def train(args: argparse.Namespace, run: Run, data: ImageData, model: nn.Module,
     peak_lr, sync = cli.scaled_rate(args, run, data.train), cli.build_sync(args, model, run.world)
     optimizer, _ = cli.build_optimizers(args, model, sync.group, precision)
     cli.register_training(run, model, sync, optimizer=optimizer, precision=precision)
-    # A row for each epoch and a column for each image. A rank fills in the images that it sees, and leaves NaN.
+    # A row for each epoch and a column for each image. A rank fills in the images that it sees, and leaves -1.
     history = Values(losses=torch.zeros(0, data.train_size, device=run.world.device))
     run.register_per_rank(history=history)
-    history.losses = nn.functional.pad(history.losses, (0, 0, 0, args.epochs - len(history.losses)), value=torch.nan)
+    history.losses = nn.functional.pad(history.losses, (0, 0, 0, args.epochs - len(history.losses)), value=-1)
     run.begin(data.describe(), data=data.fingerprint)
 
     for epoch in run.epochs():
@@ -93,7 +93,8 @@ def train(args: argparse.Namespace, run: Run, data: ImageData, model: nn.Module,
             score_models(lambda each: validate(each, run.stoppable(data.val), run.world, precision), model, sync)
         )
 
-    losses = torch.stack(run.world.gather(history.losses.cpu())).nanmean(0)
+    losses = torch.stack(run.world.gather(history.losses.cpu()))
+    losses = losses.where(losses >= 0, torch.nan).nanmean(0)
     if run.world.is_main:
         torch.save(losses, run.folder.path / "loss_history.pt")
     hardest = losses.nanmean(0).nan_to_num().topk(3).indices

@@ -197,14 +197,15 @@ def uses_channels_last(args: argparse.Namespace, device: torch.device) -> bool:
 
 
 def loader_options(args: argparse.Namespace, run: Run, **changes: Any) -> LoaderOptions:
-    """`changes` set the fields that only some scripts have flags for."""
+    """`changes` set the fields that only some scripts have flags for, and `train_labels` and `label_key`."""
     from common.data.sources.archives import holds_tars
     from common.data.sources.folders import has_bare_classes
 
-    data, labels = args.data or [Path()], changes.get("validation", Validation())
+    data, labels = args.data or [Path()], Validation(args.val_labels, args.val_split, args.split_seed)
+    labels = replace(labels, **{name: changes.pop(name, None) for name in ("train_labels", "label_key")})
     if (
         args.val_split
-        and not (args.test or labels.train_labels or holds_tars(data, replace(labels, split=args.val_split)))
+        and not (args.test or labels.train_labels or holds_tars(data, labels))
         and has_bare_classes(data)
         and data[0].resolve() in run.folder.path.resolve().parents
     ):
@@ -222,7 +223,7 @@ def loader_options(args: argparse.Namespace, run: Run, **changes: Any) -> Loader
         args.dali_cpu,
         uses_channels_last(args, run.world.device),
         train=not args.evaluate,
-        validation=Validation(args.val_labels, args.val_split, args.split_seed, by_position),
+        validation=replace(labels, by_position=by_position),
         max_bad_share=args.max_bad_share,
         last_epoch=args.epochs - 1,
         classes=run.earlier.get("classes") if args.evaluate else None,

@@ -17,7 +17,6 @@ from common.cli.optimizers import optimizer_name
 from common.cli.own import named_callable, own_data
 from common.cli.pixels import choose_preprocessing, expected_input
 from common.cli.recipe import build_ema
-from common.cli.sources import label_sources
 from common.cli.sync import register_training
 from common.data.image_data import ImageData
 from common.data.pipeline.policy import Augmentation
@@ -68,7 +67,7 @@ def open_data(
 ) -> Iterator[ImageData]:
     """`changes` set the fields of `LoaderOptions`. With a `precision`, batches come in its type where that is safe."""
     recipes = {
-        "validation": label_sources(args),
+        **{name: vars(args).get(name) for name in ("train_labels", "label_key")},
         "max_steps_per_epoch": args.iters * args.accum_steps if args.iters > 0 else None,
         "augmentation": Augmentation(
             args.trivial_augment, args.random_erase, args.rand_augment and tuple(args.rand_augment)

@@ -9,10 +9,9 @@ from common.cli.flags import add_common_flags, add_speed_flags, faster_loading, 
 from common.cli.images import flags_of_other_datasets
 from common.cli.optimizers import add_optimizer_flags, check_optimizer_flags, flags_of_other_optimizers, is_second_order
 from common.cli.own import add_finetuning_flags, check_own_flags, own_data
-from common.cli.parser import Parser
+from common.cli.parser import Parser, path
 from common.cli.pixels import add_pixel_flags, check_pixel_flags
 from common.cli.recipe import IMAGE_DATASETS, add_recipe_flags, check_recipe_flags
-from common.cli.sources import add_source_flags
 from common.cli.sync import add_sync_flags, check_sync_flags
 from common.run.settings import RunSettings
 
@@ -34,7 +33,9 @@ def add_shared_flags(
     add_sync_flags(parser)
     add_common_flags(parser)
     add_pixel_flags(parser)
-    add_source_flags(parser)
+    add = parser.group("labels from a table or from WebDataset shards").add_argument
+    add("--train-labels", type=path, metavar="FILE", help="rows of file and class that list the training images")
+    add("--label-key", metavar="KEY", help="that table's column of classes, or the label's field in a shard's JSON")
     add = parser.group("old checkpoints", may_change=True).add_argument
     add("--keep-checkpoints", action="store_true", help="keep the checkpoint of every epoch, not only the newest two")
     add_speed_flags(parser)

@@ -115,6 +115,7 @@ def test_views_share_one_read_and_in_the_native_loader_one_decode(root, kind, mo
     monkeypatch.setattr(ImageFolder, "read", lambda *given: reads.append(1) or read(*given))
     monkeypatch.setattr(native, "decode_with_pillow", lambda *given: decodes.append(1) or decode(*given))
     with opened(kind, root, views=3) as data:
+        reads.clear()  # those that look for photos on their side
         assert len(whole_epoch(data.train, 0)) == 4
     assert (len(reads), len(decodes)) == (24, 24 if kind == "native" else 0)
 

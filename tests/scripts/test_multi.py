@@ -12,7 +12,7 @@ from torch import nn
 import trainer_multi
 from common.base.distributed import World
 from common.checkpoint.store import list_checkpoints
-from common.cli import multi_preset
+from common.cli.selftest import multi_preset
 from common.data.images import LoaderOptions, open_image_data
 from common.data.pipeline.crops import Preprocessing
 from common.data.sources.audio import read_wav, spectrogram

@@ -55,10 +55,10 @@ def record_samples(folder, rank):
         with Path(folder, f"{kind}-{rank}").open("a") as file:
             file.writelines(f"{path}\n" for path in paths)
 
-    def reading(feeder, epoch, samples):
+    def reading(feeder, epoch, samples, **options):
         paths = [feeder.folder.path(sample) for sample in samples]
         waiting.append(paths) if feeder.sampler.train else note("val", paths)
-        return read(feeder, epoch, samples)
+        return read(feeder, epoch, samples, **options)
 
     def ending(*arguments, **keywords):
         note("train", waiting.pop(0))
