@@ -102,10 +102,13 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, RunSetti
     args = parser.parse(argv)
     if args.all_reduce and "sync" in parser.given and args.sync != "allreduce":
         parser.error(f"--all-reduce and --sync {args.sync} disagree: give one")
-    if args.all_reduce or args.sync == "allreduce":  # both spellings name the same run
+    if args.sync == "allreduce" and args.comm_dtype != "fp32":
+        args.all_reduce = False  # which sends fp32
+    elif args.all_reduce or args.sync == "allreduce":  # both spellings name the same run
         args.all_reduce, args.sync = True, "allreduce"
         parser.set_defaults(sync="allreduce")
-        parser.warn_if_given(["overlap", "synch_freq", "comm_dtype"], "with all-reduce")
+        parser.warn_if_given(["overlap", "synch_freq"], "with all-reduce")
+        parser.warn_if_given(["comm_dtype"], "with --all-reduce, unlike with --sync allreduce")
         parser.given -= {*cli.GOSSIP_FLAGS}  # the original's commands give them anyway
     elif args.mixing_strategy == -1:
         parser.error("a --mixing-strategy of -1 goes only with --all-reduce True")
@@ -184,7 +187,7 @@ def train_one_epoch(
             run.wait_for_snapshot()  # a checkpoint may still be reading the weights: change them only after this
             sync.before_update()
             precision.update(optimizer)  # steps, unless fp16 overflowed, and clears the gradients
-            sync.after_update(run.progress.global_step)  # gossip mixes here
+            sync.after_update(run.progress.global_step, lr)  # gossip and local SGD exchange their weights here
             if recipe.ema and run.progress.global_step % recipe.ema_steps == 0:
                 recipe.ema.update_parameters(model)
         csv.add_step(step, loss, logits, labels, seconds=(time.perf_counter() - started, computed - started))
@@ -211,7 +214,8 @@ def train(args: argparse.Namespace, run: Run, data: ImageData, model: nn.Module,
     global_batch = data.train.sampler.global_batch * recipe.accum_steps
     peak_lr = cli.scaled_rate(args, run, data.train)  # --lr x global batch / 256
     schedule = cli.build_schedule(args, recipe, peak_lr, partial(learning_rate, args, peak_lr))
-    sync = cli.build_sync(args, model, world)
+    uncompressed = argparse.Namespace(**vars(args) | {"comm_dtype": "fp32"})  # as --all-reduce has always been
+    sync = cli.build_sync(uncompressed if args.all_reduce else args, model, run, data.train)
     optimizer, kfac = cli.build_optimizers(args, model, sync.group, precision)
     csv = AgentCsv(run.folder.path, args.tag, world, args.print_freq, args.num_itr_ignore)
     # What is registered is saved in every checkpoint, and restored here if the run resumes. Add your own state.
@@ -240,7 +244,7 @@ def train(args: argparse.Namespace, run: Run, data: ImageData, model: nn.Module,
 def main(argv: Sequence[str] | None = None) -> None:
     args, settings = parse_args(argv)
     prefer_network(args.network_interface_type)
-    loading: dict[str, Any] = {"whole_val": not (args.all_reduce or args.evaluate)}
+    loading: dict[str, Any] = {"whole_val": not (args.sync in ("allreduce", "powersgd") or args.evaluate)}
     if args.num_iterations_per_training_epoch:
         loading["max_steps_per_epoch"] = args.num_iterations_per_training_epoch
     with start_run(settings) as run, ExitStack() as stack:

@@ -145,7 +145,7 @@ def train_one_epoch(
             run.wait_for_snapshot()  # a checkpoint may still be reading the weights: change them only after this
             sync.before_update()
             precision.update(optimizer)  # steps, unless fp16 overflowed, and clears the gradients
-            sync.after_update(run.progress.global_step)  # gossip mixes here
+            sync.after_update(run.progress.global_step, lr)  # gossip and local SGD exchange their weights here
             if recipe.ema and run.progress.global_step % recipe.ema_steps == 0:
                 recipe.ema.update_parameters(model)
         if barrier:
@@ -172,7 +172,7 @@ def train(
 ) -> None:
     global_batch = data.train.sampler.global_batch * recipe.accum_steps
     peak_lr = cli.scaled_rate(args, run, data.train)  # --lr x global batch / 256
-    sync = cli.build_sync(args, model, run.world)
+    sync = cli.build_sync(args, model, run, data.train)
     optimizer, kfac = cli.build_optimizers(args, model, sync.group, precision)
     # What is registered is saved in every checkpoint, and restored here if the run resumes. Add your own state.
     cli.register_training(run, model, sync, recipe.ema, optimizer=optimizer, precision=precision, kfac=kfac)

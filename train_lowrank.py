@@ -152,7 +152,7 @@ def train_one_epoch(
             run.wait_for_snapshot()  # a checkpoint may still be reading the weights: change them only after this
             sync.before_update()
             precision.update(optimizer)  # steps, unless fp16 overflowed, and clears the gradients
-            sync.after_update(run.progress.global_step)  # gossip mixes here
+            sync.after_update(run.progress.global_step, lr)  # gossip and local SGD exchange their weights here
             if recipe.ema and run.progress.global_step % recipe.ema_steps == 0:
                 recipe.ema.update_parameters(model)
         run.end_step(loss, lr)  # logs, and saves or stops when it is time
@@ -188,7 +188,7 @@ class Training:
         """With all else that follows from the model's layers."""
         args, model = self.args, self.model
         self.recipe = cli.build_recipe(args, model, cli.head_size(args, self.data))
-        self.sync = cli.build_sync(args, model, self.run.world)
+        self.sync = cli.build_sync(args, model, self.run, self.data.train)
         optimizer, self.kfac = cli.build_optimizers(args, model, self.sync.group, self.precision)
         # What is registered is saved in every checkpoint, and restored here if the run resumes.
         state = {"optimizer": optimizer, "precision": self.precision, "kfac": self.kfac}
@@ -267,7 +267,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     base = architecture.base
     with start_run(settings) as run, ExitStack() as stack:
         precision = cli.build_precision(args, run)
-        batch_size = args.batch_size if args.recipe == "standard" else batch_for_rank(run, args.batch_size)
+        is_for_rank = args.recipe == "standard" or args.global_batch
+        batch_size = args.batch_size if is_for_rank else batch_for_rank(run, args.batch_size)
         data = stack.enter_context(cli.open_data(args, run, base, precision, batch_size=batch_size))
         model = cli.new_model(args, run, data, base)
         plan = make_plan(run, model, architecture, args.rank_factor, data.example(run.world.device))

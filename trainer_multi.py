@@ -23,6 +23,7 @@ from common.base.launchers import detect_launch
 from common.cli import CLASSIC, Recipe
 from common.cli.phases import Phases, parse_phases
 from common.cli.selftest import multi_preset
+from common.cli.sync_methods import obstacle_to_plans
 from common.cli.tasks import Task, evaluate_task, open_task
 from common.models import by_dataset, size
 from common.optim import Precision, Preconditioner, cosine, set_lr, step_decay, warmup_fraction
@@ -61,7 +62,7 @@ def build_parser() -> cli.Parser:
     add("-p", "--print-freq", type=cli.positive_int, default=20, metavar="N", help="log every N steps")
     add("--logdir", type=cli.path, metavar="DIR", help="--output-dir, with --tensorboard if that is installed")
     add("--dist-backend", choices=("nccl", "gloo"), help="(default: nccl on GPUs)")
-    add("--nworkers", type=cli.positive_int, metavar="N", help="the number of ranks, which is only checked")
+    add("--nworkers", type=cli.positive_int, metavar="N", help="must equal the ranks, and means --buckets auto")
 
     add = parser.group("task; the data set and the recipe change some defaults, by the script's DEFAULTS").add_argument
     add("--dnn", "--model", "-a", "--arch", default="resnet50", metavar="NAME",
@@ -86,7 +87,7 @@ def build_parser() -> cli.Parser:
     parser.alias("--pretrain", "--init-from")
     parser.ignore("--distributed", "--dist-url", "--nwpernode", because="torchrun starts and connects the ranks")
     parser.ignore("--saved-dir", because="--output-dir names the run folder")
-    parser.ignore("--threshold", "--compressor", "--density", because="DDP sends whole gradients, in its own buckets")
+    parser.ignore("--threshold", "--compressor", "--density", because="see --sync and --buckets")
     parser.ignore("--coallocate-layer-factors", because="one rank always decomposes both factors of a layer")
     return parser
 # fmt: on
@@ -147,7 +148,7 @@ def warn_of_unused_flags(parser: cli.Parser, args: argparse.Namespace, phases: P
     if args.lr_schedule != "step":
         parser.warn_if_given(["lr_decay", "decay_steps", "decay_period"], "without --lr-schedule step")
     if phases.stages:
-        parser.warn_if_given(["image_size", "batch_size"], "where --phases sets that size")
+        parser.warn_if_given(["image_size", "batch_size", "global_batch"], "where --phases sets that size")
     if phases.ramps and args.lr_schedule != "phases":
         parser.warnings.append(f"The rates in --phases need --lr-schedule phases; this run's is {args.lr_schedule}.")
     if args.compile and args.dataset == "an4":
@@ -157,8 +158,11 @@ def warn_of_unused_flags(parser: cli.Parser, args: argparse.Namespace, phases: P
 def warn_of_other_experiments(parser: cli.Parser, args: argparse.Namespace) -> None:
     """Where a paper's own command would not run here what it ran there."""
     warn, trains_like_mlbfgs = parser.warnings.append, args.recipe == "mlbfgs" and not args.evaluate
-    if args.nworkers and args.nworkers > 1:
-        warn("--nworkers only checks the number of ranks: DDP's buckets merge the gradients, not MG-WFBP's rule.")
+    if (args.nworkers or 0) > 1 and "buckets" not in parser.given:
+        if args.sync != "allreduce" or args.deterministic or obstacle_to_plans(args):
+            warn("--nworkers keeps DDP's own buckets here. --buckets auto asks for merged ones, or says why not.")
+        else:
+            args.buckets = "auto"
     if trains_like_mlbfgs and args.dnn == "deit" and not args.init_from:
         warn("deit starts from random weights. mL-BFGS fine-tunes DeiT-tiny's released ones: give them to --init-from.")
     if trains_like_mlbfgs and (args.dnn, args.optimizer) == ("resnet18", "SLIMBLOCK") and not args.blocks:
@@ -216,7 +220,7 @@ def train_one_epoch(
             run.wait_for_snapshot()  # a checkpoint may still be reading the weights: change them only after this
             sync.before_update()
             precision.step(optimizer)  # unless fp16 overflowed
-            sync.after_update(run.progress.global_step)  # gossip mixes here
+            sync.after_update(run.progress.global_step, lr)  # gossip and local SGD exchange their weights here
             if metrics:
                 metrics |= cli.diagnostics(model, optimizer)
             optimizer.zero_grad()
@@ -230,7 +234,7 @@ def train(args: argparse.Namespace, phases: Phases, run: Run, task: Task, precis
     flops = f" and {size.count_flops(model, *task.example):,} FLOPs an image" if is_mlbfgs and task.example else ""
     run.say(f"{args.dnn} has {size.count_parameters(model):,} parameters{flops}.")
     recipe = cli.build_recipe(args, model, args.classes or len(task.details.get("classes", ())))
-    sync = cli.build_sync(args, model, run.world)
+    sync = cli.build_sync(args, model, run, task.train, args.nsteps_update * args.accum_steps)
     optimizer, kfac = cli.build_optimizers(args, model, sync.group, precision, decay_1d=args.recipe != "mgwfbp")
     # What is registered is saved in every checkpoint, and restored here if the run resumes. Add your own state.
     cli.register_training(run, model, sync, recipe.ema, optimizer=optimizer, precision=precision, kfac=kfac)

@@ -58,7 +58,7 @@ def load_teacher(args: argparse.Namespace, run: Run, data: ImageData) -> nn.Modu
 
 def train(args: argparse.Namespace, run: Run, data: ImageData, model: nn.Module, precision: Precision) -> None:
     teacher, recipe = load_teacher(args, run, data), cli.build_recipe(args, model, len(data.classes))
-    peak_lr, sync = cli.scaled_rate(args, run, data.train), cli.build_sync(args, model, run.world)
+    peak_lr, sync = cli.scaled_rate(args, run, data.train), cli.build_sync(args, model, run, data.train)
     optimizer, _ = cli.build_optimizers(args, model, sync.group, precision)
     cli.register_training(run, model, sync, optimizer=optimizer, precision=precision)
     # A row for each epoch and a column for each image. A rank fills in the images that it sees, and leaves -1.
@@ -87,7 +87,7 @@ def train(args: argparse.Namespace, run: Run, data: ImageData, model: nn.Module,
                 run.wait_for_snapshot()  # a checkpoint may still be reading the weights
                 sync.before_update()
                 precision.update(optimizer)
-                sync.after_update(run.progress.global_step)
+                sync.after_update(run.progress.global_step, lr)
             run.end_step(loss, lr, {"distillation": soft})  # a tensor is averaged like the loss
         run.end_epoch(
             score_models(lambda each: validate(each, run.stoppable(data.val), run.world, precision), model, sync)

@@ -36,6 +36,10 @@ VARIANTS = {
     "dali": Variant("train_imagenet.py", f"{_TINY} --lr 0.5 --dali"),
     "groups": Variant("train_gossip.py", f"{_TINY} -j 0 --lr 0.2 --overlap --nprocs-per-node 2", ranks=4),
     "mL-BFGS": Variant("trainer_multi.py", f"{_TINY} -j 0 --optimizer slimblock --update-freq 3 --hist-sz 2"),
+    "PowerSGD": Variant(
+        "train_lowrank.py", f"{_TINY} -j 0 --lr 0.05 -b 75 --factorize 3 6 --fr-warmup-epoch 1 --sync powersgd"
+    ),
+    "SlowMo": Variant("train_gossip.py", f"{_TINY} -j 0 --lr 0.2 --sync slowmo --local-steps 5 --overlap"),
     "native fp16": Variant("train_imagenet.py", f"{_TINY} --lr 0.5 --precision fp16"),
     "dali fp16": Variant("train_imagenet.py", f"{_TINY} --lr 0.5 --dali --precision fp16"),
 }

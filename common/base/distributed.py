@@ -192,9 +192,15 @@ def data_parallel(
     deterministic: bool = False,
     compile: bool = False,
     compile_mode: str | None = None,
+    buckets: float | list[float] | None = None,
+    hook: Any = None,
 ) -> Any:
-    """`model` as the step calls it: in DDP if there are several ranks, and compiled if asked."""
+    """`model` as the step calls it: in DDP if there are several ranks, and compiled if asked.
+
+    `buckets` is the size in MiB of all of DDP's buckets, or of each. `hook` exchanges a bucket in DDP's place.
+    """
     if world.size > 1:
+        caps: dict[str, Any] = {"bucket_cap_mb_list" if isinstance(buckets, list) else "bucket_cap_mb": buckets}
         model = DistributedDataParallel(
             model,
             device_ids=[world.device] if world.device.type == "cuda" else None,
@@ -203,7 +209,10 @@ def data_parallel(
             # Otherwise DDP regroups its buckets after a launch's first step, so that the first step after
             # a resume would sum in another order than the same step of an unbroken run.
             find_unused_parameters=deterministic,
+            **caps,
         )
+        if hook:
+            model.register_comm_hook(group, hook)
     # With dynamic shapes, the kernels would depend on whether this launch has met a short batch yet.
     return torch.compile(model, dynamic=False, mode=compile_mode) if compile else model
 

@@ -5,7 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NoReturn
 
@@ -27,6 +27,7 @@ class Launch:
     address: str | None = LOOPBACK  # where the ranks meet; None if the launcher does not say
     port: int = DEFAULT_PORT
     is_restart: bool = False  # the launcher or the scheduler reran the command, not the user
+    rendezvous_id: str | None = field(default=None, compare=False)  # torchrun's, unless that is its default
 
 
 def detect_launch(env: Mapping[str, str] = os.environ, port: int | None = None) -> Launch:
@@ -56,6 +57,7 @@ def detect_launch(env: Mapping[str, str] = os.environ, port: int | None = None) 
         # Jobs that share a node must not meet on one port.
         port=number("MASTER_PORT", default=port or DEFAULT_PORT + number("SLURM_JOB_ID") % 3000),
         is_restart=is_restart,
+        rendezvous_id=None if (name := env.get("TORCHELASTIC_RUN_ID")) == "none" else name,
     )
 
 

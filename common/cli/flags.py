@@ -32,7 +32,18 @@ from common.run.settings import RunSettings
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 # These may change while a run is unfinished. A finished one has no result for other values of them.
 _RESULT_FLAGS = (
-    *("batch_size", "val_labels", "noeval", "dali", "dali_cpu", "compile", "tf32", "deterministic"),
+    *(
+        "batch_size",
+        "global_batch",
+        "buckets",
+        "val_labels",
+        "noeval",
+        "dali",
+        "dali_cpu",
+        "compile",
+        "tf32",
+        "deterministic",
+    ),
     *("chk_freq", "chk_overhead", "chk_min_seconds", "checkfreq", "chk_mode_baseline"),
 )
 

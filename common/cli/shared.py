@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from common.base.errors import UserError
+from common.base.launchers import detect_launch
 from common.cli.flags import add_common_flags, add_speed_flags, faster_loading, run_settings
 from common.cli.images import flags_of_other_datasets
 from common.cli.optimizers import add_optimizer_flags, check_optimizer_flags, flags_of_other_optimizers, is_second_order
@@ -60,7 +62,18 @@ def checked_settings(
     advice = faster_loading(args, has_dali=args.dataset == "imagenet" and not own_data(args.data))
     changes |= {"named_modules": check_own_flags(parser, args, model_name)}
     settings = run_settings(parser, args, model_name, **{"tf32": tf32, "faster_loading": advice} | changes)
+    if args.global_batch:  # only now, so that the run's flags do not change with its ranks
+        settings = replace(settings, notes=(_share_global_batch(parser, args),))
     return replace(settings, saving=replace(settings.saving, keep_epochs=True)) if args.keep_checkpoints else settings
+
+
+def _share_global_batch(parser: Parser, args: argparse.Namespace) -> str:
+    try:
+        ranks = detect_launch().size
+    except UserError as error:
+        parser.error(str(error))
+    args.batch_size = each = max(1, round(args.global_batch / ranks))
+    return f"--global-batch {args.global_batch}: {ranks} rank(s) take {each} each, or {ranks * each} in all."
 
 
 def warn_of_unused_flags(parser: Parser, args: argparse.Namespace) -> None:

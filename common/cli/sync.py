@@ -1,37 +1,42 @@
 """--sync: its flags, building it, and registering the state that goes with it."""
 
 import argparse
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from common.base.distributed import World, data_parallel
+from common.base.distributed import data_parallel
 from common.checkpoint.state import Stateful
-from common.cli.parser import BOOL, Parser, non_negative_int, positive_int
+from common.cli.parser import BOOL, Parser, non_negative_int, positive_float, positive_int, probability
+from common.data.loader import Loader
 from common.models.classifiers import synchronise_batch_norm
 from common.optim.precision import DTYPES
 from common.run.loop import Run
-from common.sync.all_reduce import AllReduce
+from common.sync.all_reduce import AllReduce, compression_hook
 from common.sync.protocol import Sync
 
-GOSSIP_FLAGS = (
-    "push_sum",
-    "overlap",
-    "synch_freq",
-    "graph_type",
-    "peers_per_itr_schedule",
-    "nprocs_per_node",
-    "comm_dtype",
-)
+_MIXING = ("push_sum", "overlap", "synch_freq", "graph_type", "peers_per_itr_schedule")
+_ROUNDS = ("nprocs_per_node", "comm_dtype", "local_steps")
+GOSSIP_FLAGS = (*_MIXING, "nprocs_per_node", "comm_dtype")
+FLAGS_BY_SYNC = {
+    "allreduce": ("sync_bn", "comm_dtype", "buckets"),
+    "powersgd": ("sync_bn", "powersgd_rank", "powersgd_start"),
+    "gossip": GOSSIP_FLAGS,
+    "local": _ROUNDS,
+    "slowmo": (*_MIXING, *_ROUNDS, "outer_lr", "outer_momentum"),
+    "diloco": (*_ROUNDS, "outer_lr", "outer_momentum"),
+}
 
 
 # fmt: off
 def add_sync_flags(parser: Parser) -> None:
     add = parser.group("how the ranks agree").add_argument
-    add("--sync", choices=("allreduce", "gossip"), default="allreduce",
-        help="average the gradients with DDP, or mix the weights with a few peers")
+    add("--sync", choices=FLAGS_BY_SYNC, default="allreduce", metavar="METHOD",
+        help=f"{', '.join(FLAGS_BY_SYNC)}: see docs/communication.md")
     add("--sync-bn", action="store_true", help="BatchNorm over the global batch")
     add("--push-sum", **BOOL, default=True, help="gossip by Stochastic Gradient Push; False is D-PSGD")
     add("--overlap", **BOOL, default=False, help="let gossip's messages travel during the next step")
@@ -42,51 +47,76 @@ def add_sync_flags(parser: Parser) -> None:
     add("--peers-per-itr-schedule", type=non_negative_int, nargs="+", default=[0, 1], metavar="N",
         help="pairs of an epoch and the number of gossip's peers from then on")
     add("--nprocs-per-node", type=positive_int, default=1, metavar="N", help="N ranks all-reduce and gossip as one")
-    add("--comm-dtype", choices=("fp32", "bf16"), default="fp32", help="type of gossip's messages")
+    add("--comm-dtype", choices=DTYPES, default="fp32", help="type of what the ranks send")
+    add("--powersgd-rank", type=positive_int, default=2, metavar="R", help="rank of PowerSGD's two factors")
+    add("--powersgd-start", type=positive_int, metavar="N",
+        help="steps before PowerSGD compresses (default: the warm-up, and at least a tenth of all)")
+    add("--local-steps", type=positive_int, metavar="H", help="steps in a round (local: 3, slowmo: 48, diloco: 20)")
+    add("--outer-lr", type=positive_float, metavar="F", help="rate of a round's update (slowmo: 1, diloco: 0.7)")
+    add("--outer-momentum", type=probability, metavar="F", help="momentum of that update (slowmo: 0.5, diloco: 0.9)")
+    add = parser.group("ranks and links", may_change=True).add_argument
+    add("--buckets", type=_buckets, default="default", metavar="HOW",
+        help="DDP's buckets: default, auto to plan them from measurements, a size in MiB, or a run's buckets.json")
+    add("--global-batch", type=positive_int, metavar="N", help="give each rank a batch of N / ranks, in place of -b")
 # fmt: on
+
+
+def _buckets(text: str) -> str | float:
+    with suppress(ValueError):
+        return positive_float(str(float(text)))
+    return text
+
+
+def flags_of_other_syncs(sync: str) -> list[str]:
+    return [name for names in FLAGS_BY_SYNC.values() for name in names if name not in FLAGS_BY_SYNC.get(sync, names)]
 
 
 def check_sync_flags(parser: Parser, args: argparse.Namespace) -> None:
     peer_epochs = args.peers_per_itr_schedule[::2]
     if len(args.peers_per_itr_schedule) % 2 or peer_epochs[0] != 0 or peer_epochs != sorted(set(peer_epochs)):
         parser.error("--peers-per-itr-schedule takes pairs of a rising epoch, from 0, and a number of peers: 0 1 30 2")
-    if args.sync != "gossip":
-        parser.refuse_if_given(GOSSIP_FLAGS, f"with --sync {args.sync}", "add --sync gossip")
-        return
-    parser.refuse_if_given(["sync_bn"], "with --sync gossip", "it would all-reduce in every layer")
-    if args.graph_type == -1:
-        parser.error("a --graph-type of -1 goes only with all-reduce: choose one from 0 to 5")
-    if args.deterministic and args.synch_freq:
-        parser.warnings.append("With --synch-freq the weights depend on timing, even under --deterministic.")
+    for name in flags_of_other_syncs(args.sync):
+        owners = " or ".join(sync for sync, names in FLAGS_BY_SYNC.items() if name in names)
+        parser.refuse_if_given([name], f"with --sync {args.sync}", f"it is for --sync {owners}")
+    if not _is_plain_ddp(args):
+        from common.cli.sync_methods import check_method_flags
+
+        check_method_flags(parser, args)
 
 
-def build_sync(args: argparse.Namespace, model: nn.Module, world: World) -> Sync:
-    """After the model's layers are final, and before the optimizer."""
+def build_sync(
+    args: argparse.Namespace, model: nn.Module, run: Run, loader: Loader, batches_per_update: int | None = None
+) -> Sync:
+    """After the model's layers are final, and before the optimizer. `loader` is the training data's."""
+    world, dtype = run.world, DTYPES[args.comm_dtype]
     wrapping = {"deterministic": args.deterministic, "compile": args.compile, "compile_mode": args.compile_mode}
-    if args.sync == "allreduce":
-        model = synchronise_batch_norm(model, world) if args.sync_bn else model
-        return AllReduce(model, data_parallel(model, world, **wrapping))
-    gossip = build_gossip(args, model)
-    gossip.module = data_parallel(model, replace(world, size=args.nprocs_per_node), group=gossip.group, **wrapping)
-    return gossip
+    wrap: Any = partial(data_parallel, world=world, **wrapping)
+    model = synchronise_batch_norm(model, world) if args.sync_bn else model
+    if _is_plain_ddp(args):
+        cap = None if args.buckets == "default" else args.buckets
+        return AllReduce(model, wrap(model, buckets=cap, hook=compression_hook(dtype)), dtype)
+    from common.cli import sync_methods
+
+    if args.sync not in ("allreduce", "powersgd"):
+        agents = sync_methods.build_agents(args, model)
+        agents.module = wrap(model, world=replace(world, size=args.nprocs_per_node), group=agents.group)
+        return agents
+    if world.size == 1:
+        run.say(f"One rank sends nothing, so {'PowerSGD' if args.sync == 'powersgd' else '--buckets'} has no effect.")
+        return AllReduce(model, wrap(model))
+    if args.sync == "powersgd":
+        return sync_methods.build_powersgd(args, model, wrap, run, loader, batches_per_update or args.accum_steps)
+    return sync_methods.build_merged(args, model, wrap, run)
 
 
 def build_gossip(args: argparse.Namespace, model: nn.Module) -> Any:
-    from common.sync.gossip import Gossip
-    from common.sync.topologies import Graph
+    from common.cli.sync_methods import build_agents
 
-    return Gossip(
-        model,
-        Graph(args.graph_type),
-        overlap=args.overlap,
-        staleness=args.synch_freq,
-        push_sum=args.push_sum,
-        peers=args.peers_per_itr_schedule[1::2],
-        peer_epochs=args.peers_per_itr_schedule[::2],
-        group_size=args.nprocs_per_node,
-        message_dtype=DTYPES[args.comm_dtype],
-        timeout=args.peer_timeout + 5,  # so that the heartbeats, which know better who is silent, speak first
-    )
+    return build_agents(args, model)
+
+
+def _is_plain_ddp(args: argparse.Namespace) -> bool:
+    return args.sync == "allreduce" and (args.buckets == "default" or isinstance(args.buckets, float))
 
 
 def register_training(
@@ -103,6 +133,10 @@ def register_training(
     Ranks that differ first get the averaged model, and then their own state, where the checkpoint has that.
     """
     objects = {name: owner for name, owner in followers.items() if owner is not None}
+    if sync is not None:
+        run.log_bytes_of(sync)
+        run.register(**sync.shared_state)
+        run.register_per_rank(**(sync.rank_state if keep_each_rank else {}))
     if sync is None or sync.is_replicated:
         run.register(model=model, **({"ema": ema} if ema else {}), **objects)
         return

@@ -122,6 +122,10 @@ class Run:
         """Put JSON values in config.json. Before `begin`."""
         self._recorded |= details
 
+    def log_bytes_of(self, sender: Any) -> None:
+        """Each training line takes over the `bytes_sent` of `sender`, such as a sync, and sets it to 0."""
+        self._log.sender = sender
+
     def keep_best(self, metric: str, mode: str) -> None:
         """Let this validation metric choose best.pt: its lowest value for "min", or its highest for "max"."""
         if self._training:
@@ -245,11 +249,11 @@ class Run:
                     yield batch
         self._skipped.count_validation(loader)
 
-    def log(self, event: str, figures: Mapping[str, float]) -> None:
+    def log(self, event: str, figures: Mapping[str, float], words: str = "") -> None:
         """Add a line of the script's own to metrics.jsonl, between two epochs. It is enough that rank 0 calls this."""
         figures = as_numbers(figures)
         self._log.write(event, self.progress.epoch, self.progress.global_step, figures)
-        log.info(f"{event}: {format_figures(figures)}")
+        log.info(words or f"{event}: {format_figures(figures)}")
 
     def log_validation(self, figures: Mapping[str, float]) -> None:
         progress, figures = self.progress, {**as_numbers(figures), **self._skipped.validation_metrics()}

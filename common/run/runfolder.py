@@ -62,6 +62,7 @@ class RunFolder:
         self.best_before = path / ".best-before.pt"
         self.launches = path / "launches.jsonl"
         self.source = path / "source"
+        self.buckets = path / "buckets.json"
         self._lock: int | None = None
 
     def agent_logs(self) -> list[Path]:
@@ -75,12 +76,12 @@ class RunFolder:
         has_trained = any(line["event"] == "train" for line in read_metrics(self.metrics))
         return has_trained or bool(list_checkpoints(self.checkpoints)) or self.weights.exists()
 
-    def claim(self) -> None:
+    def claim(self, wait: float = 0) -> None:
         """Create the folder and lock it. The system releases the lock however the process ends."""
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-        deadline = time.monotonic() + LOCK_WAIT_SECONDS
+        deadline = time.monotonic() + max(wait, LOCK_WAIT_SECONDS)
         while True:
             try:
                 fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, workers do not inherit it
@@ -106,7 +107,7 @@ class RunFolder:
         records = (self.script_copy, self.source, self.launches, self.log, self.path / "tensorboard", self.best_before)
         with writing(moving):
             moving.mkdir(exist_ok=True)
-            for file in (self.checkpoints, *self.results(), *records, self.config):
+            for file in (self.checkpoints, *self.results(), *records, self.buckets, self.config):
                 with suppress(FileNotFoundError):
                     file.rename(moving / file.name)
             moving.rename(aside := free_name(self.path, "previous"))

@@ -17,7 +17,7 @@ from common.run.train_meter import DIVERGED_AFTER_STEPS, Reading, TrainMeter
 
 log = logging.getLogger(__name__)
 
-_USUAL_FIGURES = ("loss", "lr", "samples_per_s", "data_wait_s")
+_USUAL_FIGURES = ("loss", "lr", "samples_per_s", "data_wait_s", "bytes_sent")
 
 
 class DataWaitWatch:
@@ -45,6 +45,7 @@ class RunLog:
     def __init__(self, world: World, progress: Progress, epochs: int, faster_loading: str = "") -> None:
         self.metrics: MetricsLog | None = None  # only where this rank writes
         self.meter = TrainMeter(world)
+        self.sender: Any = None
         self._progress, self._epochs = progress, epochs
         self._clock_zero = time.perf_counter() - progress.elapsed
         self._pending: tuple[Reading, Step, int, dict[str, float]] | None = None
@@ -68,6 +69,8 @@ class RunLog:
             figures = {name: value for name, value in figures.items() if name not in tensors}
         if ends_line:
             self.flush()
+            if self.sender:
+                figures, self.sender.bytes_sent = {"bytes_sent": self.sender.bytes_sent, **(figures or {})}, 0
             self._pending = (
                 self.meter.read(),
                 step,

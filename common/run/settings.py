@@ -50,6 +50,7 @@ class RunSettings:
     result_flags: tuple[str, ...] = ()  # of those that may change while it runs, but change its result or its speed
     evaluated: dict[str, Any] = field(default_factory=dict)  # the config of the run whose weights --evaluate scores
     named_modules: tuple[ModuleType, ...] = ()  # that the flags point to, and that are part of the run's code
+    notes: tuple[str, ...] = ()  # said at the start
     code: Code = field(default_factory=Code)  # `start_run` fills it in
 
     @property

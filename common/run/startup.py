@@ -23,6 +23,7 @@ from common.run.config import config_near
 from common.run.identity import other_flags, other_run
 from common.run.loop import Run, Stopped
 from common.run.metrics_file import require_tensorboard
+from common.run.resuming import require_shared_history
 from common.run.runfolder import RunFolder, choose_folder
 from common.run.settings import RunSettings
 
@@ -63,13 +64,18 @@ def start_run(settings: RunSettings) -> Iterator[Run]:
         if settings.backend not in (None, backend):
             log.warning(f"The backend {settings.backend} needs GPUs, so this run uses {backend}.")
         log.info(f"{settings.script} on {_describe(launch, device, backend)}.")
+        for note in settings.notes:
+            log.info(note)
         if device.type == "cuda" and settings.gpu is None:
             _warn_of_idle_gpus(world)
         folder = RunFolder(world.from_main(lambda: choose_folder(settings)))
         stack.callback(folder.release)
         settings = replace(settings, code=world.from_main(lambda: read_code(script, settings.named_modules)))
         writes, starts_over = world.from_main(lambda: _prepare(folder, settings, launch))
+        if world.size > 1 and not settings.evaluate and (launch.is_restart or launch.rendezvous_id or not starts_over):
+            require_shared_history(folder, settings, world)
         run = Run(settings, world, folder, stops, writes=writes, starts_over=starts_over, console=console)
+        run.record(rendezvous_id=launch.rendezvous_id)
         seed_generators(settings.seed, device)  # equal on all ranks, for the model's initial weights
         if settings.profile and world.is_main:
             stack.enter_context(_profiled(folder.path / "trace.json"))
@@ -113,9 +119,11 @@ def _prepare(folder: RunFolder, settings: RunSettings, launch: Launch) -> tuple[
     """
     if settings.evaluate and (folder.holds_training() or (folder.results() and not folder.config.exists())):
         return False, False
-    folder.claim()
+    # A node that joins restarts all ranks, but torchrun does not count that as a restart.
+    is_same_job = bool(launch.rendezvous_id) and config_near(folder.config).get("rendezvous_id") == launch.rendezvous_id
+    folder.claim(settings.peer_timeout if launch.is_restart or is_same_job else 0)  # a lost rank 0 may hold the lock
     log.info(f"Run folder: {folder.path}")
-    if settings.fresh and not _repeats_fresh(folder, settings, launch):
+    if settings.fresh and not _repeats_fresh(folder, settings, launch, is_same_job):
         if settings.resume and settings.resume.resolve().is_relative_to(folder.path.resolve()):
             raise UserError("--fresh would move away the checkpoint that --resume names. Give only one.")
         return True, True
@@ -125,7 +133,7 @@ def _prepare(folder: RunFolder, settings: RunSettings, launch: Launch) -> tuple[
     return True, bool(config and config["flags"].get("evaluate") and not settings.evaluate)
 
 
-def _repeats_fresh(folder: RunFolder, settings: RunSettings, launch: Launch) -> bool:
+def _repeats_fresh(folder: RunFolder, settings: RunSettings, launch: Launch, is_same_job: bool) -> bool:
     """Whether this very command began the folder's run, so that running it again is a wish to continue."""
     config = config_near(folder.config)
     if not (config and config["flags"].get("fresh")) or other_run(config, settings):
@@ -135,6 +143,11 @@ def _repeats_fresh(folder: RunFolder, settings: RunSettings, launch: Launch) -> 
     is_other = other_flags(config, settings, ["data", "epochs", *settings.result_flags]) or settings.code.changes_from(
         config
     )
+    if is_same_job and not is_other:
+        log.info(
+            f"The job {launch.rendezvous_id} began this run, so --fresh is ignored. A new one needs a new --rdzv-id."
+        )
+        return True
     if is_other or not _is_unfinished(folder, settings):
         return False
     log.info("This command began the folder's unfinished run, so it continues that in spite of --fresh.")

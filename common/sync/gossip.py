@@ -22,6 +22,7 @@ from torch import nn
 
 from common.base.distributed import averaging_gradients, collective_timeout
 from common.base.errors import UserError, first_few
+from common.checkpoint.state import Stateful
 from common.sync.averaging import AveragedState as AveragedState
 from common.sync.averaging import mean_over_ranks
 from common.sync.exchange import Exchange
@@ -29,12 +30,13 @@ from common.sync.topologies import Graph, Topology
 
 # In elements. Each parameter starts on a multiple of it, for the sake of vectorised kernels, and the
 # first such block of every flat buffer holds w.
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 
 class Gossip:
     """All ranks of the default process group create one, and make the same calls on it.
 
+    graph: who sends to whom. With None the agents never mix.
     overlap: a message travels during the next step, and is added at the end of that.
     staleness: an agent sends every `staleness + 1` steps, and adds a message once it has come, waiting for
         it only when the next send is due. Results then depend on timing.
@@ -50,7 +52,7 @@ class Gossip:
     def __init__(
         self,
         model: nn.Module,
-        graph: Graph = Graph.N_PEER_EXPONENTIAL,
+        graph: Graph | None = Graph.N_PEER_EXPONENTIAL,
         *,
         overlap: bool = False,
         staleness: int = 0,
@@ -68,19 +70,26 @@ class Gossip:
         self.module, self.group = model, None
         if group_size > 1:
             self.group = dist.new_subgroups(group_size, timeout=collective_timeout(dist.get_backend(), timeout))[0]
-        self._topologies = {count: Topology(Graph(graph), self.agents, count, pairwise=not push_sum) for count in peers}
+        self._topologies = {
+            count: Topology(Graph(graph), self.agents, count, pairwise=not push_sum)
+            for count in peers
+            if graph is not None
+        }
+        self.bytes_sent = 0
+        self.shared_state: dict[str, Stateful] = {}
+        self.rank_state: dict[str, Stateful] = {}
         self._model, self._group_size, self._timeout = model, group_size, timeout
         self._is_late, self._period = overlap or staleness > 0, staleness + 1
-        self._uses_weight = push_sum or self._is_late
+        self._uses_weight = graph is not None and (push_sum or self._is_late)
         self._is_leader = rank % group_size == 0  # only one rank of a group uses the network between groups
 
         self._flat = _flatten(model)
-        self._weight, self._values = self._flat[:1], self._flat[_ALIGNMENT:]
+        self._weight, self._values = self._flat[:1], self._flat[ALIGNMENT:]
         if self._ranks > 1:
             dist.broadcast(self._flat, src=0)
         # gloo sends only from host memory.
         wire = self._flat.device if self._ranks > 1 and "nccl" in dist.get_backend() else torch.device("cpu")
-        boxes = 1 + max(peers) if self._is_leader and self.agents > 1 else 0
+        boxes = 1 + max(peers) if self._is_leader and self.agents > 1 and self._topologies else 0
         self._boxes = [torch.zeros_like(self._flat, dtype=message_dtype, device=wire) for _ in range(boxes)]
         # Arithmetic between two types or devices would allocate a copy each time.
         is_converted = boxes and (message_dtype, wire) != (self._flat.dtype, self._flat.device)
@@ -90,7 +99,7 @@ class Gossip:
         if boxes and self._is_late:
             unused = self._scratch if is_converted else torch.zeros_like(self._flat) if staleness else self._boxes[0]
             assert unused is not None
-            self._gap = unused[_ALIGNMENT:]
+            self._gap = unused[ALIGNMENT:]
         self._gap_is_in_outbox = self._gap is not None and not (is_converted or staleness)
         self._is_updating = False
         self._exchange: Exchange | None = None
@@ -115,7 +124,7 @@ class Gossip:
             self._values.mul_(self._weight)
         self._is_updating = True
 
-    def after_update(self, global_step: int) -> None:
+    def after_update(self, global_step: int, lr: float | None = None) -> None:
         if self.peers is None:
             raise UserError("The number of peers changes by epoch. Call sync.begin_epoch(epoch) before its steps.")
         self.mix(global_step, self.peers)
@@ -138,7 +147,7 @@ class Gossip:
             self._values.div_(self._weight)
         else:
             self._weight.fill_(1)
-        if self.group is not None:
+        if self.group is not None and self._topologies:
             dist.broadcast(self._flat, src=self.agent * self._group_size, group=self.group)
 
     def wait(self) -> None:
@@ -149,15 +158,10 @@ class Gossip:
 
     def totals(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The sums of x, as a flat vector, and of w, over all agents and all messages in flight."""
-        self._require_same_layers()
-        self.wait()
-        total = self._flat * self._weight if self._is_leader else torch.zeros_like(self._flat)
-        total[:1] = self._weight if self._is_leader else 0
-        for inbox in self._boxes[1 : 1 + self._unread]:
-            total += self._unpack(inbox)
+        total = self._own_share()
         if self._ranks > 1:
             dist.all_reduce(total)
-        return total[_ALIGNMENT:], total[0]
+        return total[ALIGNMENT:], total[0]
 
     def average(self) -> dict[str, torch.Tensor]:
         """The state_dict of the model Σx / Σw, with its buffers averaged too. The agents are not disturbed."""
@@ -193,7 +197,7 @@ class Gossip:
         self.wait()
         self._unread = len(state["inboxes"])
         for target, saved in zip([self._flat, *self._boxes[1:]], [state["flat"], *state["inboxes"]], strict=False):
-            target[:_ALIGNMENT] = saved[:_ALIGNMENT]
+            target[:ALIGNMENT] = saved[:ALIGNMENT]
             # Channels-last may have been switched since, which changes the order within a parameter.
             for parameter, strides in zip(self._model.parameters(), state["layout"], strict=True):
                 shape, offset = parameter.shape, parameter.storage_offset()
@@ -201,13 +205,23 @@ class Gossip:
                     target.as_strided(shape, parameter.stride(), offset).copy_(saved.as_strided(shape, strides, offset))
         self._model.load_state_dict(state["buffers"], strict=False)
 
+    def _own_share(self) -> torch.Tensor:
+        """A copy of this agent's w and x, with the messages that it has not yet added. Only its leader has it."""
+        self._require_same_layers()
+        self.wait()
+        share = self._flat * self._weight if self._is_leader else torch.zeros_like(self._flat)
+        share[:1] = self._weight if self._is_leader else 0
+        for inbox in self._boxes[1 : 1 + self._unread]:
+            share += self._unpack(inbox)
+        return share
+
     def _holds(self, tensor: torch.Tensor) -> bool:
         return tensor.untyped_storage().data_ptr() == self._flat.data_ptr()
 
     def _require_same_layers(self) -> None:
         if loose := [name for name, p in self._model.named_parameters() if p.requires_grad and not self._holds(p)]:
             raise UserError(
-                f"{first_few(loose, 3)} was replaced, moved or unfrozen after the gossip was built, so it would never "
+                f"{first_few(loose, 3)} was replaced, moved or unfrozen after the sync was built, so it would never "
                 "be mixed. Finish the model first, or build the sync and the optimizer again."
             )
 
@@ -226,6 +240,7 @@ class Gossip:
         targets, sources = ([agent * self._group_size for agent in side] for side in zip(*partners, strict=True))
         self._exchange = Exchange(outbox, targets, self._boxes[1 : 1 + count], sources, self._timeout)
         self._unread = count
+        self.bytes_sent += count * outbox.nbytes
 
     def _add_inboxes(self) -> None:
         self.wait()
@@ -238,7 +253,7 @@ class Gossip:
         if self._scratch is None:
             return box
         self._scratch.copy_(box)
-        self._scratch[:_ALIGNMENT].zero_()
+        self._scratch[:ALIGNMENT].zero_()
         self._scratch[:1].copy_(box[:2].view(torch.float32)[:1])
         return self._scratch
 
@@ -247,11 +262,11 @@ def _flatten(model: nn.Module) -> torch.Tensor:
     """Move the trainable parameters into one buffer, each in its own memory format, with w = 1 in front."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if {parameter.dtype for parameter in parameters} != {torch.float32}:
-        raise UserError("Gossip needs a model with trainable fp32 parameters. For lower precision, use autocast.")
-    sizes = [-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in parameters]
-    flat = parameters[0].new_zeros(_ALIGNMENT + sum(sizes))
+        raise UserError("This --sync needs a model with trainable fp32 parameters. For lower precision, use autocast.")
+    sizes = [-(-parameter.numel() // ALIGNMENT) * ALIGNMENT for parameter in parameters]
+    flat = parameters[0].new_zeros(ALIGNMENT + sum(sizes))
     flat[0] = 1
-    offset = _ALIGNMENT
+    offset = ALIGNMENT
     for parameter, size in zip(parameters, sizes, strict=True):
         strides = torch.empty_like(parameter, device="meta").stride()
         parameter.data = flat.as_strided(parameter.shape, strides, offset).copy_(parameter.detach())

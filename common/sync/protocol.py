@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from common.checkpoint.state import Stateful
+
 
 class Sync(Protocol):
     """Build it after the model's layers are final, and before the optimizer. All ranks make the same calls."""
@@ -14,6 +16,10 @@ class Sync(Protocol):
     module: nn.Module  # what the step calls: the model in DDP, compiled, or bare
     group: dist.ProcessGroup | None  # the ranks that share one gradient; None if this rank has its own
     is_replicated: bool  # whether all ranks hold the same weights after every update
+    bytes_sent: int  # of gradients or weights that this rank has handed to the network, since the log last took them
+    # More to checkpoint, by name: what is equal on all ranks, and what is not.
+    shared_state: dict[str, Stateful]
+    rank_state: dict[str, Stateful]
 
     def begin_epoch(self, epoch: int) -> None: ...
 
@@ -22,7 +28,7 @@ class Sync(Protocol):
 
     def before_update(self) -> None: ...
 
-    def after_update(self, global_step: int) -> None: ...
+    def after_update(self, global_step: int, lr: float | None = None) -> None: ...
 
     def average(self) -> dict[str, torch.Tensor]:
         """The state_dict of the model to validate, save or factorise."""

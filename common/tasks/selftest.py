@@ -46,6 +46,8 @@ def check_methods(run: Run, sync: Sync, optimizer: torch.optim.Optimizer, kfac: 
         _check_checkpoint(run, saved)
     if not sync.is_replicated:
         _check_mixing(run, sync)
+    elif "powersgd" in sync.shared_state and run.steps_this_launch:
+        require(bool(sync.shared_state["powersgd"].state_dict()["q"]), "PowerSGD has compressed no gradient")
     if kfac or hasattr(optimizer, "blocks"):
         _check_preconditioning(optimizer, kfac)
 
@@ -72,9 +74,9 @@ def _check_mixing(run: Run, sync: Any) -> None:
         for parameter in sync.module.parameters():
             parameter += sync.agent
     apart = sync.metrics()["consensus"]
-    for step in range(next_step, next_step + _MIXING_STEPS):
+    for step in range(next_step, next_step + max(_MIXING_STEPS, getattr(sync, "steps", 0))):
         sync.before_update()
-        sync.after_update(step)
+        sync.after_update(step, 0.0)
     require(sync.agents == 1 or sync.metrics()["consensus"] < apart / 2, "mixing does not bring the ranks together")
 
 

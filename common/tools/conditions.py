@@ -10,7 +10,7 @@ from common.cli.images import flags_of_other_datasets
 from common.cli.optimizers import flags_of_other_optimizers
 from common.cli.presets import STANDARD
 from common.cli.recipe import IMAGE_DATASETS
-from common.cli.sync import GOSSIP_FLAGS
+from common.cli.sync import flags_of_other_syncs
 
 if TYPE_CHECKING:
     from common.tools.runs import RunRecord
@@ -22,7 +22,7 @@ Conditions = dict[str, Any]
 CIRCUMSTANCES = (
     "dali", "dali_cpu", "compile", "compile_mode", "workers", "device", "deterministic", "tf32", "channels_last",
     "checkfreq", "chk_freq", "chk_overhead", "chk_min_seconds", "chk_mode_baseline", "mint", "cache_size", "nopin",
-    "barrier", "noeval", "train_fast", "best_by", "code", "data_version", "low_rank_layers",
+    "barrier", "noeval", "train_fast", "best_by", "code", "data_version", "low_rank_layers", "buckets",
 )
 # Any flag that is not listed here counts, since splitting two seeds does less harm than pooling two experiments.
 _WITHOUT_EFFECT = (
@@ -106,6 +106,8 @@ def _flags(run: "RunRecord") -> Conditions:
         flags["image_size"] = flags["image_size"] or config.get("preprocessing", {}).get("size")
     if "precision" in config:  # what `auto` came to
         flags["precision"] = config["precision"]
+    if flags.get("buckets") == "default":  # as in runs from before the flag
+        del flags["buckets"]
     if flags.get("clip_grad_norm") == 0:
         flags["clip_grad_norm"] = None
     if flags.get("recipe") == "pufferfish" and flags.get("label_smoothing", 0) is None:
@@ -122,15 +124,16 @@ def _flags(run: "RunRecord") -> Conditions:
 
 
 def _unused(flags: Conditions, changed: Conditions) -> set[str]:
-    has_gossip = flags.get("sync") != "allreduce"
-    of_others = [*flags_of_other_optimizers(str(flags.get("optimizer"))), *(() if has_gossip else GOSSIP_FLAGS)]
+    of_other_syncs = flags_of_other_syncs(str(flags.get("sync")))
+    of_others = [*flags_of_other_optimizers(str(flags.get("optimizer"))), *of_other_syncs]
     of_others += flags_of_other_datasets(flags["dataset"]) if flags.get("dataset") in _DATASETS else []
     # An edited script may have a use for one that its user has set.
     names = [name for name in of_others if name not in changed or changed[name] == STANDARD.get(name)]
     for marker, (without_effect, schedule) in _OF_ONE_SCRIPT.items():
         if marker in flags:
             names += without_effect.split() + schedule.split() * (flags.get("recipe") == "standard")
-    names += GOSSIP_FLAGS if "mixing_strategy" in flags and not has_gossip else ()
+    names += [*of_other_syncs, "comm_dtype"] if "mixing_strategy" in flags and flags.get("all_reduce") else ()
+    names += ["batch_size"] if flags.get("global_batch") else ()
     names += _OF_LOW_RANK if "vanilla_arch" in flags and not flags["low_rank"] else ()
     return {*names, *_WITHOUT_EFFECT}
 

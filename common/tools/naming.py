@@ -10,11 +10,15 @@ from common.tools.conditions import CIRCUMSTANCES, Conditions, as_text, differin
 _METHODS_OFF = {"low_rank": False, "optimizer": "sgd", "sync": "allreduce", "recipe": "standard", "script": None}
 _FIRST = ("script", "dataset", "data", "arch", "recipe", "low_rank", "optimizer", "sync", "overlap")
 _ON_BY_DEFAULT = ("push_sum", "full_rank_warmup", "end_epoch_validation")
-_PATHS = ("data", "init_from", "val_labels")
+_PATHS = ("data", "init_from", "val_labels", "train_labels")
 _NAMED_BY_VALUE = ("script", "dataset", "arch", "sync", "precision", "code_changes")
 _WORDS = {
     ("low_rank", "false"): "full rank",
     ("sync", "allreduce"): "all-reduce",
+    ("sync", "powersgd"): "PowerSGD",
+    ("sync", "local"): "local SGD",
+    ("sync", "slowmo"): "SlowMo",
+    ("sync", "diloco"): "DiLoCo",
     ("optimizer", "adamw"): "AdamW",
     ("optimizer", "muon"): "Muon",
     ("data", "null"): "generated data",

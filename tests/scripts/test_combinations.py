@@ -40,12 +40,18 @@ CHOICES = {
         "gossip": "--sync gossip",
         "overlap": "--sync gossip --overlap --comm-dtype bf16",
         "groups": "--sync gossip --overlap --nprocs-per-node 2",
+        "half": "--sync allreduce --comm-dtype fp16 --buckets 0.01",
+        "powersgd": "--sync powersgd",
+        "local": "--sync local",
+        "slowmo": "--sync slowmo --local-steps 3 --overlap",
+        "diloco": "--sync diloco --local-steps 3",
     },
     "recipe": {"plain": "", "rich": f"{RICH} --lr-schedule cosine --train-sizes 0 12 1 16"},
     "conventions": {"own": "", "standard": "--recipe standard"},
     "precision": {"fp32": "", "fp16": "--precision fp16"},
     "data": {"folders": "--dataset imagenet", "resident": "--dataset cifar10"},
 }
+REFUSED = {"powersgd", "fp16"}
 
 
 def pairs_in(case):
@@ -54,9 +60,9 @@ def pairs_in(case):
 
 def covering_every_pair():
     """Few runs, among which any two values of two choices meet."""
-    candidates, best = list(product(*CHOICES.values())), None
+    candidates, best = [case for case in product(*CHOICES.values()) if not {*case} >= REFUSED], None
     pairs = {case: pairs_in(case) for case in candidates}
-    for seed in range(8):
+    for seed in range(2):
         random.Random(seed).shuffle(candidates)
         missing, cases = set().union(*pairs.values()), []
         while missing:
@@ -90,7 +96,11 @@ def test_every_pair_of_choices_resumes_bit_equal(images, tmp_path, case):
     assert_resumes_bit_equal(script, flags, 4 if "groups" in case else 3, tmp_path, [stop])
     losses = [line["loss"] for line in events(tmp_path / "run", "train")]
     assert min(losses[4:]) < losses[0]
-    assert (events(tmp_path / "run", "val")[-1].get("consensus", 0) > 0) == ("allreduce" not in case)
+    assert (events(tmp_path / "run", "val")[-1].get("consensus", 0) > 0) == {
+        "allreduce",
+        "half",
+        "powersgd",
+    }.isdisjoint(case)
 
 
 @pytest.mark.smoke

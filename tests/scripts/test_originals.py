@@ -135,7 +135,10 @@ def test_the_flags_of_mgwfbps_distributed_trainer(capsys, monkeypatch):
         monkeypatch.setenv(name, str(value))
     command = "--nworkers 4 --nwpernode 4 --saved-dir . --threshold 0 --compressor none --density 1"
     given = settings("trainer_multi", command)
-    assert sorted(warning.split()[0] for warning in given.warnings) == sorted(command.split()[::2])
+    assert sorted(warning.split()[0] for warning in given.warnings) == sorted(command.split()[2::2])
+    assert given.flags["buckets"] == "auto"
+    for released in ("--deterministic", "--compile"):
+        assert settings("trainer_multi", f"--nworkers 4 {released}").flags["buckets"] == "default"
     assert given.default_output_dir == settings("trainer_multi", "").default_output_dir
 
 

@@ -1,6 +1,7 @@
 """The job files of slurm/, on a real Slurm."""
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from testbed.jobs import ROOT, free_port
-from tests.helpers import events, imagenet_flags, wait_for
+from tests.helpers import children, events, imagenet_flags, wait_for
 
 pytestmark = pytest.mark.slurm
 
@@ -40,12 +41,15 @@ def submit(slurm, job_file, ranks_per_node, log, flags):
     lines = (ROOT / "slurm" / job_file).read_text().splitlines(keepends=True)
     without_gpus.write_text("".join(line for line in lines if "--gpus-per-node" not in line))
     options = ["--parsable", "--cpus-per-task=2", f"--output={log}"]
-    job = slurm("sbatch", *options, without_gpus, "train_imagenet.py", *flags, RANKS_PER_NODE=str(ranks_per_node))
+    command = ["--local-addr=127.0.0.1", "train_imagenet.py", *flags]
+    job = slurm("sbatch", *options, without_gpus, *command, RANKS_PER_NODE=str(ranks_per_node))
     wait_for(lambda: log.exists() and "Epoch 2/" in log.read_text(), explain=lambda: log.read_text())
     return job.strip()
 
 
-@pytest.mark.parametrize(("job_file", "ranks_per_node"), [("one_node.sbatch", 2), ("many_nodes.sbatch", 1)])
+@pytest.mark.parametrize(
+    ("job_file", "ranks_per_node"), [("one_node.sbatch", 2), ("many_nodes.sbatch", 1), ("elastic.sbatch", 1)]
+)
 def test_submit_signal_requeue_finish(slurm, images, tmp_path, job_file, ranks_per_node):
     log, folder = tmp_path / "job.out", tmp_path / "run"
     job = submit(
@@ -65,3 +69,22 @@ def test_a_cancelled_job_saves_and_stays_cancelled(slurm, images, tmp_path):
     slurm("scancel", job)
     wait_for(lambda: "JobState=CANCELLED" in slurm("scontrol", "show", "job", job), 60, log.read_text)
     assert "Stopped by SIGTERM and saved" in log.read_text() and "Requeueing" not in log.read_text()
+
+
+def test_an_elastic_job_outlives_its_second_node(slurm, images, tmp_path):
+    log, folder = tmp_path / "job.out", tmp_path / "run"
+    job = submit(slurm, "elastic.sbatch", 1, log, imagenet_flags(images, folder, "--epochs", 20, "--global-batch", 64))
+    commands = {int(path.parent.name): read_or_empty(path) for path in Path("/proc").glob("[0-9]*/cmdline")}
+    (agent,) = [pid for pid, words in commands.items() if "is_host=0" in words and str(folder) in words]
+    for process in [*children(agent), agent]:
+        os.kill(process, signal.SIGKILL)
+    wait_for(lambda: "Finished in" in log.read_text(), 240, log.read_text)
+    assert [line["world_size"] for line in events(folder, "resume")] == [1]
+    assert "1 rank(s) take 64 each" in log.read_text() and "Restarts=0" in slurm("scontrol", "show", "job", job)
+
+
+def read_or_empty(path):
+    try:
+        return path.read_text(errors="replace")
+    except OSError:  # the process has ended
+        return ""
