@@ -1,0 +1,69 @@
+"""Timing the scripts' own step under any --sync, on nodes with shaped links."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+import train_imagenet
+from benchmarks.harness import ResidentLoader
+from common import cli
+from common.optim.basic import sgd
+from common.optim.precision import Precision
+from common.run.loop import Run
+from common.sync import AllReduce, Sync
+from testbed.network import run_on_nodes
+
+NONE = "none"  # in place of flags: no communication, which is the limit
+
+
+class Stepper:
+    """Each call takes `steps` steps, rounded up to whole rounds of local steps, and returns the seconds for one."""
+
+    def __init__(
+        self,
+        flags: str,
+        model: nn.Module,
+        inputs: torch.Tensor,
+        run: Run,
+        steps: int,
+        loader_class: Callable[..., ResidentLoader] = ResidentLoader,
+    ) -> None:
+        args, _ = train_imagenet.parse_args([] if flags == NONE else flags.split())
+        period = args.local_steps or 1
+        # The first step waits for the other ranks, and the last one's end is not seen.
+        self.loader = loader_class(inputs, 2 + -(-steps // period) * period, run.world)
+        self.sync: Sync = AllReduce(model) if flags == NONE else cli.build_sync(args, model, run, self.loader)
+        self._run, self._optimizer = run, sgd(model, 0, 0.9, 1e-4)
+        self._precision = Precision(args.precision, run.world.device)
+
+    def __call__(self) -> float:
+        run, sync = self._run, self.sync
+        run.progress.position = 0
+        run.world.barrier()
+        train_imagenet.train_one_epoch(run, self.loader, sync.module, self._optimizer, self._precision, 0.0, sync=sync)
+        getattr(sync, "wait", lambda: None)()  # for gossip's last message
+        starts = self.loader.starts
+        return max(run.world.gather((starts[-1] - starts[1]) / (len(starts) - 2)))
+
+
+def is_a_node() -> bool:
+    """If so, it also takes its share of the cores. Left to the scheduler, three nodes can end up on one."""
+    if "RANK" in os.environ:
+        cores, rank, size = sorted(os.sched_getaffinity(0)), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        os.sched_setaffinity(0, cores[rank % len(cores) :: size])
+    return "RANK" in os.environ
+
+
+def answer(run: Run, result: object) -> None:
+    if run.world.is_main:
+        print(json.dumps(result))
+
+
+def ask_nodes(script: str, nodes: int, rate: str, more_flags: Sequence[object] = ()) -> Any:
+    """Repeat this command on `nodes` nodes, and return their `answer`."""
+    return json.loads(run_on_nodes(script, [*sys.argv[1:], *more_flags], nodes, rate))
