@@ -107,7 +107,9 @@ class _Checked:
             raise UserError(f"{where} is no pair. Return (input, class number), or copy examples/minimal.py.")
         inputs, label = sample
         if not isinstance(inputs, torch.Tensor | np.ndarray):
-            raise UserError(f"{where} has a {type(inputs).__name__} as its input. End the transform with ToTensor().")
+            raise UserError(
+                f"{where} has an input of the type {type(inputs).__name__}. End the transform with ToTensor()."
+            )
         number = label.item() if isinstance(label, torch.Tensor | np.generic) and not label.ndim else label
         if not isinstance(number, int) or not 0 <= number < self._classes:
             raise UserError(

@@ -11,6 +11,7 @@ from torch import nn
 from torchvision.transforms import v2
 
 from common.base.errors import UserError
+from common.base.named_code import source_of, warn_of_edits
 from common.checkpoint.weights import load_weights, read_weights
 from common.data.pipeline.crops import Preprocessing
 from common.models.by_dataset import build_image_model, is_own_model
@@ -54,6 +55,7 @@ def load_model(run: str | Path, build: Callable[..., nn.Module] | None = None) -
     outputs = flags.get("classes") or len(config["classes"])
     with torch.random.fork_rng([]):  # loading a teacher must not change what the student draws
         if build:
+            warn_of_edits(config, source_of(build))
             model = build_own(build, getattr(build, "__name__", name), outputs)
         elif is_own_model(name):
             raise UserError(

@@ -21,6 +21,8 @@ FOLDER_VERSION = 1
 
 
 def describe_launch(settings: RunSettings, world_size: int, details: Mapping[str, Any]) -> dict[str, Any]:
+    from common.base.named_code import file_digests
+
     config = {
         "folder_version": FOLDER_VERSION,
         "script": settings.script,
@@ -34,6 +36,7 @@ def describe_launch(settings: RunSettings, world_size: int, details: Mapping[str
         "versions": _versions(),
         "git_revision": _git_revision(),
         "code": settings.code.digests,
+        "code_files": file_digests(settings.code.files),
         **details,
     }
     return json.loads(json.dumps(config))

@@ -30,7 +30,6 @@ from common.run.resuming import (
     announce_finished,
     announce_resume,
     check_data,
-    check_evaluation,
     check_flags,
     code_changes,
     find_start,
@@ -147,6 +146,8 @@ class Run:
         details["train_fingerprint"] = data
         is_finished = progress.epoch >= settings.epochs
         if settings.evaluate:
+            from common.run.evaluating import check_evaluation
+
             check_evaluation(restored, self.earlier, settings, details)
             self._log.metrics = self._opening.open(details)
         elif restored:

@@ -89,14 +89,6 @@ def check_data(
     return False
 
 
-def check_evaluation(restored: Restored | None, earlier: Config, settings: RunSettings, details: Config) -> None:
-    require_same_labels(earlier, details, restored.path if restored else settings.flags.get("init_from"))
-    if restored:
-        log.info(f"Evaluating {restored.path}.")
-    elif not settings.weight_flags:
-        log.warning("Found no checkpoint, so the weights are random. Give --init-from, --resume or --output-dir.")
-
-
 def code_changes(earlier: Config, settings: RunSettings, progress: Progress) -> list[str]:
     """Every change of code within the run so far. Warns of a new one."""
     changes = list(earlier.get("code_changes", []))

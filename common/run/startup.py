@@ -4,7 +4,7 @@ import logging
 import socket
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,11 +16,8 @@ from common.base.errors import UserError
 from common.base.launchers import Launch, detect_launch, exit_before_joining
 from common.base.seeding import choose_kernels, seed_generators
 from common.base.signals import Stop, catch_stop_signals, requeue_slurm_job
-from common.checkpoint.format import DamagedCheckpoint, read_checkpoint
-from common.checkpoint.store import list_checkpoints
 from common.run.code import calling_script, read_code
 from common.run.config import config_near
-from common.run.identity import other_flags, other_run
 from common.run.loop import Run, Stopped
 from common.run.metrics_file import require_tensorboard
 from common.run.resuming import require_shared_history
@@ -123,7 +120,11 @@ def _prepare(folder: RunFolder, settings: RunSettings, launch: Launch) -> tuple[
     is_same_job = bool(launch.rendezvous_id) and config_near(folder.config).get("rendezvous_id") == launch.rendezvous_id
     folder.claim(settings.peer_timeout if launch.is_restart or is_same_job else 0)  # a lost rank 0 may hold the lock
     log.info(f"Run folder: {folder.path}")
-    if settings.fresh and not _repeats_fresh(folder, settings, launch, is_same_job):
+    if starts_over := settings.fresh:
+        from common.run.fresh import repeats_fresh
+
+        starts_over = not repeats_fresh(folder, settings, launch, is_same_job)
+    if starts_over:
         if settings.resume and settings.resume.resolve().is_relative_to(folder.path.resolve()):
             raise UserError("--fresh would move away the checkpoint that --resume names. Give only one.")
         return True, True
@@ -131,34 +132,6 @@ def _prepare(folder: RunFolder, settings: RunSettings, launch: Launch) -> tuple[
     folder.require_nothing_overwritten(settings)
     config = folder.read_config()
     return True, bool(config and config["flags"].get("evaluate") and not settings.evaluate)
-
-
-def _repeats_fresh(folder: RunFolder, settings: RunSettings, launch: Launch, is_same_job: bool) -> bool:
-    """Whether this very command began the folder's run, so that running it again is a wish to continue."""
-    config = config_near(folder.config)
-    if not (config and config["flags"].get("fresh")) or other_run(config, settings):
-        return False
-    if launch.is_restart:
-        return True
-    is_other = other_flags(config, settings, ["data", "epochs", *settings.result_flags]) or settings.code.changes_from(
-        config
-    )
-    if is_same_job and not is_other:
-        log.info(
-            f"The job {launch.rendezvous_id} began this run, so --fresh is ignored. A new one needs a new --rdzv-id."
-        )
-        return True
-    if is_other or not _is_unfinished(folder, settings):
-        return False
-    log.info("This command began the folder's unfinished run, so it continues that in spite of --fresh.")
-    return True
-
-
-def _is_unfinished(folder: RunFolder, settings: RunSettings) -> bool:
-    for path in list_checkpoints(folder.checkpoints, settings.saving.prefix):
-        with suppress(DamagedCheckpoint):
-            return read_checkpoint(path)["progress"]["epoch"] < settings.epochs
-    return False
 
 
 @contextmanager

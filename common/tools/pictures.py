@@ -70,6 +70,10 @@ def find_pictures(paths: Sequence[Path], classes: list[str]) -> Pictures:
         log.warning(
             f"The accuracy leaves out {(truth < 0).sum():,} image(s) in no class of the run: {first_few(unknown)}."
         )
+    elif unknown:
+        log.info(
+            f"No accuracy is given, since no folder or label names one of the run's classes: {first_few(classes)}."
+        )
     return Pictures(sources, list(accumulate(map(len, truths), initial=0)), np.arange(len(truth)), truth)
 
 

@@ -24,6 +24,7 @@ from common.base.distributed import World, choose_device
 from common.base.errors import UserError, first_few
 from common.base.hardware import has_bf16
 from common.base.launchers import detect_launch
+from common.base.named_code import source_of, warn_of_edits
 from common.cli.own import named_callable
 from common.cli.parser import non_negative_int, path, positive_int
 from common.data.dataset import DatasetLoader
@@ -144,7 +145,8 @@ def _through_own_transform(
     if not args.data:
         named = first_few(trained.config["flags"]["data"])
         raise UserError(f"This run's own Dataset prepared its images, and only you may name code. Add --data {named}")
-    transform = inner_attribute(check_pair(named_callable(args.data, "--data")(), args.data)[1], "transform")
+    warn_of_edits(trained.config, source_of(datasets := named_callable(args.data, "--data")))
+    transform = inner_attribute(check_pair(datasets(), args.data)[1], "transform")
     if not callable(transform):
         raise UserError(f"The validation set of {args.data} has no `transform`. Give it one that takes a PIL image.")
     mode = "L" if trained.config["input_shape"][0] == 1 else "RGB"

@@ -167,6 +167,8 @@ def _choose_metrics(runs: Sequence[RunRecord], asked: Sequence[str] | None) -> l
     known = list(dict.fromkeys(name for run in runs for name in run.metrics))
     if asked is None:
         others = {name for run in runs for name in run.metrics if name != run.metric}
+        if all(0 < len(run.config.get("classes", ())) <= 5 for run in runs):
+            others.discard("top5")  # it is always 100
         return [name for name in known if name in others and name not in _SHOWN_ON_REQUEST]
     if unknown := [name for name in asked if name not in known]:
         raise UserError(f"No run has the metric {unknown[0]}. Give --metrics some of: {first_few(known, 30)}.")

@@ -38,7 +38,7 @@ def test_no_images(tmp_path):
 def test_a_class_that_only_validation_has(images, tmp_path):
     shutil.copytree(images / "val/hue0", tmp_path / "val/purple")
     job = start(images, tmp_path / "run", "--data", images / "train", tmp_path / "val", ranks=2)
-    assert "training folder lacks: purple" in only_error(job)
+    assert "training data lacks: purple" in only_error(job)
 
 
 def test_a_bad_image_on_one_rank_where_none_is_allowed(images, tmp_path):

@@ -14,7 +14,7 @@ import trainer_multi
 from common.base.distributed import World
 from common.checkpoint.store import list_checkpoints
 from common.data.sources.splits import Validation, open_splits
-from common.tools import report
+from common.tools import predict, report
 from testbed.jobs import ROOT, Job
 from tests.helpers import events, file_contents, imagenet_flags, only_error, start
 
@@ -239,3 +239,32 @@ def test_torchvisions_weights_bring_their_preprocessing_by_either_flag(images, t
 def test_runs_that_are_not_what_they_seem_say_so(images, tmp_path, launch, flags, words):
     assert words in launch(*imagenet_flags(images, tmp_path, *SHORT, "--image-size", 16, *flags))
     assert "warning" not in launch(*imagenet_flags(images, tmp_path / "plain", *SHORT, "--image-size", 16))
+
+
+def test_evaluate_warns_when_its_images_are_not_those_that_the_run_held_out(images, tmp_path, launch):
+    data = shutil.copytree(images, tmp_path / "data")
+    launch(*imagenet_flags(data, tmp_path / "folders", "--iters", 1))
+    launch(*imagenet_flags(data / "val", tmp_path / "split", "--iters", 1, "--val-split", 0.2))
+
+    def evaluated(run, *flags):
+        return launch("-e", "-j", 0, "--init-from", tmp_path / run, "--output-dir", tmp_path / "scores", *flags)
+
+    assert "warning" not in evaluated("folders") + evaluated("split")
+    assert "the score is too high" in evaluated("split", "--val-split", 0.5)
+    for file in sorted((data / "val/hue1").iterdir())[:5]:
+        file.rename(data / f"val/hue2/moved{file.name}")
+    assert "have changed since the run" in evaluated("folders") and "not the images and labels" in evaluated("split")
+    assert "warning" not in evaluated("folders", "--data", images)
+
+
+def test_evaluate_and_predict_warn_of_an_edited_model(images, tmp_path):
+    code = "from torch.nn import *\nnet = lambda num_classes: Sequential(Flatten(), ReLU(), Linear(3072, 8))"
+    (file := tmp_path / "mine.py").write_text(code)
+    own = ["-j", "0", "-a", f"{file}:net"]
+    start(images, tmp_path / "run", "--iters", 1, *own).succeed()
+    for layer in ("ReLU", "Sigmoid"):
+        file.write_text(code.replace("ReLU", layer))
+        scored = Job("train_imagenet.py", ["-e", "--output-dir", tmp_path / "run", *own])
+        labelled = Job(predict.main, [[f"{tmp_path}/run", f"{images}/val", "--out", f"{tmp_path}/out.csv", *own]])
+        for job in (scored, labelled):
+            assert ("mine.py has changed since the run" in job.succeed()) == (layer != "ReLU")

@@ -40,7 +40,7 @@ def labels_by_name(found: list[str], labels: np.ndarray, classes: list[str], whe
     relabel = np.array([label_of.get(unicodedata.normalize("NFC", name), -1) for name in found], labels.dtype)
     if unknown := [found[label] for label in np.unique(labels) if relabel[label] < 0]:
         raise UserError(
-            f"{where} has classes that the training folder lacks: {first_few(unknown)}. The training classes are "
+            f"{where} has classes that the training data lacks: {first_few(unknown)}. The training classes are "
             f"{first_few(classes, 10)}. Labels go by name, so rename these, or move them out."
         )
     return relabel[labels]

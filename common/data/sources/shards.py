@@ -163,5 +163,8 @@ class TarSplits:
                 f"{images.root} has labels up to {np.max(images.labels)}, but there are {len(classes):,} classes, "
                 f"counted from 0: {first_few(classes)}. Give --data shards of those classes."
             )
-        log.info(f"The labels in {images.root} are read as positions among the classes, from 0.")
+        log.warning(
+            f"The labels in {images.root} are bare numbers, and are read as positions among the classes, from 0: "
+            f"{first_few(classes)}. If the shards count in another order, the score is wrong."
+        )
         return images.with_labels(classes, images.labels)

@@ -173,7 +173,9 @@ def _sample_of(row: Row, paths: list[list[str]], by_name: dict[str, list[int]], 
     *folders, name = _parts(cells[0])
     shared = {sample: min(len(folders), len(paths[sample]) - 1) for sample in by_name.get(name, ())}
     fitting = [sample for sample, n in shared.items() if not n or paths[sample][-1 - n : -1] == folders[-n:]]
-    if not fitting or len(cells) < 2:
+    if not fitting and len(cells) > 1:
+        raise UserError(f"{where}: there is no image {cells[0]!r} in {root}. Bring it back, or remove the row.")
+    if len(cells) < 2:
         raise UserError(f"{where}: expected the name of an image in {root} and its class, not {cells[0]!r}.")
     if len(fitting) == 1:
         return fitting[0]

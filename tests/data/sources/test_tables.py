@@ -81,7 +81,7 @@ def test_lists_of_paths(tmp_path, caplog):
         (b"a/1", 1)
     ]
     assert "are training images too" in caplog.text
-    for row, words in (("1.jpg,x", "could be a/1.jpg, b/1.jpg"), ("c/2.jpg,x", "expected the name of an image")):
+    for row, words in (("1.jpg,x", "could be a/1.jpg, b/1.jpg"), ("c/2.jpg,x", "there is no image")):
         with pytest.raises(UserError, match=words):
             with_table(tmp_path, row)
 
@@ -89,7 +89,7 @@ def test_lists_of_paths(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("text", "options", "words"),
     [
-        ("1,dog\n9,cat\n", {}, "line 2: expected the name of an image"),
+        ("1,dog\n9,cat\n", {}, "line 2: there is no image '9'"),
         ("id,label\n1,dog\n2,\n", {}, "line 3: expected the name of an image"),
         ("1,dog\n2,cat\n1.jpg,cat\n", {}, "line 3: an earlier row"),
         ("1,dog\n2,dog\n", {}, "one class only"),
