@@ -106,6 +106,7 @@ def table_labels(
     samples = [_sample_of(row, paths, by_name, split, images.root) for row in rows]
     _require_one_split(rows, [paths[sample] for sample in samples])
     classes, labels, meaning = read_classes_of(rows, classes)
+    _warn_of_near_twins(classes, table)
     label_of: dict[int, int] = {}
     for (where, cells), sample, label in zip(rows, samples, labels, strict=True):
         if label_of.setdefault(sample, label) != label:
@@ -213,6 +214,14 @@ def _require_one_split(rows: list[Row], found: list[list[str]]) -> None:
 def _parts(path: str) -> list[str]:
     parts = unicodedata.normalize("NFC", path).replace("\\", "/").split("/")
     return [part for part in parts if part not in ("", ".", "..")] or [""]
+
+
+def _warn_of_near_twins(classes: list[str], table: Path) -> None:
+    """Typed labels vary, unlike the names of folders."""
+    spelled: dict[str, str] = {}
+    for name in classes:
+        if (first := spelled.setdefault(name.casefold().strip(" ."), name)) != name:
+            log.warning(f"{first!r} and {name!r} in {table} count as two classes. If they are one, spell them alike.")
 
 
 def _warn_of_overlap(train: ImageFolder, val: ImageFolder) -> None:

@@ -104,3 +104,11 @@ def test_tables_that_do_not_fit(kaggle, text, options, words):
     (kaggle / "train_images/4.jpg").unlink()
     with pytest.raises(UserError, match=words):
         with_table(kaggle, text, **options)
+
+
+def test_two_spellings_of_a_class_get_a_warning(tmp_path, caplog):
+    for name in "123":
+        (tmp_path / f"{name}.jpg").touch()
+    (tmp_path / "train.csv").write_text("id,label\n1,Dog\n2,cat\n3,dog\n")
+    assert opened(tmp_path, val=False, train_labels=tmp_path / "train.csv").classes == ["Dog", "cat", "dog"]
+    assert "'Dog' and 'dog'" in caplog.text
