@@ -1,4 +1,4 @@
-"""Train on images, text or speech, with SGD, AdamW, mL-BFGS or K-FAC.
+"""Train on images, text or speech, with SGD, AdamW, Muon, mL-BFGS or K-FAC.
 
     python trainer_multi.py --dataset mnist --data-dir DIR --dnn lenet --max-epochs 10
     torchrun --nproc_per_node=4 trainer_multi.py --dataset ptb --data-dir DIR --lr 22 --batch-size 20
@@ -102,6 +102,8 @@ def choose_defaults(given: argparse.Namespace) -> dict[str, Any]:
     chosen = {"recipe": recipe, "dataset": dataset, **DEFAULTS[dataset], **DEFAULTS.get(recipe, {})}
     if given.decay_period:
         chosen["decay_steps"] = None
+    if given.optimizer == "MUON":
+        chosen["lr"] = cli.ADAMW_LR
     if recipe == "mlbfgs":
         chosen["normalize_grad"] = given.optimizer == "SGD"
         chosen["loss_scale"] = MLBFGS_LOSS_SCALE if given.fp16 or given.precision == "fp16" else None

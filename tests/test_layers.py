@@ -55,7 +55,8 @@ def test_dependencies():
     allowed |= {"h5py", "matplotlib", "pyarrow", "scipy", "soundfile", "timm"}  # optional
     for path in [*MODULES, *SCRIPTS]:
         assert packages(path) <= allowed, path
-    assert packages(ROOT / "common/optim/kfac.py") == packages(ROOT / "common/optim/mlbfgs.py") == {"torch"}
+    for name in ("kfac", "mlbfgs", "muon"):
+        assert packages(ROOT / f"common/optim/{name}.py") == {"torch"}
 
 
 def test_the_project_uses_only_new_names_and_tests_borrow_nothing_from_benchmarks():

@@ -31,7 +31,7 @@ if TYPE_CHECKING:  # only the runs that use a second-order optimizer import it
 
 log = logging.getLogger(__name__)
 
-OPTIMIZERS = ("sgd", "adamw", "kfac", "slim", "slimblock")
+OPTIMIZERS = ("sgd", "adamw", "muon", "kfac", "slim", "slimblock")
 RESNET_STAGES = ("layer1", "layer2", "layer3", "layer4")
 _FLAGS_BY_OPTIMIZERS = {
     ("sgd", "slim", "slimblock", "kfac"): "momentum",
@@ -52,7 +52,7 @@ def add_optimizer_flags(parser: Parser, *, in_capitals: bool = False) -> None:
         help="in any letter case; adam is AdamW, kfac is SGD behind K-FAC, and slim and slimblock are mL-BFGS")
     add("--lr", "--learning-rate", type=non_negative_float, default=0.1,
         help="peak rate; the standard recipe multiplies it by the global batch over 256")
-    add("--momentum", type=non_negative_float, default=0.9, metavar="M", help="momentum of all but AdamW")
+    add("--momentum", type=non_negative_float, default=0.9, metavar="M", help="momentum of all but AdamW and Muon")
     add("--nesterov", **BOOL, default=False, help="Nesterov's momentum in SGD")
     add("--weight-decay", "--wd", type=non_negative_float, default=1e-4, metavar="W", help="weight decay")
     add("--no-norm-bias-decay", action="store_true", help="no weight decay on norms and biases")
@@ -96,7 +96,7 @@ def optimizer_name(args: argparse.Namespace) -> str:
 
 
 def is_second_order(args: argparse.Namespace) -> bool:
-    return optimizer_name(args) not in ("sgd", "adamw")
+    return optimizer_name(args) not in ("sgd", "adamw", "muon")
 
 
 def flags_of_other_optimizers(optimizer: str) -> list[str]:
@@ -152,6 +152,16 @@ def _optimizer(
     name, basics = optimizer_name(args), (args.lr, args.momentum, args.weight_decay)
     if name == "adamw":
         return adamw(groups, args.lr, args.weight_decay)
+    if name == "muon":
+        from common.optim.muon import Muon, split_for_muon
+
+        groups = split_for_muon(model, groups)
+        counts = [
+            sum(p.numel() for group in groups if group["muon"] == is_muon for p in group["params"])
+            for is_muon in (True, False)
+        ]
+        log.info(f"Muon takes {counts[0]:,} parameters, and AdamW the other {counts[1]:,}.")
+        return Muon(groups, args.lr, args.weight_decay)
     if name in ("sgd", "kfac"):
         return NormalizedSGD(groups, *basics) if args.normalize_grad else fused_sgd(groups, *basics, nesterov=nesterov)
 

@@ -38,7 +38,7 @@ def dependent_defaults(given: argparse.Namespace, papers_test_rate: float = 1.0)
 
 
 def default_rate(args: argparse.Namespace, test_rate: float = 1.0) -> dict[str, float]:
-    if optimizer_name(args) == "adamw":
+    if optimizer_name(args) in ("adamw", "muon"):
         return {"lr": test_rate / 10 if args.test else ADAMW_LR}
     return {"lr": test_rate} if args.test else {}
 

@@ -18,7 +18,7 @@ _MULTI_PRESETS: dict[str, dict[str, Any]] = {
     "ptb": {"hidden_size": 32, "num_steps": 10, "lr": 2.0, "momentum": 0.9},
     "an4": {"hidden_size": 32, "hidden_layers": 1, "lr": 0.03, "clip_grad_norm": 2.0},
 }
-_MULTI_RATES = {"ADAM": {"lr": 0.01}, "SLIMBLOCK": {"lr": 0.1}}
+_MULTI_RATES = {"ADAM": {"lr": 0.01}, "MUON": {"lr": 0.01}, "SLIMBLOCK": {"lr": 0.1}}
 _OPTIMIZER_PRESETS: dict[str, dict[str, Any]] = {
     "slim": {"update_freq": 5, "hist_sz": 3, "grad_clip": 1.0},
     "slimblock": {"update_freq": 5, "hist_sz": 3},

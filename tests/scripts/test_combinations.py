@@ -31,6 +31,7 @@ CHOICES = {
     "optimizer": {
         "sgd": "--optimizer sgd --lr 0.1",
         "adamw": "--optimizer AdamW --lr 0.01",
+        "muon": "--optimizer muon --lr 0.01",
         "kfac": "--optimizer kfac --lr 0.1 --kfac-cov-update-freq 2 --kfac-update-freq 3 --kfac-comm-method mem-opt",
         "slim": "--optimizer SLIM --lr 0.1 --update-freq 1 --hist-sz 2 --grad-clip 1",
         "slimblock": "--optimizer slimblock --lr 0.1 --update-freq 1 --hist-sz 2",
@@ -202,6 +203,8 @@ def test_a_scripts_test_fails_when_its_method_does_nothing(command, disabled, wo
         "train_gossip.py --dataset mnist --optimizer slimblock --synch-freq 2",
         "train_lowrank.py --recipe standard --dataset cifar100 --optimizer slim",
         "train_imagenet.py --dataset mnist --sync gossip --optimizer adamw",
+        "train_imagenet.py --optimizer muon --precision fp16",
+        "trainer_multi.py --dataset ptb --optimizer muon",
     ],
 )
 def test_the_presets_learn_with_other_scripts_methods(command):

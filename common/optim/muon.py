@@ -1,0 +1,105 @@
+"""Muon (Jordan et al., 2024) for the hidden weights, convolutions too, and AdamW for all other parameters.
+
+    optimizer = Muon(split_for_muon(model), lr=0.001, weight_decay=0.05)
+
+It is one optimizer, so loss scaling, clipping and checkpoints need nothing more. This file needs only torch.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.adamw import adamw
+
+Group = dict[str, Any]
+_QUINTIC = (3.4445, -4.7750, 2.0315)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+def orthogonalised(matrix: torch.Tensor, iterations: int = 5) -> torch.Tensor:
+    """With its singular values pushed to about 1 by Newton-Schulz iterations. `matrix` is not changed."""
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalised(matrix.T, iterations).T
+    x, (a, b, c) = matrix / matrix.norm().clamp(min=1e-7), _QUINTIC
+    for _ in range(iterations):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def split_for_muon(model: nn.Module, groups: Iterable[Group] | None = None) -> list[Group]:
+    """Each group in two, by its key `muon`: False for the first layer, the head, embeddings and the like."""
+    layers = [layer for layer in model.modules() if isinstance(layer, (nn.Linear, nn.Embedding, *_CONVOLUTIONS))]
+    hidden: list[nn.Module] = [
+        layer for layer in layers[1:-1] if not isinstance(layer, nn.Embedding) and getattr(layer, "groups", 1) == 1
+    ]
+    hidden += [layer for layer in model.modules() if isinstance(layer, nn.RNNBase | nn.MultiheadAttention)]
+    matrices = {p for layer in hidden for name, p in layer.named_parameters(recurse=False) if "weight" in name}
+    matrices -= {p for layer in layers if layer not in hidden for p in layer.parameters()}  # tied to those
+    parts = (
+        {**group, "params": [p for p in group["params"] if (p in matrices and p.ndim > 1) == is_muon], "muon": is_muon}
+        for group in groups or [{"params": [p for p in model.parameters() if p.requires_grad]}]
+        for is_muon in (True, False)
+    )
+    return [part for part in parts if part["params"]]
+
+
+class Muon(torch.optim.Optimizer):
+    """`like_adamw` scales an update to the size of AdamW's, so that one rate and one decay serve all parameters."""
+
+    def __init__(
+        self,
+        groups: Iterable[Group],
+        lr: float = 0.001,
+        weight_decay: float = 0.0,
+        *,
+        momentum: float = 0.95,
+        iterations: int = 5,
+        like_adamw: bool = True,
+    ) -> None:
+        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "iterations": iterations}
+        # By `fused`, torch restores AdamW's step counts to the parameters' device.
+        super().__init__(groups, defaults | {"like_adamw": like_adamw, "fused": True})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
+                (self.step_matrices if group["muon"] else self.step_others)(group, parameters)
+
+    def step_matrices(self, group: Group, parameters: list[Any]) -> None:
+        lr, momentum = group["lr"], group["momentum"]
+        for parameter, buffer in zip(parameters, self.buffers(parameters, "momentum_buffer"), strict=True):
+            buffer.lerp_(parameter.grad, 1 - momentum)
+            matrix = parameter.grad.lerp(buffer, momentum).reshape(len(parameter), -1)  # no view, for channels-last
+            update = orthogonalised(matrix.bfloat16() if matrix.is_cuda else matrix, group["iterations"])
+            factor = 0.2 * max(matrix.shape) ** 0.5 if group["like_adamw"] else 1
+            parameter.mul_(1 - lr * group["weight_decay"]).add_(update.reshape(parameter.shape), alpha=-lr * factor)
+
+    def step_others(self, group: Group, parameters: list[Any]) -> None:
+        moments = [self.buffers(parameters, name) for name in ("exp_avg", "exp_avg_sq")]
+        for parameter in parameters:
+            if "step" not in self.state[parameter]:
+                self.state[parameter]["step"] = torch.zeros((), device=parameter.device)
+        steps, gradients = [self.state[p]["step"] for p in parameters], [p.grad for p in parameters]
+        options = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "lr": group["lr"], "weight_decay": group["weight_decay"]}
+        adamw(
+            parameters,
+            gradients,
+            moments[0],
+            moments[1],
+            [],
+            steps,
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            **options,
+        )
+
+    def buffers(self, parameters: list[Any], name: str) -> list[torch.Tensor]:
+        """Each parameter's state of that name, which starts at 0."""
+        for parameter in parameters:
+            if name not in self.state[parameter]:
+                self.state[parameter][name] = torch.zeros_like(parameter)
+        return [self.state[parameter][name] for parameter in parameters]
