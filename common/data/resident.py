@@ -102,9 +102,16 @@ class ResidentImages:
 
 
 def open_small_images(
-    name: str, paths: Sequence[Path], preprocessing: Preprocessing, options: LoaderOptions, world: World, seed: int
+    name: str,
+    paths: Sequence[Path],
+    preprocessing: Preprocessing,
+    options: LoaderOptions,
+    world: World,
+    seed: int,
+    *,
+    augments: bool = True,
 ) -> ImageData:
-    """`name` is mnist, cifar10 or cifar100."""
+    """`name` is mnist, cifar10 or cifar100. Unless it `augments`, CIFAR's training images come as they are."""
     classes, splits, locate = _read(name, paths, preprocessing, options, world)
 
     def sampler(split: str, epoch: int) -> Sampler:
@@ -124,7 +131,7 @@ def open_small_images(
             sampler(split, 0),
             preprocessing,
             world.device,
-            padding=CIFAR_PADDING if split == "train" and name != "mnist" else 0,
+            padding=CIFAR_PADDING if augments and split == "train" and name != "mnist" else 0,
             channels_last=options.channels_last,
             views=options.views if split == "train" else 1,
             indices=options.indices and split == "train",
