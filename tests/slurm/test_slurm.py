@@ -31,6 +31,7 @@ def slurm():
             wait_for(lambda: Path(folder, "node2.pid").exists() and run("sinfo", "-ho", "%t %D") == "idle 2\n", 60)
             yield run
             run("scancel", "--partition=all")
+            wait_for(lambda: not run("squeue", "-h"))  # slurmd does not end while a job does
         finally:
             cluster.terminate()
             cluster.wait()
