@@ -12,6 +12,8 @@ from common.base.files import durable_file
 from common.sync.merging import MIB, Link, best_groups, capped_groups, end_time, group_bytes
 
 LEAST_GAIN = 0.02  # of a step
+# The fewest groups leave no time to spare, and beside a backward pass a link is slower than it measures alone.
+CAUTION = 1.3
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,9 @@ class BucketPlan:
 
     def solved(self, deterministic: bool, least_gain: float = LEAST_GAIN) -> "BucketPlan":
         plan = replace(self, deterministic=deterministic)
-        groups, default = best_groups(*plan.problem), plan.exposed(None)
+        ready, sizes, link = plan.problem
+        groups = best_groups(ready, sizes, Link(link.latency, CAUTION * link.seconds_per_byte))
+        default = plan.exposed(None)
         is_worth_it = default - plan.exposed(groups) >= least_gain * (self.compute_s + default)
         return replace(plan, groups=groups if is_worth_it else None)
 

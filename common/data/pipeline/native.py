@@ -53,7 +53,10 @@ class NativeLoader:
         self._workers.close()
 
     def _normalised(self, pixels: torch.Tensor) -> torch.Tensor:
-        images = pixels.to(torch.float32, memory_format=self._layout)
+        if self._device.type == "cpu":
+            images = _on_huge_pages(pixels.shape, self._layout).copy_(pixels)
+        else:
+            images = pixels.to(torch.float32, memory_format=self._layout)
         return torch.addcmul(self._shift, images, self._scale, out=images)
 
     def _on_device(self, decoded: Iterator[_Result]) -> Iterator[Batch]:
@@ -74,6 +77,14 @@ class NativeLoader:
         self.bad_files.add(batch[1])
         with torch.cuda.stream(self._copy_stream):
             return tuple(tensor.to(self._device, non_blocking=True) for tensor in batch[0])
+
+
+def _on_huge_pages(shape: torch.Size, layout: torch.memory_format) -> torch.Tensor:
+    """An empty batch of floats. numpy asks for huge pages; mapping torch's small ones takes longer than the copy."""
+    memory = np.empty(shape.numel() + 16, np.float32)
+    start = -memory.ctypes.data % 64 // 4  # aligned as torch's own, since a kernel's rounding may depend on that
+    strides = torch.empty(shape, memory_format=layout, device="meta").stride()
+    return torch.from_numpy(memory[start : start + shape.numel()]).as_strided(shape, strides)
 
 
 def decode_batch(feeder: Feeder, epoch: int, samples: np.ndarray) -> Decoded:
