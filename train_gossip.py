@@ -1,10 +1,9 @@
-"""Train an image classifier without all-reduce: in each step, a rank mixes its weights with a few peers.
+"""Train an image classifier by gossip, in which each rank mixes its weights with
+a few peers: Stochastic Gradient Push (Assran, Loizou, Ballas and Rabbat,
+ICML 2019). Repeat a command to continue it.
 
-    torchrun --nnodes=32 ... train_gossip.py --data DIR --dali --overlap --warmup --nesterov
+    torchrun --nnodes=32 ... train_gossip.py --data DIR --dali --overlap
     torchrun --nproc_per_node=4 train_gossip.py --test
-
-Run a command again to continue it from where it stopped. The method is Stochastic Gradient Push
-(Assran, Loizou, Ballas and Rabbat, ICML 2019).
 """
 
 import argparse
@@ -42,21 +41,23 @@ def build_parser() -> cli.Parser:
 
     add = parser.group("data and length", may_change=True).add_argument
     add("--data", "--dataset-dir", type=cli.path, nargs="+", metavar="DIR",
-        help="a folder with train/ and val/, those two, or FILE.py:NAME for your own Datasets")
-    add("--epochs", "--num-epochs", type=cli.positive_int, default=90, metavar="N", help="in all")
-    add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="where a new run starts")
-    add("-b", "--batch-size", type=cli.positive_int, default=32, metavar="N", help="for each rank")
+        help="a folder with train/ and val/, tar files, or FILE.py:NAME for your own Datasets")
+    add("--epochs", "--num-epochs", type=cli.positive_int, default=90, metavar="N", help="passes over the training set")
+    add("-b", "--batch-size", type=cli.positive_int, default=32, metavar="N", help="samples a step on each rank")
     add("-j", "--workers", "--num-dataloader-workers", type=cli.non_negative_int, default=10, metavar="N",
-        help="loader workers for each rank")
-    add("-p", "--print-freq", type=cli.positive_int, default=10, metavar="N", help="log every N steps")
+        help="loader workers on each rank")
 
-    add = parser.group("model, and the schedule of the sgp recipe").add_argument
+    add = parser.group("model").add_argument
     add("-a", "--arch", default="resnet50", metavar="NAME", help="a built-in model, timm/NAME or FILE.py:NAME")
-    add("--warmup", **BOOL, default=False, help=f"rise from --lr to the scaled rate in {WARMUP_EPOCHS} epochs")
+
+    add = parser.group("the sgp recipe", rare=True).add_argument
+    add("--warmup", **BOOL, default=False,
+        help=f"raise the rate from --lr to the scaled rate in {WARMUP_EPOCHS} epochs")
     add("--schedule", type=cli.non_negative_float, nargs="+", default=[30, 0.1, 60, 0.1, 80, 0.1], metavar="X",
         help="pairs of an epoch and a factor for the rate")
     add("--all-reduce", **BOOL, default=False, help="the same as --sync allreduce")
-    add("--mixing-strategy", type=int, choices=(-1, 0), default=0, help="0 is uniform; -1 goes with --all-reduce")
+    add("--mixing-strategy", type=int, choices=(-1, 0), default=0,
+        help="0 mixes with uniform weights; -1 goes with --all-reduce")
     add("--num-iterations-per-training-epoch", type=batch_limit, metavar="N",
         help="end each epoch after N batches; -1 is all")
     add("--tag", default="", help="prefix of the names of CSV files and checkpoints")
@@ -66,19 +67,24 @@ def build_parser() -> cli.Parser:
     parser.set_defaults(sync="gossip", seed=47, warmup_epochs=0)
     parser.alias("--checkpoint-dir", "--output-dir")
 
-    add = parser.group("more flags of SGP", may_change=True).add_argument
-    add("--fp16", "--amp", **BOOL, default=False, help="--precision fp16")
+    add = parser.group("more flags of SGP", may_change=True, rare=True).add_argument
+    add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="the epoch at which a new run starts")
+    add("-p", "--print-freq", type=cli.positive_int, default=10, metavar="N", help="log every N steps")
+    add("--fp16", "--amp", **BOOL, default=False, help="the same as --precision fp16")
     add("--train-fast", **BOOL, default=False, help="validate only after the last epoch")
-    add("--checkpoint-all", **BOOL, default=True, help="False: save only the averaged model and rank 0's optimizer")
-    add("--overwrite-checkpoints", **BOOL, default=True, help="False: --keep-checkpoints")
+    add("--checkpoint-all", **BOOL, default=True,
+        help="save each rank's state; False saves only the averaged model and rank 0's optimizer")
+    add("--overwrite-checkpoints", **BOOL, default=True, help="False is the same as --keep-checkpoints")
     add("--verbose", **BOOL, default=True, help="print each rank's own accuracy")
     add("--num-itr-ignore", type=cli.non_negative_int, default=10, metavar="N",
         help="steps left out of the CSV's timings")
-    add("--backend", choices=("nccl", "gloo", "mpi"), help="(default: nccl on GPUs)")
-    add("--master-port", type=cli.positive_int, default=40100, metavar="N", help="under srun and mpirun")
-    add("--network-interface-type", choices=("infiniband", "ethernet"), help="(default: torch's choice)")
+    add("--backend", choices=("nccl", "gloo", "mpi"), help="backend of torch.distributed (default: nccl on GPUs)")
+    add("--master-port", type=cli.positive_int, default=40100, metavar="N",
+        help="port on which the ranks meet under srun and mpirun")
+    add("--network-interface-type", choices=("infiniband", "ethernet"),
+        help="kind of network to use (default: torch's choice)")
     add("--bilat", type=refuse_ad_psgd, nargs="?", const="True", default=False, metavar="BOOL",
-        help="only False: AD-PSGD is not implemented")
+        help="must be False, since AD-PSGD is not implemented")
     parser.ignore("--apex-ddp", because="torch's own DDP serves")
     parser.ignore("--no-cuda-streams", because="mixing uses the main stream, and NCCL always has its own")
     return parser

@@ -1,11 +1,8 @@
-"""Train an image classifier on folders of images, with checkpoints that are cheap enough to take often.
+"""Train an image classifier, with checkpoints after CheckFreq (Mohan,
+Phanishayee and Chidambaram, FAST 2021). Repeat a command to continue it.
 
-    torchrun --nproc_per_node=8 train_imagenet.py --dali --data DIR -a resnet50 --epochs 90
-    torchrun --nproc_per_node=8 train_imagenet.py --dali --data DIR @recipes/modern.args
+    torchrun --nproc_per_node=8 train_imagenet.py --dali --data DIR -a resnet50
     torchrun --nproc_per_node=2 train_imagenet.py --dali --test
-
-Run a command again to continue it from where it stopped. The checkpoints follow CheckFreq
-(Mohan, Phanishayee and Chidambaram, FAST 2021).
 """
 
 import argparse
@@ -36,12 +33,10 @@ def build_parser() -> cli.Parser:
 
     add = parser.group("data and length", may_change=True).add_argument
     add("--data", type=cli.path, nargs="+", metavar="DIR",
-        help="a folder with train/ and val/, those two, or FILE.py:NAME for your own Datasets (default: .)")
-    add("--epochs", type=cli.positive_int, default=3, metavar="N", help="the classic recipe has 90")
-    add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="where a new run starts")
-    add("-b", "--batch-size", type=cli.positive_int, default=256, metavar="N", help="for each rank")
-    add("-j", "--workers", type=cli.non_negative_int, default=4, metavar="N", help="loader workers for each rank")
-    add("-p", "--print-freq", type=cli.positive_int, default=10, metavar="N", help="log every N steps")
+        help="a folder with train/ and val/, tar files, or FILE.py:NAME for your own Datasets (default: .)")
+    add("--epochs", type=cli.positive_int, default=3, metavar="N", help="passes over the training set")
+    add("-b", "--batch-size", type=cli.positive_int, default=256, metavar="N", help="samples a step on each rank")
+    add("-j", "--workers", type=cli.non_negative_int, default=4, metavar="N", help="loader workers on each rank")
 
     add = parser.group("model").add_argument
     add("-a", "--arch", default="resnet18", metavar="NAME", help="a built-in model, timm/NAME or FILE.py:NAME")
@@ -52,18 +47,22 @@ def build_parser() -> cli.Parser:
     parser.alias("--steps-per-run", "--max-steps")
     parser.alias("--cf-iterator", "--checkfreq")
 
-    add = parser.group("more flags of CheckFreq", may_change=True).add_argument
-    add("--chk-mode-baseline", "--synchronous", action="store_true", help="blocking saves, every --chk-freq steps")
+    add = parser.group("more flags of CheckFreq", may_change=True, rare=True).add_argument
+    add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="the epoch at which a new run starts")
+    add("-p", "--print-freq", type=cli.positive_int, default=10, metavar="N", help="log every N steps")
+    add("--chk-mode-baseline", "--synchronous", action="store_true",
+        help="block training during saves, which come every --chk-freq steps")
     add("--mint", action="store_true", help="keep the first --cache-size files that are read in memory")
-    add("--cache-size", type=cli.non_negative_int, metavar="N", help="files on each node")
+    add("--cache-size", type=cli.non_negative_int, metavar="N", help="number of files that --mint keeps on each node")
     add("--noeval", action="store_true", help="do not validate")
     add("--nopin", action="store_true", help="do not pin the native loader's batches")
     add("--barrier", action="store_true", help="make the ranks wait for each other after each step")
     add("--prof", action="store_true", help=f"take {PROFILED_STEPS} steps and write a torch.profiler trace")
-    add("--amp", "--fp16", action="store_true", help="--precision fp16")
+    add("--amp", "--fp16", action="store_true", help="the same as --precision fp16")
     add("--opt-level", choices=("O0", "O1", "O2", "O3"), help="apex's levels: O0 is fp32, and the others fp16")
-    add("--loss-scale", "--static-loss-scale", type=loss_scale, metavar="S", help="for fp16 (default: dynamic)")
-    add("--dynamic-loss-scale", action="store_true", help="overrides --loss-scale")
+    add("--loss-scale", "--static-loss-scale", type=loss_scale, metavar="S",
+        help="a fixed loss scale for fp16 (default: dynamic)")
+    add("--dynamic-loss-scale", action="store_true", help="use a dynamic loss scale, whatever --loss-scale says")
 
     parser.ignore("--persist", "--overwrite", "--rename", because="every save is synced, renamed and pruned")
     parser.ignore("--dynamic", because="the tuned interval always adapts")

@@ -1,11 +1,7 @@
-"""Train a classifier at full rank for some epochs, then split chosen layers into two thin ones and train on.
+"""Train at full rank, then split chosen layers into two thin ones and train on:
+Pufferfish (Wang, Agarwal and Papailiopoulos, MLSys 2021).
 
-    torchrun --nproc_per_node=8 train_lowrank.py DIR --dali -a hybrid_resnet50
-    torchrun --nproc_per_node=8 train_lowrank.py DIR --dali -a vit_b_16 --factorize 'encoder.*.mlp'
-    torchrun --nproc_per_node=2 train_lowrank.py --test
-
-Run a command again to continue it from where it stopped. The method is Pufferfish
-(Wang, Agarwal and Papailiopoulos, MLSys 2021).
+    torchrun --nproc_per_node=8 train_lowrank.py --data DIR -a hybrid_resnet50
 """
 
 import argparse
@@ -43,37 +39,45 @@ def build_parser() -> cli.Parser:
     parser = cli.Parser("train_lowrank", __doc__, defaults=choose_defaults)
 
     add = parser.group("data and length", may_change=True).add_argument
-    add("dir", type=cli.path, nargs="?", metavar="DIR", help="the same as --data")
     add("--data", type=cli.path, nargs="+", metavar="DIR",
-        help="a folder with train/ and val/, those two, or FILE.py:NAME for your own Datasets (default: .)")
-    add("--epochs", type=cli.positive_int, default=90, metavar="N", help="of both stages together")
-    add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="where a new run starts")
+        help="a folder with train/ and val/, tar files, or FILE.py:NAME for your own Datasets (default: .)")
+    add("--epochs", type=cli.positive_int, default=90, metavar="N", help="epochs, at full and low rank together")
     add("-b", "--batch-size", type=cli.positive_int, default=256, metavar="N",
-        help="for each node; standard: for each rank")
-    add("-j", "--workers", type=cli.non_negative_int, default=4, metavar="N", help="loader workers for each rank")
-    add("-p", "--print-freq", type=cli.positive_int, default=10, metavar="N", help="log every N steps")
-    add("--end-epoch-validation", type=cli.boolean, default=True, metavar="BOOL",
-        help="False: only after the last epoch")
-    add("--est-rank", type=cli.boolean, default=False, metavar="BOOL", help="log the layers' stable ranks every epoch")
+        help="samples a step on each node; on each rank with --recipe standard")
+    add("-j", "--workers", type=cli.non_negative_int, default=4, metavar="N", help="loader workers on each rank")
 
     add = parser.group("model").add_argument
     add("-a", "--arch", default="resnet18", metavar="NAME",
-        help=f"a built-in model, timm/NAME, FILE.py:NAME, or {lowrank.NAMES}")
-    add("--vanilla-arch", metavar="NAME", help="the full-rank model; it follows from --arch")
-    add("--mode", choices=("vanilla", "lowrank"), help="(default: lowrank if --arch or --factorize picks layers)")
-    add("--factorize", nargs="+", metavar="PATTERN", help="layers or blocks by name, with * and ?")
+        help="a built-in model such as hybrid_resnet50, timm/NAME or FILE.py:NAME")
+    add("--factorize", nargs="+", metavar="PATTERN", help="layers or blocks to split, by name, with * and ?")
     add("-rf", "--rank-factor", type=cli.positive_float, default=4, metavar="F", help="a layer keeps 1/F of its rank")
-    add("--full-rank-warmup", type=cli.boolean, default=True, metavar="BOOL",
-        help="False: low rank from the first step")
-    add("--fr-warmup-epoch", type=cli.non_negative_int, default=15, metavar="N", help="epochs at full rank")
-    add("--re-warmup", type=cli.boolean, default=False, metavar="BOOL", help="warm up even from full-rank weights")
+    add("--fr-warmup-epoch", type=cli.non_negative_int, default=15, metavar="N", help="epochs before the split")
 
-    add = parser.group("schedule of the pufferfish recipe").add_argument
+    add = parser.group("more flags of Pufferfish", may_change=True, rare=True).add_argument
+    add("dir", type=cli.path, nargs="?", metavar="DIR", help="the same as --data")
+    add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="the epoch at which a new run starts")
+    add("-p", "--print-freq", type=cli.positive_int, default=10, metavar="N", help="log every N steps")
+    add("--end-epoch-validation", type=cli.boolean, default=True, metavar="BOOL",
+        help="validate after every epoch; False: only after the last")
+    add("--est-rank", type=cli.boolean, default=False, metavar="BOOL", help="log the layers' stable ranks every epoch")
+
+    add = parser.group("stages and schedule of Pufferfish", rare=True).add_argument
+    add("--vanilla-arch", metavar="NAME", help=f"the full-rank model, which follows from these --arch: {lowrank.NAMES}")
+    add("--mode", choices=("vanilla", "lowrank"),
+        help="vanilla trains at full rank (default: lowrank if --arch or --factorize picks layers)")
+    add("--full-rank-warmup", type=cli.boolean, default=True, metavar="BOOL",
+        help="begin at full rank; False: low rank from the first step")
+    add("--re-warmup", type=cli.boolean, default=False, metavar="BOOL",
+        help="begin at full rank even from given full-rank weights")
     add("--lr-warmup", type=cli.boolean, default=False, metavar="BOOL", help="raise the rate to --lr x --multiplier")
-    add("-we", "--warmup-epoch", type=cli.non_negative_int, default=5, metavar="N", help="over this many epochs")
-    add("-mpl", "--multiplier", type=cli.positive_float, default=16, metavar="M", help="see --lr-warmup")
-    add("--lr-decay-period", type=cli.non_negative_int, nargs="+", default=[30, 60, 80], metavar="N", help="epochs")
-    add("-ldf", "--lr-decay-factor", type=cli.positive_float, default=0.1, metavar="F", help="at each of those")
+    add("-we", "--warmup-epoch", type=cli.non_negative_int, default=5, metavar="N",
+        help="epochs that --lr-warmup takes")
+    add("-mpl", "--multiplier", type=cli.positive_float, default=16, metavar="M",
+        help="factor by which --lr-warmup raises the rate")
+    add("--lr-decay-period", type=cli.non_negative_int, nargs="+", default=[30, 60, 80], metavar="N",
+        help="epochs at which the rate falls")
+    add("-ldf", "--lr-decay-factor", type=cli.positive_float, default=0.1, metavar="F",
+        help="factor for the rate at each epoch of --lr-decay-period")
 
     # SGD at 0.1 whatever the batch, momentum 0.9, decay 1e-4 but not on norms and biases, and the smoothing above.
     cli.add_shared_flags(parser, papers=["pufferfish"])

@@ -1,11 +1,8 @@
-"""Train on images, text or speech, with SGD, AdamW, Muon, mL-BFGS or K-FAC.
+"""Train on images, text or speech, by the recipes of MG-WFBP (Shi, Chu and Li,
+INFOCOM 2019) and mL-BFGS (Niu, Fabian, Lee, Soltanolkotabi and Avestimehr,
+TMLR 2023). Repeat a command to continue it.
 
-    python trainer_multi.py --dataset mnist --data-dir DIR --dnn lenet --max-epochs 10
-    torchrun --nproc_per_node=4 trainer_multi.py --dataset ptb --data-dir DIR --lr 22 --batch-size 20
-    torchrun --nproc_per_node=2 trainer_multi.py --test --dataset cifar10 --optimizer KFAC
-
-Run a command again to continue it from where it stopped. The recipes are those of MG-WFBP (Shi, Chu and Li,
-INFOCOM 2019) and of mL-BFGS (Niu, Fabian, Lee, Soltanolkotabi and Avestimehr, TMLR 2023).
+    python trainer_multi.py --dataset ptb --data DIR --lr 22 -b 20
 """
 
 import argparse
@@ -55,31 +52,40 @@ def build_parser() -> cli.Parser:
     add = parser.group("data and length", may_change=True).add_argument
     add("--data", "--data-dir", type=cli.path, nargs="+", metavar="DIR",
         help="the data set's folder, or FILE.py:NAME for your own Datasets (default: ./data)")
-    add("--epochs", "--max-epochs", "--max-epoch", type=cli.positive_int, default=200, metavar="N", help="mlbfgs: 100")
-    add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="where a new run starts")
-    add("-b", "--batch-size", type=cli.positive_int, default=32, metavar="N", help="for each rank")
-    add("-j", "--workers", type=cli.non_negative_int, default=4, metavar="N", help="for each rank, on imagenet and an4")
+    add("--epochs", "--max-epochs", "--max-epoch", type=cli.positive_int, default=200, metavar="N",
+        help="passes over the training set")
+    add("-b", "--batch-size", type=cli.positive_int, default=32, metavar="N", help="samples a step on each rank")
+    add("-j", "--workers", type=cli.non_negative_int, default=4, metavar="N", help="loader workers on each rank")
+
+    add = parser.group("more flags of the originals", may_change=True, rare=True).add_argument
+    add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="the epoch at which a new run starts")
     add("-p", "--print-freq", type=cli.positive_int, default=20, metavar="N", help="log every N steps")
-    add("--logdir", type=cli.path, metavar="DIR", help="--output-dir, with --tensorboard if that is installed")
-    add("--dist-backend", choices=("nccl", "gloo"), help="(default: nccl on GPUs)")
-    add("--nworkers", type=cli.positive_int, metavar="N", help="must equal the ranks, and means --buckets auto")
+    add("--logdir", type=cli.path, metavar="DIR",
+        help="the same as --output-dir, with --tensorboard if that is installed")
+    add("--dist-backend", choices=("nccl", "gloo"), help="backend of torch.distributed (default: nccl on GPUs)")
+    add("--nworkers", type=cli.positive_int, metavar="N",
+        help="number of ranks, which must match; implies --buckets auto")
 
-    add = parser.group("task; the data set and the recipe change some defaults, by the script's DEFAULTS").add_argument
+    add = parser.group("model").add_argument
     add("--dnn", "--model", "-a", "--arch", default="resnet50", metavar="NAME",
-        help="a built-in model, timm/NAME or FILE.py:NAME; a wrong name lists those that fit")
-    add("--hidden-size", type=cli.positive_int, metavar="N", help="of lstm and lstman4")
-    add("--hidden-layers", type=cli.positive_int, metavar="N", help="of lstm and lstman4")
-    add("--num-steps", type=cli.positive_int, default=35, metavar="N", help="tokens in a window of ptb")
-    add("--init-bn0", action="store_true", help="start each ResNet block's last BatchNorm scale at 0")
-    add("--phases", metavar="LIST", help="image size, batch size and rate by epoch; a Python literal or JSON")
+        help="a built-in model, timm/NAME or FILE.py:NAME (default: by --dataset)")
+    add("--hidden-size", type=cli.positive_int, metavar="N", help="width of the text or speech model")
+    add("--hidden-layers", type=cli.positive_int, metavar="N", help="LSTM layers of the text or speech model")
 
-    add = parser.group("the mgwfbp and mlbfgs recipes, which do not scale --lr; --phases selects mlbfgs").add_argument
+    add = parser.group("the mgwfbp and mlbfgs recipes; the script's DEFAULTS change some", rare=True).add_argument
+    add("--num-steps", type=cli.positive_int, default=35, metavar="N", help="tokens in a window of text")
+    add("--init-bn0", action="store_true", help="start each ResNet block's last BatchNorm scale at 0")
+    add("--phases", metavar="LIST", help="image size, batch size and rate by epoch, as Python or JSON")
     add("--nsteps-update", type=cli.positive_int, default=1, metavar="N", help="sum the gradients of N batches")
-    add("--lr-decay", type=cli.positive_float, default=0.1, metavar="F", help="the factor of the step schedule")
-    add("--decay-steps", type=cli.non_negative_int, nargs="+", metavar="N", help="the epochs at which it applies")
-    add("--decay-period", type=cli.positive_int, metavar="N", help="or apply it every N epochs")
-    add("--fp16", action="store_true", help="--precision fp16")
-    add("--loss-scale", type=cli.positive_float, metavar="S", help="for fp16 (default: dynamic; mlbfgs: 1024)")
+    add("--lr-decay", type=cli.positive_float, default=0.1, metavar="F",
+        help="factor by which the step schedule lowers the rate")
+    add("--decay-steps", type=cli.non_negative_int, nargs="+", metavar="N",
+        help="epochs at which the step schedule lowers the rate")
+    add("--decay-period", type=cli.positive_int, metavar="N",
+        help="lower the rate every N epochs, in place of --decay-steps")
+    add("--fp16", action="store_true", help="the same as --precision fp16")
+    add("--loss-scale", type=cli.positive_float, metavar="S",
+        help="a fixed loss scale for fp16 (default: dynamic; mlbfgs: 1024)")
 
     datasets, papers = [*by_dataset.MODELS], ["mgwfbp", "mlbfgs"]
     cli.add_shared_flags(parser, papers=papers, datasets=datasets, schedules=["phases"], capital_optimizers=True)

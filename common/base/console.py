@@ -1,9 +1,12 @@
 """What a run prints: on rank 0's terminal, and again in train.log."""
 
+import json
 import logging
+import os
 import re
 import shutil
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -26,6 +29,13 @@ def printable_lines(message: object) -> str:
     return "\n  ".join(map(printable, str(message).split("\n")))
 
 
+def tell_torchrun(error: str) -> None:
+    """It then repeats `error` as the last words of its own long report, in which the earliest failure comes last."""
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        with suppress(OSError):
+            Path(path).write_text(json.dumps({"message": f"\n\n{error}", "timestamp": int(time.time()) - 1}))
+
+
 class Console(logging.Handler):
     """Shows the records of the `common` logger. Ranks other than 0 show only errors, and what is for `EVERY_RANK`."""
 
@@ -45,6 +55,8 @@ class Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         is_problem = record.levelno >= logging.WARNING
         line = (f"{record.levelname.lower()}: " if is_problem else "") + printable_lines(record.getMessage())
+        if record.levelno >= logging.ERROR:
+            tell_torchrun(line)
         redraw = getattr(record, "is_progress", False) and sys.stdout.isatty()
         with suppress(OSError, UnicodeError):  # the terminal may be gone; that must not prevent a last save
             if self._progress_is_shown:

@@ -200,6 +200,10 @@ def data_parallel(
     `buckets` is the size in MiB of all of DDP's buckets, or of each. `hook` exchanges a bucket in DDP's place.
     """
     if world.size > 1:
+        if deterministic:
+            from common.base.quiet_ddp import spend_the_warning
+
+            spend_the_warning(world.control)
         caps: dict[str, Any] = {"bucket_cap_mb_list" if isinstance(buckets, list) else "bucket_cap_mb": buckets}
         model = DistributedDataParallel(
             model,

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NoReturn
 
-from common.base.console import printable_lines
+from common.base.console import printable_lines, tell_torchrun
 from common.base.errors import UserError
 
 LOOPBACK = "127.0.0.1"
@@ -103,5 +103,6 @@ def exit_before_joining(message: str, status: int = 1) -> NoReturn:
         # torchrun kills the others when a rank exits: let the first rank speak before that.
         time.sleep(20)
     if launch.local_rank == 0 or launch.launcher == "torchrun":
-        print(f"error: {printable_lines(message)}", file=sys.stderr, flush=True)
+        tell_torchrun(line := f"error: {printable_lines(message)}")
+        print(line, file=sys.stderr, flush=True)
     raise SystemExit(status)

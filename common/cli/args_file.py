@@ -1,12 +1,14 @@
 """@FILE: flags from a file, and keeping commands working when one of our recipe files gains a flag."""
 
 import argparse
+import os
 import re
 import shlex
 from collections.abc import Callable, Container
 from pathlib import Path
 
 from common.base.rows import read_lines
+from common.base.shipped import shipped_files
 from common.cli.parser import Parser
 from common.run.config import config_near
 from common.run.settings import folder_hash
@@ -14,6 +16,13 @@ from common.run.settings import folder_hash
 _COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?:^|\s)#.*""")  # shlex would also cut `run#2` short
 _REPEATS = "--repeat-augment=4"
 _ADDED_LATER = ("--recipe=standard", _REPEATS)  # a script that was copied before has no such flags
+
+
+def find_args_file(name: str) -> Path:
+    """`recipes/NAME.args` is one of ours, unless the working directory has that file."""
+    file = Path(name).expanduser()
+    ours = shipped_files() / file
+    return ours if file.parent == Path("recipes") and not os.path.lexists(file) and ours.is_file() else file
 
 
 def read_args_file(file: Path, known_flags: Container[str]) -> list[str]:

@@ -51,42 +51,43 @@ _RESULT_FLAGS = (
 # fmt: off
 def add_common_flags(parser: Parser, *, seed: int = 0) -> None:
     """The script itself adds --data, --epochs, --batch-size, --workers and --print-freq."""
-    add = parser.group("start of the run").add_argument
-    add("-t", "--test", action="store_true", help="train on a small generated data set; fail if nothing is learnt")
-    add("--seed", type=int, default=seed, metavar="N", help="decides weights, order and augmentation")
-    add("--init-from", type=path, metavar="FILE", help="start from these weights: ours, torchvision's or others'")
-    add("--precision", choices=(*DTYPES, "auto"), default="fp32", action=_PrecisionFlag,
-        help="bf16 and fp16 are mixed precision; auto is bf16 on a GPU that has it, and otherwise fp32")
+    add = parser.group("start of the run", rare=True).add_argument
+    add("-t", "--test", action="store_true", help="check the set-up on a small generated data set")
+    add("--seed", type=int, default=seed, metavar="N", help="seed of weights, order and crops")
+    add("--init-from", type=path, metavar="FILE", help="start from the weights in this file or run folder")
+    add("--precision", choices=(*DTYPES, "auto"), default="fp32", action=_PrecisionFlag, metavar="TYPE",
+        help="fp32, bf16, fp16, or auto: bf16 if the GPU has it")
 
-    add = parser.group("images").add_argument
-    add("--image-size", type=positive_int, metavar="N", help="side of the crop (default: the model's, mostly 224)")
-    add("--val-resize", type=positive_int, metavar="N", help="shorter side in validation (default: 8/7 of the crop)")
+    add = parser.group("images", rare=True).add_argument
+    add("--image-size", type=positive_int, metavar="N", help="side of the image crop (default: the model's)")
+    add("--val-resize", type=positive_int, metavar="N",
+        help="validation resizes the shorter side to N pixels (default: 8/7 of the crop)")
     add("--crop-area", type=float, nargs=2, default=Preprocessing.crop_area, metavar=("MIN", "MAX"),
-        help="share of the image in a training crop")
+        help="the share of an image that a training crop takes")
     add("--crop-ratio", type=float, nargs=2, default=Preprocessing.crop_ratio, metavar=("MIN", "MAX"),
-        help="its width over its height")
+        help="a training crop's width over its height")
     add("--exif-rotate", action="store_true", help="turn photos upright by their EXIF tag")
-    add("--val-split", type=fraction, metavar="P", help="validate on this share of each class's training images")
-    add("--split-seed", type=int, default=0, metavar="N", help="decides which; apart from --seed, so that runs compare")
+    add("--val-split", type=fraction, metavar="P", help="hold out this share of the images for validation")
+    add("--split-seed", type=int, default=0, metavar="N", help="seed of --val-split, which --seed leaves alone")
 
-    add = parser.group("reading images", may_change=True).add_argument
+    add = parser.group("reading images", may_change=True, rare=True).add_argument
     add("--val-labels", type=path, metavar="FILE", help="rows of file and class, for a val/ without class folders")
     add("--max-bad-share", type=probability, default=MAX_BAD_SHARE, metavar="P",
         help="pass over unreadable images, up to this share of them")
 
-    add = parser.group("evaluation and speed", may_change=True).add_argument
-    add("-e", "--evaluate", action="store_true", help="validate and exit")
-    add("--dali", action="store_true", help="load images with DALI, decoding on the GPU where there is one")
+    add = parser.group("evaluation and speed", may_change=True, rare=True).add_argument
+    add("-e", "--evaluate", action="store_true", help="validate the model, and do not train")
+    add("--dali", action="store_true", help="load images with DALI, on the GPU if there is one")
     add("--dali-cpu", action="store_true", help="load images with DALI, decoding on the CPU")
-    add("--compile", action="store_true", help="use torch.compile")
-    add("--channels-last", **BOOL, help="(default: on CUDA)")
+    add("--compile", action="store_true", help="compile the model with torch.compile")
+    add("--channels-last", **BOOL, help="use the channels-last memory format (default: on CUDA)")
     _add_launch_flags(parser)
 
 
 def add_run_flags(parser: Parser, *, epochs: int, batch_size: int) -> None:
     """All that `run_settings` needs, in place of `add_common_flags`, for a script that does not classify images."""
-    parser.add_argument("--seed", type=int, default=0, metavar="N", help="decides weights, order and augmentation")
-    add = parser.group("length and loading", may_change=True).add_argument
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="seed of weights, order and crops")
+    add = parser.group("length and loading", may_change=True, rare=True).add_argument
     add("--epochs", type=positive_int, default=epochs, metavar="N", help="passes over the training set")
     add("-b", "--batch-size", type=positive_int, default=batch_size, metavar="N", help="samples a step on each rank")
     add("-j", "--workers", type=non_negative_int, default=2, metavar="N", help="loader workers for each rank")
@@ -95,30 +96,32 @@ def add_run_flags(parser: Parser, *, epochs: int, batch_size: int) -> None:
 
 
 def _add_launch_flags(parser: Parser) -> None:
-    add = parser.group("run folder and checkpoints", may_change=True).add_argument
+    add = parser.group("run folder and checkpoints", may_change=True, rare=True).add_argument
     add("--output-dir", type=path, metavar="DIR", help="the run folder (default: runs/SCRIPT/MODEL-HASH)")
     add("--resume", type=_resume_path, nargs="?", metavar="PATH",
         help="continue from this checkpoint or run; a run continues in its own folder anyway")
-    add("--fresh", action="store_true", help="move the folder's run aside and start over")
+    add("--fresh", action="store_true", help="move the earlier run aside, and start over")
     add("--max-steps", type=positive_int, metavar="N", help="save and stop after N steps of this launch")
-    add("--chk-freq", type=non_negative_int, metavar="N", help="save every N steps (0: at epoch ends), not as tuned")
+    add("--chk-freq", type=non_negative_int, metavar="N",
+        help="save every N steps, or with 0 at epoch ends only (default: a measured interval)")
     add("--chk-overhead", type=fraction, default=SavePolicy.overhead, metavar="P",
-        help="share of the time that tuned saves may cost")
+        help="share of the training time that checkpoints may cost")
     add("--chk-min-seconds", type=non_negative_float, default=SavePolicy.min_seconds, metavar="S",
-        help="least time between tuned saves")
-    add("--checkfreq", action="store_true", help="no least time: save as often as the overhead allows")
+        help="least time between checkpoints at the measured interval")
+    add("--checkfreq", action="store_true", help="save as often as --chk-overhead allows, without --chk-min-seconds")
     add("--tensorboard", action="store_true", help="also write the figures as TensorBoard events")
 
-    add = parser.group("hardware", may_change=True).add_argument
-    add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto takes CUDA where there is one")
-    add("--deterministic", action="store_true", help="equal commands give bit-equal weights")
+    add = parser.group("hardware", may_change=True, rare=True).add_argument
+    add("--device", choices=("auto", "cpu", "cuda"), default="auto",
+        help="where to train; auto takes a GPU if there is one")
+    add("--deterministic", action="store_true", help="make equal commands give bit-equal weights")
     add("--peer-timeout", type=positive_float, default=PEER_TIMEOUT, metavar="S",
         help="end the job when a rank gives no sign of life for S seconds")
     add("--local-rank", type=int, help=argparse.SUPPRESS)  # old launchers pass it, and set the variable too
 
 
 def add_speed_flags(parser: Parser) -> None:
-    add = parser.group("GPU kernels", may_change=True).add_argument
+    add = parser.group("GPU kernels", may_change=True, rare=True).add_argument
     add("--tf32", **BOOL,
         help="TF32 in fp32 matmuls and convolutions (default: on, but off for matmuls under K-FAC and mL-BFGS)")
     add("--compile-mode", choices=COMPILE_MODES, metavar="MODE",

@@ -47,46 +47,57 @@ _FLAGS_BY_OPTIMIZERS = {
 def add_optimizer_flags(parser: Parser, *, in_capitals: bool = False) -> None:
     """`in_capitals` is how the name is stored, on which the names of a script's run folders depend."""
     spell = _in_capitals if in_capitals else _plain_name
-    add = parser.group("optimizer").add_argument
-    add("--optimizer", type=spell, choices=[*map(spell, OPTIMIZERS)], default=spell("sgd"),
-        help="in any letter case; adam is AdamW, kfac is SGD behind K-FAC, and slim and slimblock are mL-BFGS")
+    add = parser.group("optimizer", rare=True).add_argument
+    add("--optimizer", type=spell, choices=[*map(spell, OPTIMIZERS)], default=spell("sgd"), metavar="NAME",
+        help="sgd, adamw, muon, kfac, or mL-BFGS's slim or slimblock")
     add("--lr", "--learning-rate", type=non_negative_float, default=0.1,
-        help="peak rate; the standard recipe multiplies it by the global batch over 256")
-    add("--momentum", type=non_negative_float, default=0.9, metavar="M", help="momentum of all but AdamW and Muon")
-    add("--nesterov", **BOOL, default=False, help="Nesterov's momentum in SGD")
-    add("--weight-decay", "--wd", type=non_negative_float, default=1e-4, metavar="W", help="weight decay")
+        help="peak learning rate; the standard recipe scales it by global batch / 256")
+    add("--momentum", type=non_negative_float, default=0.9, metavar="M",
+        help="momentum, for all optimizers but AdamW and Muon")
+    add("--nesterov", **BOOL, default=False, help="use Nesterov's momentum in SGD")
+    add("--weight-decay", "--wd", type=non_negative_float, default=1e-4, metavar="W", help="strength of weight decay")
     add("--no-norm-bias-decay", action="store_true", help="no weight decay on norms and biases")
     add("--no-bn-wd", action="store_true", help="no weight decay on norms")
     add("--normalize-grad", type=boolean, default=False, metavar="BOOL", help="give SGD's gradient a norm of 1")
 
-    add = parser.group("mL-BFGS: SLIM and SLIMBLOCK").add_argument
-    add("--update-freq", type=positive_int, default=200, metavar="N", help="steps between curvature pairs")
-    add("--hist-sz", type=positive_int, default=20, metavar="N", help="pairs kept")
+    add = parser.group("mL-BFGS: SLIM and SLIMBLOCK", rare=True).add_argument
+    add("--update-freq", type=positive_int, default=200, metavar="N", help="steps between two curvature pairs")
+    add("--hist-sz", type=positive_int, default=20, metavar="N", help="number of curvature pairs to keep")
     add("--mm-p", type=probability, default=0.9, metavar="M", help="decay of the parameters' running mean")
     add("--mm-g", type=probability, default=0.9, metavar="M", help="decay of the gradients' running mean")
-    add("--lbfgs-damping", type=probability, default=0.2, metavar="D", help="the least share of s in y")
+    add("--lbfgs-damping", type=probability, default=0.2, metavar="D",
+        help="how far a pair is at least pulled towards a curvature of 1")
     add("--grad-clip", type=non_negative_float, default=0.05, metavar="C",
-        help="SLIM: bounds a step's product with g; 0 is off")
-    add("--mmm", type=probability, default=0.8, metavar="M", help="SLIMBLOCK: the last pair's share in a new one")
+        help="SLIM: shorten a step whose product with the gradient exceeds C; 0 is off")
+    add("--mmm", type=probability, default=0.8, metavar="M",
+        help="SLIMBLOCK: share of the last curvature pair in a new one")
     add("--blocks", nargs="+", metavar="PATTERN",
         help="SLIMBLOCK: modules by name; A+B is one block (default: ResNet stages, or all)")
 
-    add = parser.group("K-FAC").add_argument
-    add("--kfac-cov-update-freq", type=positive_int, default=10, metavar="N", help="steps between statistics")
-    add("--stat-decay", type=probability, default=0.95, metavar="M", help="of their running means")
-    add("--kfac-update-freq", type=non_negative_int, default=100, metavar="N", help="steps a decomposition; 0 is off")
-    add("--kfac-update-freq-alpha", type=positive_float, default=10, metavar="F", help="multiplies that ...")
-    add("--kfac-update-freq-decay", type=non_negative_int, nargs="+", default=[], metavar="N", help="... at epochs")
-    add("--damping", type=positive_float, default=0.1, metavar="D", help="added to the curvature")
-    add("--damping-alpha", type=positive_float, default=0.5, metavar="F", help="multiplies that ...")
-    add("--damping-decay", type=non_negative_int, nargs="+", default=[], metavar="N", help="... at epochs")
+    add = parser.group("K-FAC", rare=True).add_argument
+    add("--kfac-cov-update-freq", type=positive_int, default=10, metavar="N",
+        help="steps between updates of the covariances")
+    add("--stat-decay", type=probability, default=0.95, metavar="M", help="decay of the covariances' running means")
+    add("--kfac-update-freq", type=non_negative_int, default=100, metavar="N",
+        help="steps between decompositions; 0 turns K-FAC off")
+    add("--kfac-update-freq-alpha", type=positive_float, default=10, metavar="F",
+        help="factor for --kfac-update-freq at each epoch of --kfac-update-freq-decay")
+    add("--kfac-update-freq-decay", type=non_negative_int, nargs="+", default=[], metavar="N",
+        help="epochs at which --kfac-update-freq changes")
+    add("--damping", type=positive_float, default=0.1, metavar="D", help="damping that is added to the curvature")
+    add("--damping-alpha", type=positive_float, default=0.5, metavar="F",
+        help="factor for --damping at each epoch of --damping-decay")
+    add("--damping-decay", type=non_negative_int, nargs="+", default=[], metavar="N",
+        help="epochs at which --damping changes")
     add("--kl-clip", type=positive_float, default=0.001, metavar="C", help="bounds how far a step moves the outputs")
-    add("--use-inv-kfac", action="store_true", help="two damped inverses, not eigendecompositions")
-    add("--skip-layers", nargs="+", default=[], metavar="NAME", help="types or names, with * and ?")
-    add = parser.group("K-FAC's ranks", may_change=True).add_argument
+    add("--use-inv-kfac", action="store_true", help="use two damped inverses in place of eigendecompositions")
+    add("--skip-layers", nargs="+", default=[], metavar="NAME",
+        help="layers that K-FAC leaves alone, by type or name, with * and ?")
+    add = parser.group("K-FAC's ranks", may_change=True, rare=True).add_argument
     add("--kfac-comm-method", choices=("comm-opt", "mem-opt", "hybrid-opt"), default="comm-opt",
         help="a layer's decomposition is held by all ranks, by one, or by a fraction")
-    add("--kfac-grad-worker-fraction", type=probability, default=0.25, metavar="P", help="that fraction")
+    add("--kfac-grad-worker-fraction", type=probability, default=0.25, metavar="P",
+        help="share of the ranks that hold a decomposition under hybrid-opt")
 # fmt: on
 
 

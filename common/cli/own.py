@@ -20,10 +20,11 @@ _FOR_FILES = (
 
 # fmt: off
 def add_finetuning_flags(parser: Parser) -> None:
-    add = parser.group("fine-tuning; a pattern names modules or parameters, with * and ?").add_argument
-    add("--freeze", nargs="+", metavar="PATTERN", help="keep these as they are, BatchNorm's statistics too")
+    add = parser.group("fine-tuning; a pattern names modules or parameters, with * and ?", rare=True).add_argument
+    add("--freeze", nargs="+", metavar="PATTERN",
+        help="do not train these modules, nor update their BatchNorm statistics")
     add("--backbone-lr-factor", type=positive_float, metavar="F", help="all but the head learn at F times the rate")
-    add("--head", nargs="+", metavar="PATTERN", help="what learns at the full rate (default: the last layer)")
+    add("--head", nargs="+", metavar="PATTERN", help="modules that learn at the full rate (default: the last layer)")
 # fmt: on
 
 

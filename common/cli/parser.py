@@ -30,7 +30,7 @@ class Parser(argparse.ArgumentParser):
         defaults: Defaults = lambda _: {},
     ) -> None:
         """`defaults` makes some depend on the flags that are given."""
-        super().__init__(f"{script}.py", "%(prog)s [flags]", description, formatter_class=_Help, allow_abbrev=False)
+        super().__init__(f"{script}.py", "%(prog)s [flags]", description, allow_abbrev=False)
         self.script = script
         self.command: tuple[str, ...] = ()
         self.warnings: list[str] = []
@@ -40,12 +40,28 @@ class Parser(argparse.ArgumentParser):
         self._changeable_groups: list[argparse._ArgumentGroup] = []
         self._ignored: dict[str, str] = {}
         self._ignored_group: argparse._ArgumentGroup | None = None
+        self.rare_groups: list[argparse._ArgumentGroup] = []
+        self._actions[0].help = "show the everyday flags"
+        self.add_argument("--help-all", action=_HelpAll, nargs=0, default=argparse.SUPPRESS, help="show every flag")
 
-    def group(self, title: str, *, may_change: bool = False) -> argparse._ArgumentGroup:
+    def group(self, title: str, *, may_change: bool = False, rare: bool = False) -> argparse._ArgumentGroup:
+        """--help leaves a `rare` group to --help-all, but for the flags that help.py names."""
         group = self.add_argument_group(f"{title} (may change when a run continues)" if may_change else title)
         if may_change:
             self._changeable_groups.append(group)
+        if rare:
+            self.rare_groups.append(group)
         return group
+
+    def format_help(self) -> str:
+        from common.cli.help import full_help
+
+        return full_help(self)
+
+    def print_help(self, file: Any = None) -> None:
+        from common.cli.help import everyday_help
+
+        print(everyday_help(self), end="", file=file)
 
     def alias(self, name: str, existing: str) -> None:
         action = self._option_string_actions[existing]
@@ -55,7 +71,7 @@ class Parser(argparse.ArgumentParser):
     def ignore(self, *names: str, because: str, nargs: str = "?") -> None:
         """Accept flags of the script's original that have no effect here, with one warning."""
         if self._ignored_group is None:
-            self._ignored_group = self.add_argument_group("accepted for old commands, with a warning")
+            self._ignored_group = self.group("accepted for old commands, with a warning", rare=True)
         for name in names:
             action = self._ignored_group.add_argument(
                 name,
@@ -63,7 +79,7 @@ class Parser(argparse.ArgumentParser):
                 const=True if nargs == "?" else None,
                 default=argparse.SUPPRESS,
                 metavar="X",
-                help=because,
+                help=f"has no effect: {because}",
             )
             self._ignored[action.dest] = f"{name} has no effect: {because}."
 
@@ -118,7 +134,7 @@ class Parser(argparse.ArgumentParser):
         }
 
     def error(self, message: str) -> NoReturn:
-        exit_before_joining(f"{message.rstrip('.')}. See {self.prog} --help.", status=2)
+        exit_before_joining(f"{message.rstrip('.')}. See {self.prog} --help-all.", status=2)
 
     def _with_defaults(self, argv: list[str], defaults: Defaults, inherited: Mapping[str, Any]) -> argparse.Namespace:
         args = self._parse(argv, inherited)
@@ -142,9 +158,9 @@ class Parser(argparse.ArgumentParser):
             if not word.startswith("@") or (flag and flag.nargs in (None, "+")):  # then it is that flag's value
                 words.append(self._respell(word))
                 continue
-            from common.cli.args_file import read_args_file
+            from common.cli.args_file import find_args_file, read_args_file
 
-            file = Path(word[1:]).expanduser()
+            file = find_args_file(word[1:])
             if file.resolve() in open_files:
                 self.error(f"{file} includes itself")
             try:
@@ -163,10 +179,10 @@ class Parser(argparse.ArgumentParser):
         return word
 
 
-class _Help(argparse.RawDescriptionHelpFormatter):
-    def _get_help_string(self, action: argparse.Action) -> str:
-        has_default = all(action.default is not nothing for nothing in (None, False, argparse.SUPPRESS))
-        return f"{action.help} (default: %(default)s)" if has_default else action.help or ""
+class _HelpAll(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(parser.format_help(), end="")
+        parser.exit()
 
 
 def _as_json(value: Any) -> Any:

@@ -15,9 +15,10 @@ _COLOURS = ("mean", "std", "interpolation")
 
 # fmt: off
 def add_pixel_flags(parser: Parser) -> None:
-    add = parser.group("pixels; the defaults are the first weights' own, or else the data set's").add_argument
-    add("--mean", type=non_negative_float, nargs="+", metavar="M", help="subtracted from each channel, of 0 to 1")
-    add("--std", type=positive_float, nargs="+", metavar="S", help="what each channel is then divided by")
+    add = parser.group("pixels; by default as the first weights or the data set have them", rare=True).add_argument
+    add("--mean", type=non_negative_float, nargs="+", metavar="M",
+        help="mean of each channel, from 0 to 1, to subtract")
+    add("--std", type=positive_float, nargs="+", metavar="S", help="deviation of each channel, to divide by")
     add("--interpolation", choices=INTERPOLATIONS, help="how images are resized")
 # fmt: on
 

@@ -48,20 +48,22 @@ def add_recipe_flags(
 ) -> None:
     """`papers` names the script's own recipes, the default first, and `schedules` its own schedules."""
     recipes = (*papers, "standard")
-    add = parser.group("recipe; @recipes/NAME.args holds a whole one").add_argument
-    add("--recipe", choices=recipes, default=recipes[0],
-        help="whose conventions to follow; with standard, every flag means what it does in train_imagenet.py")
-    add("--dataset", choices=datasets, default="imagenet", help="imagenet is any folders of images")
+    add = parser.group("recipe; @recipes/NAME.args holds a whole one", rare=True).add_argument
+    add("--recipe", choices=recipes, default=recipes[0], metavar="NAME", help="whose defaults to follow: %(choices)s")
+    add("--dataset", choices=datasets, default="imagenet", metavar="NAME",
+        help="%(choices)s; imagenet is any image folders")
     add("--classes", type=positive_int, metavar="N", help="outputs of the head (default: one for each class)")
-    add("--pretrained", action="store_true", help="start from torchvision's ImageNet weights")
+    add("--pretrained", action="store_true", help="start from torchvision's or timm's weights")
     add("--iters", type=int, default=-1, metavar="N", help="end each epoch after N steps; -1 is all")
-    add("--lr-schedule", choices=("step", "cosine", *schedules), default="step", help="how the rate falls")
+    add("--lr-schedule", choices=("step", "cosine", *schedules), default="step", metavar="NAME",
+        help="how the rate falls: %(choices)s")
     add("--warmup-epochs", type=non_negative_int, default=WARMUP_EPOCHS, metavar="N",
         help="epochs in which the rate rises from 0; a --recipe may change the default")
     add("--label-smoothing", type=probability, default=0.0, metavar="P",
         help="share of a label spread over all classes")
-    add("--clip-grad-norm", type=non_negative_float, metavar="MAX", help="largest norm of all gradients; 0 is off")
-    add("--accum-steps", type=positive_int, default=1, metavar="N", help="batches averaged in one update")
+    add("--clip-grad-norm", type=non_negative_float, metavar="MAX",
+        help="clip the norm of all gradients to MAX; 0 is off")
+    add("--accum-steps", type=positive_int, default=1, metavar="N", help="average N batches in each update")
     add("--mixup-alpha", type=_alpha, default=0.0, metavar="A", help="strength of mixup; 0 is off")
     add("--cutmix-alpha", type=_alpha, default=0.0, metavar="A", help="strength of CutMix; with both, a batch gets one")
     add("--trivial-augment", action="store_true", help="one random operation of TrivialAugment on each image")
@@ -69,9 +71,10 @@ def add_recipe_flags(
         help="N random operations of RandAugment on each image, at magnitude M of 0 to 30; 2 9 is usual")
     add("--repeat-augment", type=positive_int, default=1, metavar="N",
         help="fill an epoch with N differently augmented copies of 1/N of the images")
-    add("--random-erase", type=probability, default=0.0, metavar="P", help="the chance that an image loses a box")
+    add("--random-erase", type=probability, default=0.0, metavar="P",
+        help="erase a random box from an image with this chance")
     add("--ema-decay", type=fraction, metavar="D", help="keep a moving average of the model, and validate it too")
-    add("--ema-steps", type=positive_int, default=1, metavar="N", help="update that average every N steps")
+    add("--ema-steps", type=positive_int, default=1, metavar="N", help="update the moving average every N steps")
     add("--train-sizes", type=non_negative_int, nargs="+", default=[], metavar="N",
         help="pairs of an epoch and the side of the training crops from then on; validation keeps --image-size")
 # fmt: on

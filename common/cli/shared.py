@@ -35,10 +35,10 @@ def add_shared_flags(
     add_sync_flags(parser)
     add_common_flags(parser)
     add_pixel_flags(parser)
-    add = parser.group("labels from a table or from WebDataset shards").add_argument
+    add = parser.group("labels from a table or from WebDataset shards", rare=True).add_argument
     add("--train-labels", type=path, metavar="FILE", help="rows of file and class that list the training images")
-    add("--label-key", metavar="KEY", help="that table's column of classes, or the label's field in a shard's JSON")
-    add = parser.group("old checkpoints", may_change=True).add_argument
+    add("--label-key", metavar="KEY", help="the column of classes in a table, or the label's field in a shard's JSON")
+    add = parser.group("old checkpoints", may_change=True, rare=True).add_argument
     add("--keep-checkpoints", action="store_true", help="keep the checkpoint of every epoch, not only the newest two")
     add_speed_flags(parser)
 

@@ -14,13 +14,13 @@ from common.cli.parser import Parser, non_negative_int
 
 
 def add_spawn_flags(parser: Parser) -> None:
-    add = parser.group("starting ranks without torchrun", may_change=True).add_argument
+    add = parser.group("starting ranks without torchrun", may_change=True, rare=True).add_argument
     add("--multiprocessing-distributed", action="store_true", help="start one rank for each GPU of this node")
     add("--world-size", type=int, default=-1, metavar="N", help="number of nodes")
     add("--rank", type=int, default=-1, metavar="N", help="rank of this node")
     add("--dist-url", metavar="URL", help="tcp://HOST:PORT of the first node (default: loopback)")
-    add("--dist-backend", choices=("nccl", "gloo"), help="(default: nccl on GPUs)")
-    add("--gpu", type=non_negative_int, metavar="N", help="the GPU of a single process")
+    add("--dist-backend", choices=("nccl", "gloo"), help="backend of torch.distributed (default: nccl on GPUs)")
+    add("--gpu", type=non_negative_int, metavar="N", help="the GPU that a single process uses")
 
 
 def spawn_if_asked(script: str, parser: Parser, args: argparse.Namespace) -> None:

@@ -34,27 +34,30 @@ FLAGS_BY_SYNC = {
 
 # fmt: off
 def add_sync_flags(parser: Parser) -> None:
-    add = parser.group("how the ranks agree").add_argument
-    add("--sync", choices=FLAGS_BY_SYNC, default="allreduce", metavar="METHOD",
-        help=f"{', '.join(FLAGS_BY_SYNC)}: see docs/communication.md")
-    add("--sync-bn", action="store_true", help="BatchNorm over the global batch")
+    add = parser.group("how the ranks agree", rare=True).add_argument
+    add("--sync", choices=FLAGS_BY_SYNC, default="allreduce", metavar="METHOD", help="how the ranks agree: %(choices)s")
+    add("--sync-bn", action="store_true", help="take BatchNorm's statistics over the global batch")
     add("--push-sum", **BOOL, default=True, help="gossip by Stochastic Gradient Push; False is D-PSGD")
     add("--overlap", **BOOL, default=False, help="let gossip's messages travel during the next step")
-    add("--synch-freq", type=non_negative_int, default=0, metavar="N", help="gossip on for N steps without a message")
+    add("--synch-freq", type=non_negative_int, default=0, metavar="N",
+        help="let gossip take N steps without waiting for a message")
     add("--graph-type", type=int, choices=range(-1, 6), default=5, metavar="G",
         help="gossip's graph: 0 directed exponential, 1 bipartite exponential, 2 directed linear, "
         "3 bipartite linear, 4 ring, 5 n-peer exponential")
     add("--peers-per-itr-schedule", type=non_negative_int, nargs="+", default=[0, 1], metavar="N",
         help="pairs of an epoch and the number of gossip's peers from then on")
     add("--nprocs-per-node", type=positive_int, default=1, metavar="N", help="N ranks all-reduce and gossip as one")
-    add("--comm-dtype", choices=DTYPES, default="fp32", help="type of what the ranks send")
+    add("--comm-dtype", choices=DTYPES, default="fp32", help="number format of what the ranks send")
     add("--powersgd-rank", type=positive_int, default=2, metavar="R", help="rank of PowerSGD's two factors")
     add("--powersgd-start", type=positive_int, metavar="N",
         help="steps before PowerSGD compresses (default: the warm-up, and at least a tenth of all)")
-    add("--local-steps", type=positive_int, metavar="H", help="steps in a round (local: 3, slowmo: 48, diloco: 20)")
-    add("--outer-lr", type=positive_float, metavar="F", help="rate of a round's update (slowmo: 1, diloco: 0.7)")
-    add("--outer-momentum", type=probability, metavar="F", help="momentum of that update (slowmo: 0.5, diloco: 0.9)")
-    add = parser.group("ranks and links", may_change=True).add_argument
+    add("--local-steps", type=positive_int, metavar="H",
+        help="local steps between two averagings (local: 3, slowmo: 48, diloco: 20)")
+    add("--outer-lr", type=positive_float, metavar="F",
+        help="rate of the update after local steps (slowmo: 1, diloco: 0.7)")
+    add("--outer-momentum", type=probability, metavar="F",
+        help="momentum of the update after local steps (slowmo: 0.5, diloco: 0.9)")
+    add = parser.group("ranks and links", may_change=True, rare=True).add_argument
     add("--buckets", type=_buckets, default="default", metavar="HOW",
         help="DDP's buckets: default, auto to plan them from measurements, a size in MiB, or a run's buckets.json")
     add("--global-batch", type=positive_int, metavar="N", help="give each rank a batch of N / ranks, in place of -b")

@@ -37,7 +37,8 @@ def read_code(script: Mapping[str, Any], named_modules: Iterable[ModuleType] = (
         if not _is_in_library(Path(getattr(module, "__file__", None) or sys.prefix).resolve()):
             for name, content in _with_neighbours(vars(module)).items():
                 files[name if files.get(name, content) == content else f"named-{len(files)}/{name}"] = content
-    shared = (file.read_bytes() for file in sorted(_COMMON.rglob("*.py")) if file.parent != _COMMON / "tools")
+    modules = (file for file in _COMMON.rglob("*.py") if file.relative_to(_COMMON).parts[0] not in ("tools", "shipped"))
+    shared = (file.read_bytes() for file in sorted(modules))
     return Code(files, {"the script": _digest(files.values()), "common/": _digest(shared)})
 
 

@@ -196,7 +196,7 @@ class Run:
                 yield self._step, batch
                 if self._is_in_step:
                     raise UserError("A step did not end. Call run.end_step(loss, lr) for every batch of run.steps.")
-        self._log.flush()
+        self._log.steps_ended()
         self._keeper.pacer.steps_paused()
         if files := self._skipped.end_training():
             self._log.write("skipped", progress.epoch, progress.global_step, {"files": files})

@@ -50,6 +50,7 @@ class RunLog:
         self._clock_zero = time.perf_counter() - progress.elapsed
         self._pending: tuple[Reading, Step, int, dict[str, float]] | None = None
         self._wait_watch = DataWaitWatch(faster_loading)
+        self._epoch_sums = (0.0, 0, 0.0)  # loss, samples and seconds
 
     @property
     def elapsed(self) -> float:
@@ -88,6 +89,12 @@ class RunLog:
         figures = self.meter.figures(reading) | more
         self._progress.samples_seen += reading.samples
         self._progress.train_seconds += reading.seconds
+        loss, samples, seconds = self._epoch_sums
+        self._epoch_sums = (
+            loss + figures["loss"] * reading.samples,
+            samples + reading.samples,
+            seconds + reading.seconds,
+        )
         self.write("train", step.epoch, global_step, figures)
         steps_left = (self._epochs - step.epoch) * step.per_epoch - step.index - 1
         own = {name: value for name, value in figures.items() if name not in _USUAL_FIGURES}
@@ -103,6 +110,15 @@ class RunLog:
             raise UserError(
                 f"Training has diverged: the loss was not finite for {DIVERGED_AFTER_STEPS} steps. {DIVERGED}"
             )
+
+    def steps_ended(self) -> None:
+        """Leave a line for the epoch, since a terminal keeps none of those for its steps."""
+        self.flush()
+        (loss, samples, seconds), self._epoch_sums = self._epoch_sums, (0.0, 0, 0.0)
+        if samples:
+            part = " since the resume" if samples < self._progress.position else ""
+            speed = f"{samples / seconds:,.0f} samples/s"
+            log.info(f"Training in epoch {self._progress.epoch + 1}{part}: loss {loss / samples:.5g}  {speed}")
 
     def close(self) -> None:
         if self.metrics:

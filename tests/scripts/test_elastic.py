@@ -46,6 +46,7 @@ def slowed(script, folder, gate):
 @pytest.mark.parametrize("script", SCRIPTS if os.environ.get("TEST_ELASTIC") else ["train_gossip.py"])
 def test_a_node_joins_and_rank_0s_is_lost(images, tmp_path, monkeypatch, script):
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as in the run by hand; torchrun sets it only for several local ranks
     folder, gate, port = tmp_path / "run", tmp_path / "hurry", free_port()
     flags = flags_of(script, images, folder, "--epochs", 4, "--keep-checkpoints", "--peer-timeout", 20)
     options = ["--nnodes=2:3", "--max-restarts=3", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]

@@ -1,5 +1,6 @@
 """The scripts work away from the checkout: copied, or installed."""
 
+import json
 import re
 import shutil
 import site
@@ -13,15 +14,20 @@ import torch
 
 from common.checkpoint.store import list_checkpoints
 from testbed.jobs import ROOT, Job
-from tests.helpers import Torchrun, assert_same_weights, imagenet_flags, train, weights
+from tests.helpers import Torchrun, assert_same_weights, file_contents, imagenet_flags, train, weights
 
 SCRIPTS = sorted(path.name for path in ROOT.glob("train*.py"))
 
 
 def copy_sources(folder, *files):
-    shutil.copytree(ROOT / "common", folder / "common", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("common", "examples", "recipes", "slurm"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in files:
         shutil.copy(ROOT / name, folder)
+
+
+def files_of(folder):
+    return {name: content for name, content in file_contents(folder).items() if "__pycache__" not in name.parts}
 
 
 @pytest.fixture
@@ -31,12 +37,6 @@ def python(tmp_path):
     (packages,) = (tmp_path / "venv").glob("lib/*/site-packages")
     (packages / "outer.pth").write_text("\n".join(site.getsitepackages()))
     return tmp_path / "venv/bin/python"
-
-
-def test_one_script_and_common_are_enough(tmp_path, python):
-    copy_sources(tmp_path / "paper", "train_imagenet.py")
-    output = Torchrun([], "train_imagenet.py", ["--test"], cwd=tmp_path / "paper", python=python).succeed()
-    assert "The test passed" in output
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -58,7 +58,18 @@ def test_installed(tmp_path, python, source):
     run(python, "-m", "pip", "install", *offline, "--ignore-installed", package)
     shutil.rmtree(checkout)
     assert sorted(path.name for path in Path(python).parents[1].glob("lib/*/site-packages/train*.py")) == SCRIPTS
-    assert "The test passed" in Torchrun(["-m"], "train_imagenet", ["--test"], cwd=tmp_path, python=python).succeed()
+    subprocess.run([python, "-m", "common.tools.new_paper", "paper"], cwd=tmp_path, check=True)
+    for name in ("common", "recipes", "slurm"):
+        assert files_of(tmp_path / "paper" / name) == files_of(ROOT / name)
+
+    flags = ["--test", "@recipes/finetune.args", "--epochs", 5, "--output-dir", tmp_path / "run"]
+    if source == "wheel":
+        output = Torchrun(["-m"], "train_imagenet", flags, cwd=tmp_path, python=python).succeed()
+    else:
+        subprocess.run([python, "-m", "pip", "uninstall", "-qy", "training-scripts"], cwd=tmp_path, check=True)
+        output = Torchrun([], "train_paper.py", flags, cwd=tmp_path / "paper", python=python).succeed()
+    assert "The test passed" in output
+    assert json.loads((tmp_path / "run/config.json").read_text())["flags"]["optimizer"] == "adamw"
 
 
 def test_the_manuals_example_of_a_new_loss(images, tmp_path):
