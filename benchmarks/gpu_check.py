@@ -47,7 +47,7 @@ def checks(scratch: Path, is_rehearsal: bool, has_dali: bool) -> dict[str, list[
         "ResNet-50's step": ["benchmarks/train_step.py", "--only", "model", *photos, *step, *["--dali"] * has_dali],
         "loaders": ["benchmarks/loader.py", *photos, "--threads", threads, "--rounds", 1 if is_rehearsal else 3],
         "checkpoint stall": ["benchmarks/checkpoint.py", "--only", "stall"],
-        "mL-BFGS step": ["benchmarks/optimizers.py"],
+        "mL-BFGS step": ["benchmarks/mlbfgs_step.py"],
         "small images": ["benchmarks/small_images.py", "--data", scratch],
     }
 
