@@ -26,18 +26,11 @@ from common.run.best import BestChoice
 from common.run.metrics_file import as_numbers
 from common.run.opening import Opening
 from common.run.progress import Progress, Step, plan_steps
-from common.run.resuming import (
-    announce_finished,
-    announce_resume,
-    check_data,
-    check_flags,
-    code_changes,
-    find_start,
-)
 from common.run.runfolder import RunFolder
 from common.run.runlog import RunLog
 from common.run.settings import RunSettings
 from common.run.skipped import SkippedFiles
+from common.run.starting_point import find_start
 from common.run.weight_files import WeightFiles
 
 log = logging.getLogger(__name__)
@@ -72,6 +65,8 @@ class Run:
         self.progress = Progress(**restored.shared["progress"]) if restored else Progress(epoch=settings.start_epoch)
         self.progress.begin_launch()
         if restored and not settings.evaluate:
+            from common.run.resuming import check_flags
+
             check_flags(restored, self.earlier, settings, self.progress, world.size)
         self._log = RunLog(world, self.progress, settings.epochs, settings.faster_loading)
         companion = folder.metrics if self._writes else None
@@ -151,6 +146,8 @@ class Run:
             check_evaluation(restored, self.earlier, settings, details)
             self._log.metrics = self._opening.open(details)
         elif restored:
+            from common.run.resuming import check_data
+
             if not check_data(restored, self.earlier, details, data, is_finished=is_finished):
                 progress.best_val = None
             self._best.continue_from(self.earlier)
@@ -291,6 +288,8 @@ class Run:
         self._log.close()
 
     def _continue_from(self, restored: Restored, details: Mapping[str, Any], *, is_finished: bool) -> None:
+        from common.run.resuming import announce_finished, announce_resume, code_changes
+
         progress, world = self.progress, self.world
         details = {**details, "code_changes": code_changes(self.earlier, self.settings, progress)}
         self._log.metrics, is_own = self._opening.reopen(restored, details, self._weights)

@@ -20,9 +20,9 @@ from common.run.code import calling_script, read_code
 from common.run.config import config_near
 from common.run.loop import Run, Stopped
 from common.run.metrics_file import require_tensorboard
-from common.run.resuming import require_shared_history
 from common.run.runfolder import RunFolder, choose_folder
 from common.run.settings import RunSettings
+from common.run.starting_point import require_shared_history
 
 log = logging.getLogger(__name__)
 
