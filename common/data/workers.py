@@ -2,11 +2,14 @@
 
 import ctypes
 import gc
+import logging
+import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from multiprocessing import connection, util
 from typing import Any
 
@@ -16,6 +19,8 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from common.base.errors import UserError
 from common.base.signals import STOP_SIGNALS
 from common.data.loader import map_batch
+
+_say_once = cache(logging.getLogger(__name__).info)
 
 _PR_SET_PDEATHSIG = 1
 _SECONDS_TO_END = 3  # for a worker that is asked to
@@ -28,7 +33,7 @@ class Workers:
     def __init__(self, work: Callable[[Any], Any], count: int, *, pin: bool) -> None:
         self._jobs: list[Any] = []
         self._at_exit: Any = None
-        self._loader = DataLoader(
+        self._loader = _DataLoader(
             _Work(work),
             batch_size=None,
             sampler=self._jobs,
@@ -84,6 +89,13 @@ class Workers:
                 f"A worker of the loader has died ({how}), most likely for lack of memory. Lower --workers or ask "
                 "for more memory, and run the command again to continue from the last checkpoint."
             ) from error
+
+
+class _DataLoader(DataLoader[Any]):
+    def check_worker_number_rationality(self) -> None:
+        """torch's own check prints a paragraph, twice on each rank."""
+        if self.num_workers > (cores := len(os.sched_getaffinity(0))):
+            _say_once(f"--workers {self.num_workers} is more than the {cores} cores at hand, so fewer may be faster.")
 
 
 class _Work(Dataset[Any]):
