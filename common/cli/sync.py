@@ -102,6 +102,8 @@ def build_sync(
 
     if args.sync not in ("allreduce", "powersgd"):
         agents = sync_methods.build_agents(args, model)
+        if args.local_steps and world.size > 1:
+            sync_methods.announce_rounds(args, run, loader, batches_per_update or args.accum_steps)
         agents.module = wrap(model, world=replace(world, size=args.nprocs_per_node), group=agents.group)
         return agents
     if world.size == 1:

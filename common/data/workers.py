@@ -95,7 +95,7 @@ class _DataLoader(DataLoader[Any]):
     def check_worker_number_rationality(self) -> None:
         """torch's own check prints a paragraph, twice on each rank."""
         if self.num_workers > (cores := len(os.sched_getaffinity(0))):
-            _say_once(f"--workers {self.num_workers} is more than the {cores} cores at hand, so fewer may be faster.")
+            _say_once(f"The loader has {self.num_workers} workers on {cores} cores. Fewer --workers may be faster.")
 
 
 class _Work(Dataset[Any]):

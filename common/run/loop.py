@@ -336,6 +336,8 @@ class Run:
             log.info(
                 f"Stopped by {cause} {'and saved ' * bool(self._keeper.saved_at)}at step {self.progress.global_step}. "
                 f"Run the same command again to continue{self._hint_for_test_run()}."
+                + " Without --max-steps it runs to the end."
+                * (reason == Stop.NONE)
             )
         raise Stopped(reason)
 
