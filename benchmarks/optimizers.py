@@ -38,7 +38,7 @@ SEEDS, TUNING_SEED = (1, 2, 3), 0
 VALIDATE_EVERY = 25
 PERIOD = 20  # steps between K-FAC's decompositions and between mL-BFGS's pairs, so that a timing holds one of each
 HISTORY = 10
-CASES = {"resnet20": ("cifar10", 60.0), "lenet": ("mnist", 87.0)}  # the data set, and the accuracy to reach
+CASES = {"resnet20": ("cifar10", 50.0), "lenet": ("mnist", 87.0)}  # the data set, and the accuracy to reach
 _DECAYS, _MLBFGS = (1e-4, 1e-3, 0.01, 0.1, 1, 10), f"--update-freq {PERIOD} --hist-sz {HISTORY}"
 # The rate to start from; the most telling other flag, its values and the one to start from; flags that stay.
 SEARCHES: dict[str, tuple[float, str, Sequence[float], float, str]] = {

@@ -1,0 +1,123 @@
+"""The commands of the README and the tutorial run, at a tiny size, and the manual's links lead somewhere."""
+
+import json
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from testbed.jobs import ROOT, Job
+from tests.helpers import events, needs_dali
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SMALL = ["--epochs", 1, "-b", 4, "-j", 0, "--device", "cpu"]
+# bash expands loops, variables and quotes. These functions print each command in place of running it.
+RECORDER = """
+record() { printf '%s\\0' "$@"; echo; }
+python() { record python "$@"; }; torchrun() { record torchrun "$@"; }; cd() { record cd "$@"; }
+make() { [ "$1" != demo ] || eval "$(sed -n 's|^\\t$(BIN)/torchrun|torchrun|p' "$MAKEFILE")"; }
+pip() { :; }; source() { :; }
+"""
+
+
+def blocks(page, kinds):
+    return re.findall(rf"```({kinds})\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def commands(block, home):
+    env = {**os.environ, "HOME": str(home), "MAKEFILE": str(ROOT / "Makefile")}
+    lines = subprocess.check_output(["bash", "-ec", RECORDER + block], env=env, text=True).splitlines()
+    return [line.split("\0")[:-1] for line in lines]
+
+
+def enter(folder, _rank):
+    os.chdir(folder)
+
+
+def run_module(name, *flags):
+    sys.argv = [name, *flags]
+    runpy.run_module(name, run_name="__main__")
+
+
+def run_small(command, folder):
+    """On at most two ranks, for a few steps, and without downloading weights."""
+    program, *words = command
+    here = partial(enter, folder)
+    if words[0] == "-m":
+        return Job(run_module, words[1:], prepare=here).succeed()
+    start = next(place for place, word in enumerate(words) if word.endswith(".py"))
+    script, *flags = (word for word in words[start:] if word != "--pretrained")
+    if "--test" not in flags:
+        flags += SMALL if "examples" in script else [*SMALL, "--iters", 2]
+        flags += ["--width", 8, "-b", 64] if "fast_cifar" in script else ["--image-size", 32]
+    path = folder / script if (folder / script).exists() else ROOT / script
+    return Job(path, flags, 2 if program == "torchrun" else 1, prepare=here).succeed()
+
+
+def apply_diff(change, script):
+    lines = change.splitlines(keepends=True)
+    old, new = ("".join(line[1:] for line in lines if line[0] != other) for other in "+-")
+    assert script.read_text().count(old) == 1, old
+    script.write_text(script.read_text().replace(old, new))
+
+
+@needs_dali
+def test_the_readmes_commands(images, tmp_path):
+    (tmp_path / "DIR").symlink_to(images)
+    (tmp_path / "CIFAR").symlink_to(images)
+    outputs = [
+        run_small(each, tmp_path) for _, block in blocks("README.md", "sh") for each in commands(block, tmp_path)
+    ]
+    assert "The test passed" in outputs[0]
+    assert len(outputs) > 2
+    assert all("Finished in" in output for output in outputs)
+
+
+def test_the_tutorial(images, tmp_path):
+    shutil.copytree(images / "train", tmp_path / "photos")
+    shutil.copytree(next((images / "val").iterdir()), tmp_path / "new-photos")
+    (folder := tmp_path / "checkout").mkdir()
+    for kind, block in blocks("docs/tutorial.md", "sh|diff"):
+        if kind == "diff":
+            apply_diff(block, folder / "train_paper.py")
+        for command in commands(block, tmp_path) if kind == "sh" else ():
+            if command[0] == "cd":
+                folder = (folder / command[1]).resolve()
+            else:
+                run_small(command, folder)
+
+    labelled = (tmp_path / "checkout/labels.csv").read_text().splitlines()
+    assert len(labelled) == 1 + len(list((tmp_path / "new-photos").iterdir()))
+    assert re.search(r"\| gamma 2(\.0)? +\| +3 \|", (folder / "results.md").read_text())
+    first_losses = {}
+    for config in folder.glob("runs/*/*/config.json"):
+        flags = json.loads(config.read_text())["flags"]
+        first_losses[flags["gamma"], flags["seed"]] = events(config.parent, "train")[0]["loss"]
+    assert all(first_losses[2, seed] < first_losses[0, seed] for seed in range(3))
+
+
+def test_the_interface_pages_script(tmp_path):
+    ((_, code),) = blocks("docs/interface.md", "python")
+    given = """import torch
+dataset = torch.utils.data.TensorDataset(x := torch.linspace(-1, 1, 200)[:, None], 3 * x)
+build_model, criterion = lambda: torch.nn.Linear(1, 1), torch.nn.MSELoss()
+"""
+    (tmp_path / "mine.py").write_text(given + code)
+    Job(tmp_path / "mine.py", ["-j", 0, "--output-dir", tmp_path / "run"]).succeed()
+    assert events(tmp_path / "run", "train")[-1]["loss"] < 0.01
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", Path(path).read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], anchor
