@@ -203,7 +203,7 @@ def data_parallel(
         if deterministic:
             from common.base.quiet_ddp import spend_the_warning
 
-            spend_the_warning(world.control)
+            spend_the_warning(world.device, group)
         caps: dict[str, Any] = {"bucket_cap_mb_list" if isinstance(buckets, list) else "bucket_cap_mb": buckets}
         model = DistributedDataParallel(
             model,
