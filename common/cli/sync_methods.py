@@ -83,15 +83,15 @@ def build_agents(args: argparse.Namespace, model: nn.Module) -> Gossip:
 
 
 def announce_rounds(args: argparse.Namespace, run: Run, loader: Loader, batches_per_update: int) -> None:
-    steps = _steps_per_epoch(loader, batches_per_update) * args.epochs
+    steps = _updates_per_epoch(loader, batches_per_update) * args.epochs
     if steps < args.local_steps:
         run.warn(f"The run has {steps} steps, so the ranks never average. Lower --local-steps from {args.local_steps}.")
     else:
         run.say(f"--sync {args.sync} averages the ranks' models every {args.local_steps} of the run's {steps:,} steps.")
 
 
-def _steps_per_epoch(loader: Loader, batches_per_update: int) -> int:
-    return math.ceil(sum(1 for _ in loader.sampler.spans()) / batches_per_update)
+def _updates_per_epoch(loader: Loader, batches_per_update: int) -> int:
+    return math.ceil(loader.sampler.steps_per_epoch / batches_per_update)
 
 
 def build_powersgd(
@@ -106,7 +106,7 @@ def build_powersgd(
 
     if run.world.device.type == "cpu" and torch.cuda.is_available():
         raise UserError("torch's PowerSGD fails on the CPU while a GPU is visible. Set CUDA_VISIBLE_DEVICES=''.")
-    per_epoch = _steps_per_epoch(loader, batches_per_update)
+    per_epoch = _updates_per_epoch(loader, batches_per_update)
     warmup = args.warmup_epochs if args.warmup_epochs < args.epochs else 0
     usual = max(2, math.ceil(per_epoch * max(args.epochs / 10, warmup)))
     start = args.powersgd_start or run.settle("powersgd_start", usual, if_unrecorded=usual)
