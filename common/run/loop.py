@@ -31,6 +31,7 @@ from common.run.runlog import RunLog
 from common.run.settings import RunSettings
 from common.run.skipped import SkippedFiles
 from common.run.starting_point import find_start
+from common.run.stop_message import stop_message
 from common.run.weight_files import WeightFiles
 
 log = logging.getLogger(__name__)
@@ -146,11 +147,6 @@ class Run:
             check_evaluation(restored, self.earlier, settings, details)
             self._log.metrics = self._opening.open(details)
         elif restored:
-            from common.run.resuming import check_data
-
-            if not check_data(restored, self.earlier, details, data, is_finished=is_finished):
-                progress.best_val = None
-            self._best.continue_from(self.earlier)
             self._continue_from(restored, details, is_finished=is_finished)
         elif is_finished:
             raise UserError(f"A run that starts at epoch {progress.epoch} has nothing to do. Lower --start-epoch.")
@@ -288,9 +284,12 @@ class Run:
         self._log.close()
 
     def _continue_from(self, restored: Restored, details: Mapping[str, Any], *, is_finished: bool) -> None:
-        from common.run.resuming import announce_finished, announce_resume, code_changes
+        from common.run.resuming import announce_finished, announce_resume, check_data, code_changes
 
         progress, world = self.progress, self.world
+        if not check_data(restored, self.earlier, details, self._training["data"], is_finished=is_finished):
+            progress.best_val = None
+        self._best.continue_from(self.earlier)
         details = {**details, "code_changes": code_changes(self.earlier, self.settings, progress)}
         self._log.metrics, is_own = self._opening.reopen(restored, details, self._weights)
         if is_own:
@@ -326,19 +325,11 @@ class Run:
         self._keeper.save(progress, header, self._last_loss, mid_epoch=mid_epoch)
 
     def _stop(self, reason: Stop) -> None:
-        cause = reason.cause
-        if self.settings.evaluate:
-            log.info(f"Stopped by {cause}.")
-        else:
-            if self._has_advanced:  # otherwise the next launch redoes all that this one did
-                self._save(mid_epoch=False)
-                self._keeper.finish()
-            log.info(
-                f"Stopped by {cause} {'and saved ' * bool(self._keeper.saved_at)}at step {self.progress.global_step}. "
-                f"Run the same command again to continue{self._hint_for_test_run()}."
-                + " Without --max-steps it runs to the end."
-                * (reason == Stop.NONE)
-            )
+        if self._has_advanced and not self.settings.evaluate:  # otherwise the next launch redoes all that this one did
+            self._save(mid_epoch=False)
+            self._keeper.finish()
+        has_saved = bool(self._keeper.saved_at)
+        log.info(stop_message(reason, self.settings, self.folder.path, self.progress.global_step, has_saved=has_saved))
         raise Stopped(reason)
 
     def _stop_while_waiting(self, reason: Stop) -> bool:
@@ -346,7 +337,3 @@ class Run:
             with suppress(Stopped):
                 self._stop(reason)
         return self._step.updates
-
-    def _hint_for_test_run(self) -> str:
-        is_temporary = self.settings.test and self.settings.output_dir is None
-        return f", with --output-dir {self.folder.path}" if is_temporary else ""
