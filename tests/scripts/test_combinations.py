@@ -41,6 +41,7 @@ CHOICES = {
         "gossip": "--sync gossip",
         "overlap": "--sync gossip --overlap --comm-dtype bf16",
         "groups": "--sync gossip --overlap --nprocs-per-node 2",
+        "half": "--sync allreduce --comm-dtype fp16 --buckets 0.01",
         "powersgd": "--sync powersgd",
         "local": "--sync local",
         "slowmo": "--sync slowmo --local-steps 3 --overlap",
