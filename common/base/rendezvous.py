@@ -84,10 +84,12 @@ def meet(launch: Launch, stop_cause: Callable[[], str | None]) -> dist.Store:
 
     # On a thread, because Python runs no signal handler while the main one waits inside torch.
     threading.Thread(target=connect, daemon=True).start()
-    while not wait([meeting], timeout=0.1).done:
-        if (cause := stop_cause()) and not wait([meeting], timeout=_GRACE_SECONDS).done:
-            log.info(f"Stopped by {cause} while waiting for the other ranks at {url}.")
-            os._exit(0)
+    while not (wait([meeting], timeout=0.1).done or stop_cause()):
+        pass
+    # A meeting fails when rank 0 obeys the same signal first, and takes the store with it.
+    if (cause := stop_cause()) and (not wait([meeting], timeout=_GRACE_SECONDS).done or meeting.exception()):
+        log.info(f"Stopped by {cause} while waiting for the other ranks at {url}.")
+        os._exit(0)
     try:
         return meeting.result()
     except (dist.DistError, TimeoutError) as error:

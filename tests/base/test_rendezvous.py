@@ -2,6 +2,7 @@
 
 import ctypes
 import signal
+import time
 from datetime import timedelta
 from functools import partial
 
@@ -61,7 +62,9 @@ def test_ranks_that_wait_for_another_obey_sigterm(images, tmp_path, present):
         prepare=say_when_meeting,
     )
     assert job.wait_until(lambda: job.output.count("meeting") == len(present))
-    job.send(signal.SIGTERM)
+    for rank in range(len(present)):
+        job.send(signal.SIGTERM, rank)
+        time.sleep(0.7)  # so that rank 0 takes the store away while rank 1 still waits
     assert not any(job.wait(timeout=30)), job.output
     assert "Traceback" not in job.output and ("Stopped by SIGTERM" in job.output) == (0 in present)
 
