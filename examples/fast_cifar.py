@@ -41,7 +41,7 @@ def build_parser() -> cli.Parser:
     parser = cli.Parser("fast_cifar", __doc__)
     add = parser.group("recipe").add_argument
     add("--width", type=cli.positive_int, default=256, metavar="N", help="channels of the last two blocks")
-    add("--lr", type=cli.positive_float, default=MUON_RATE, help="Muon's rate, which all others follow")
+    add("--lr", type=cli.positive_float, default=MUON_RATE, help="Muon's rate. Halve it for 4 times the steps")
     add("--precision", choices=("fp32", "bf16", "fp16"), default="fp32", help="bf16 and fp16 are mixed precision")
     add = parser.group("data and speed", may_change=True).add_argument
     add("--data", type=cli.path, nargs="+", required=True, metavar="DIR", help="CIFAR-10's batches, or class folders")
@@ -96,7 +96,7 @@ class Optimizer(Muon):
 
     def __init__(self, model: Net, lr: float, global_batch: int) -> None:
         def others(parameters: Any, rate: float) -> Group:
-            factor = rate * global_batch / MUON_RATE
+            factor = rate * global_batch / lr
             return {"params": parameters, "muon": False, "lr_factor": factor, "weight_decay": DECAY / rate}
 
         trained = [parameter for parameter in model.blocks.parameters() if parameter.requires_grad]
