@@ -103,6 +103,7 @@ class Trainer:
 def open_trainer(options: argparse.Namespace, flags: str, seed: int) -> Iterator[Trainer]:
     torch.set_num_threads(1)
     flags += f" --dataset {CASES[options.model][0]} -a {options.model} -b 128 --precision {options.precision}"
+    flags += f" --image-size {options.image_size}"
     args, _, _ = parse_args([*flags.split(), "--channels-last", "--seed", str(seed), "--data", str(options.data)])
     with scratch_run(seed=seed, print_freq=100, saving=SavePolicy(every=0)) as run, open_task(args, run, ()) as task:
         yield Trainer(args, run, task)
@@ -131,7 +132,8 @@ def climb(values: Sequence[float], start: float, steps_with: Callable[[float], f
 
 def tuned_steps(options: argparse.Namespace, name: str) -> dict[str, Any]:
     """First the rate, by factors of two, then the other flag. A try ends once it cannot beat the best so far."""
-    file = options.out / f"{options.model}-{options.precision}-{options.accuracy:g}-{name}.json"
+    case = f"{options.model}-{options.image_size}px-{options.precision}-{options.accuracy:g}in{options.most_steps}"
+    file = options.out / f"{case}-{name}.json"
     if not file.exists():
         rate, flag, values, value, fixed = SEARCHES[name]
         tries: dict[str, float] = {}
@@ -188,6 +190,7 @@ def main() -> None:
     add("--data", type=Path, help="Fashion-MNIST for lenet, CIFAR-10 for resnet20; without it, only mlbfgs_step.py")
     add("--model", choices=CASES, default="lenet")
     add("--accuracy", type=float, help="(default: by the model)")
+    add("--image-size", type=int, default=32, help="16 makes resnet20's steps about four times cheaper")
     add("--precision", choices=("fp32", "bf16"), default="fp32")
     add("--most-steps", type=int, default=3000)
     add("--optimizers", nargs="+", choices=SEARCHES, default=[*SEARCHES], help="SGD and ADAM are always among them")

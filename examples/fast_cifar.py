@@ -1,8 +1,8 @@
 """CIFAR-10 in minutes, by the recipe of airbench (Jordan, 2024, arXiv 2404.00498) in its later form with Muon.
 
-    python examples/fast_cifar.py --data DIR --width 128 -b 500
+    python examples/fast_cifar.py --data DIR --width 128 -b 250 --lr 0.085
 
-DIR holds torchvision's batches, or train/ and val/ with class folders.
+DIR holds torchvision's batches, or train/ and val/ with class folders. The defaults are the paper's, for a GPU.
 """
 
 import sys

@@ -70,7 +70,7 @@ def apply_diff(change, script):
 @needs_dali
 def test_the_readmes_commands(images, tmp_path):
     (tmp_path / "DIR").symlink_to(images)
-    (tmp_path / "CIFAR").symlink_to(images)
+    (tmp_path / "FULL_CIFAR").symlink_to(images)
     outputs = [
         run_small(each, tmp_path) for _, block in blocks("README.md", "sh") for each in commands(block, tmp_path)
     ]
