@@ -2,7 +2,8 @@
 
     python examples/fast_cifar.py --data DIR --width 128 -b 250 --lr 0.085
 
-DIR holds torchvision's batches, or train/ and val/ with class folders. The defaults are the paper's, for a GPU.
+DIR holds torchvision's batches, or train/ and val/ with class folders. If it holds neither, CIFAR-10 is downloaded.
+The defaults are airbench's own, for one GPU.
 """
 
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # a copy that lies beside common/ needs no such line
 
 import argparse
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,10 +33,13 @@ from common.optim.muon import Group, Muon
 from common.run import Run, start_run, validate
 from common.sync import data_parallel
 
+log = logging.getLogger("common")
+
 MUON_RATE, BIAS_RATE, HEAD_RATE = 0.24, 0.053, 0.67  # the last two for each sample of a batch
 DECAY = 2e-6  # of biases and head in a step at the full rate, likewise
 FIRST_BIAS_EPOCHS, SMOOTHING, SHIFT = 3, 0.2, 2
 WHITENING_IMAGES, WHITENING_EPSILON = 5000, 5e-4
+FEWEST_STEPS = 20  # in an epoch, without a warning
 
 
 def build_parser() -> cli.Parser:
@@ -60,7 +65,7 @@ def block(inputs: int, outputs: int) -> nn.Sequential:
 
 
 class Net(nn.Module):
-    def __init__(self, classes: int, width: int) -> None:
+    def __init__(self, classes: int, width: int = 256) -> None:
         super().__init__()
         self.whiten = nn.Conv2d(3, 24, 2)
         self.whiten.weight.requires_grad_(False)
@@ -177,6 +182,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = (parser := build_parser()).parse(argv)
     with start_run(cli.run_settings(parser, args, f"airbench{args.width}")) as run:
         world, data, precision = run.world, open_cifar(args, run), Precision(args.precision, run.world.device)
+        if (steps := data.train.sampler.steps_per_epoch) < FEWEST_STEPS:
+            log.warning(f"An epoch has {steps} step(s), and the recipe is made for 25. Lower --batch-size.")
         model: Any = Net(len(data.classes), args.width)
         model.to(world.device, memory_format=torch.channels_last)
         if not run.is_resumed:

@@ -172,6 +172,8 @@ def _optimizer(
             for is_muon in (True, False)
         ]
         log.info(f"Muon takes {counts[0]:,} parameters, and AdamW the other {counts[1]:,}.")
+        if not counts[0]:
+            log.warning("The model has no hidden layer for Muon, so this run is AdamW's. Do not report it as Muon's.")
         return Muon(groups, args.lr, args.weight_decay)
     if name in ("sgd", "kfac"):
         return NormalizedSGD(groups, *basics) if args.normalize_grad else fused_sgd(groups, *basics, nesterov=nesterov)

@@ -46,7 +46,7 @@ def load_model(run: str | Path, build: Callable[..., nn.Module] | None = None) -
     config, weights = _read_config(path), _weights_file(path)
     flags, lowrank = config["flags"], config.get("lowrank", {})
     name, dataset = lowrank.get("base") or flags.get("arch") or flags.get("dnn"), flags.get("dataset") or "imagenet"
-    if not (name and "classes" in config and config.keys() & {"preprocessing", "input_shape"}):
+    if not ("classes" in config and config.keys() & {"preprocessing", "input_shape"}):
         raise UserError(f"{run} is not the run of a classifier. Build its model yourself, and load {weights} into it.")
     how = None
     if "preprocessing" in config:
@@ -56,7 +56,12 @@ def load_model(run: str | Path, build: Callable[..., nn.Module] | None = None) -
     with torch.random.fork_rng([]):  # loading a teacher must not change what the student draws
         if build:
             warn_of_edits(config, source_of(build))
-            model = build_own(build, getattr(build, "__name__", name), outputs)
+            model = build_own(build, getattr(build, "__name__", name or "build"), outputs)
+        elif not name:
+            raise UserError(
+                "This run's script builds its own model. Add -a FILE.py:NAME, where NAME builds it from the number of "
+                "classes, or in Python pass that function to load_model as `build`."
+            )
         elif is_own_model(name):
             raise UserError(
                 f"This run's model is built by {name}, and a run folder never names code to import. "

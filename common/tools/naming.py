@@ -38,7 +38,8 @@ def name_experiments(experiments: Sequence[Conditions]) -> tuple[list[str], list
             continue
         values = [one[name] for one in experiments if name in one]
         unsaid = _unsaid(name, values)
-        usual += [_words(name, value) for value in unsaid if value and values.count(value) > len(experiments) / 2]
+        common = [value for value in unsaid if value and values.count(value) > len(experiments) / 2]
+        usual += [_words(name, value) + " where that applies" * (len(values) < len(experiments)) for value in common]
         for one, words in zip(experiments, parts, strict=True):
             if name in one and one[name] not in unsaid:
                 words[name] = _words(name, one[name])
@@ -83,6 +84,8 @@ def _words(name: str, value: Any) -> str:
         return f"no {flag}"
     if name == "optimizer":
         return text.upper()
+    if name in ("ranks", "epochs") and value == 1:
+        return f"1 {name[:-1]}"
     return text if name in _NAMED_BY_VALUE else _PHRASES[name].format(text) if name in _PHRASES else f"{flag} {text}"
 
 

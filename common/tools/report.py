@@ -73,6 +73,8 @@ def _report(args: argparse.Namespace) -> None:
     rows = [rows_of(one.flags, one.runs, name=one.name, target=args.target) for one in experiments]
     results = [_result(one, some) for one, some in zip(experiments, rows, strict=True)]
     notes = ["± is the standard deviation over n seeds."] * any(row["n"] > 1 for row in results) + notes
+    if final := [name for name in metrics if any(name in run.final_metrics for run in runs)]:
+        notes.append(f"Not every validation has {first_few(final)}, so that is the last one's, and not best.pt's.")
     warnings = [warning for one in experiments for warning in warnings_of(one, args.target)]
     print_table(results, metrics=metrics)
     for line in (*notes, *(f"warning: {warning}" for warning in warnings)):
@@ -102,7 +104,7 @@ def rows_of(label: str, runs: list[RunRecord], *, name: str = "", target: float 
     rows, counted = [], []
     shared: Row = {"name": name or label or str(runs[0].path), **({} if target is None else {"target": target})}
     for run in runs:
-        best = run.best_validation
+        best = run.best_validation | run.final_metrics
         numbers = run.summary() | {f"val/{metric}": number(best, metric) for metric in metrics}
         if target is not None:
             reached = run.first_to_reach(target)

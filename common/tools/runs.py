@@ -46,6 +46,12 @@ class RunRecord:
         return list(dict.fromkeys(name for line in self.events("val") for name in line if name not in _NOT_METRICS))
 
     @property
+    def final_metrics(self) -> Line:
+        """Those of the last validation that an earlier one lacks, such as a costly score at the end."""
+        *earlier, last = self.events("val") or [{}]
+        return {name: last[name] for name in self.metrics if name in last and any(name not in one for one in earlier)}
+
+    @property
     def seed(self) -> int | None:
         return self.config["flags"].get("seed")
 

@@ -179,3 +179,10 @@ def test_a_folder_of_another_set_is_named_and_nothing_is_downloaded(tmp_path, mo
     (tmp_path / file).touch()
     with pytest.raises(UserError, match=f"another data set or layout: {file}"):
         read(tmp_path, World())
+
+
+@pytest.mark.parametrize("read", [read_mnist, partial(read_cifar, "cifar10")])
+def test_class_folders_without_splits_are_not_replaced_by_a_download(images, monkeypatch, read):
+    monkeypatch.setattr(small_files, "_download", lambda *_: pytest.fail("it began to download"))
+    with pytest.raises(UserError, match="has class folders of images"):
+        read(images / "train", World())

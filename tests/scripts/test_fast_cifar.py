@@ -1,9 +1,14 @@
 """examples/fast_cifar.py: its model and augmentation, and its exact resume."""
 
+from functools import partial
+
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
+from common.base.errors import UserError
+from common.models.trained import load_model
 from common.optim import Precision
 from examples.fast_cifar import Net, Optimizer, augmented, plan_augmentation, whitening_filters
 from testbed import kills
@@ -47,7 +52,15 @@ def test_it_learns_and_resumes_bit_equal(images, tmp_path, precision):
     flags = ["--data", data, images / "val", "--width", 8, "-b", 20, "--epochs", 4, "--precision", precision, "-p", 1]
     for name, stop in (("unbroken", []), *[("run", ["--max-steps", 3])] * 2, ("run", [])):
         own = [*flags, *stop, "--deterministic", "--device", "cpu", "--output-dir", tmp_path / name]
-        Job("examples/fast_cifar.py", own, 2).succeed()
+        output = Job("examples/fast_cifar.py", own, 2).succeed()
+    assert "the recipe is made for 25" in output
     assert kills.differences(tmp_path / "run", tmp_path / "unbroken") == []
     last = events(tmp_path / "run", "val")[-1]
     assert precision == "fp16" or min(last["top1"], last["tta_top1"]) > 50  # chance is 12.5
+
+    with pytest.raises(UserError, match="builds its own model"):
+        load_model(tmp_path / "run")
+    trained, files = load_model(tmp_path / "run", partial(Net, width=8)), sorted(images.glob("val/*/*"))
+    labels = trained.model(torch.stack([trained.transform(Image.open(file)) for file in files])).argmax(1)
+    right = sum(trained.classes[label] == file.parent.name for label, file in zip(labels, files, strict=True))
+    assert precision == "fp16" or 100 * right / len(files) == pytest.approx(last["top1"])

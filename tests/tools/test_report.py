@@ -344,3 +344,20 @@ def test_bad_input(flags, words):
     with pytest.raises(SystemExit, match=words):
         report.main(["runs", *flags.split()])
     assert not list(Path().glob("report.*"))
+
+
+def test_a_metric_of_only_the_last_validation(tables, capsys):
+    write_run("a", scores=(50, 70, {"top1": 60, "tta_top1": 64}))
+    write_run("b", "train_imagenet --seed 1", scores=(50, 60, {"top1": 70, "tta_top1": 72}))
+    tables()
+    assert [float(row["val/tta_top1"]) for row in rows()] == [64, 72, 68]
+    assert "Not every validation has tta_top1" in capsys.readouterr().out
+
+
+def test_the_usual_value_of_a_flag_that_some_rows_lack():
+    names, notes = name_experiments(
+        [{"width": 8, "epochs": 1}, {"width": 8, "epochs": 2}, {"epochs": 2}] * 2
+        + [{"width": 8, "epochs": 2}, {"width": 4, "epochs": 2}]
+    )
+    assert names[0] == "1 epoch"
+    assert "width 8 where that applies" in notes[0]

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torchvision import datasets
+from torchvision.datasets.folder import is_image_file
 from torchvision.datasets.utils import download_and_extract_archive
 
 from common.base.distributed import World
@@ -125,7 +126,15 @@ def _refuse_other_set(root: Path, pattern: str, fix: str) -> None:
     if others := sorted(path.relative_to(root) for at in (root, root / "raw") for path in at.glob(pattern)):
         raise UserError(
             f"{root.absolute()} has files of another data set or layout: {first_few(others, 4)}. {fix}; "
-            "or give --data-dir another folder to download into."
+            "or give --data another folder to download into."
+        )
+    if (
+        len(classes := [at.name for at in sorted(root.glob("*")) if any(is_image_file(f.name) for f in at.glob("*"))])
+        > 1
+    ):
+        raise UserError(
+            f"{root.absolute()} has class folders of images, {first_few(classes, 4)}, and no train/. Put class folders "
+            "in train/ and val/, which --dataset mnist does not read; or give --data another folder to download into."
         )
 
 
@@ -142,7 +151,7 @@ def _download(name: str, root: Path, by_hand: str) -> None:
         reason = str(error).strip().splitlines()[-1]
         raise UserError(
             f"Cannot download {name} ({reason}). On a machine that is online, {by_hand}; "
-            "or name its folder with --data-dir. To try the script without data, add --test."
+            "or name its folder with --data. The four scripts also run without data, with --test."
         ) from error
     finally:
         socket.setdefaulttimeout(timeout)
