@@ -182,7 +182,12 @@ def test_a_folder_of_another_set_is_named_and_nothing_is_downloaded(tmp_path, mo
 
 
 @pytest.mark.parametrize("read", [read_mnist, partial(read_cifar, "cifar10")])
-def test_class_folders_without_splits_are_not_replaced_by_a_download(images, monkeypatch, read):
-    monkeypatch.setattr(small_files, "_download", lambda *_: pytest.fail("it began to download"))
-    with pytest.raises(UserError, match="has class folders of images"):
+def test_a_download_beside_class_folders_says_that_they_are_not_used(images, monkeypatch, caplog, read):
+    def offline(*_, **__):
+        raise OSError("offline")
+
+    monkeypatch.setattr(small_files, "download_and_extract_archive", offline)
+    monkeypatch.setattr(small_files.datasets.MNIST, "download", offline)
+    with pytest.raises(UserError, match="Cannot download"):
         read(images / "train", World())
+    assert "are not used" in caplog.text

@@ -128,18 +128,16 @@ def _refuse_other_set(root: Path, pattern: str, fix: str) -> None:
             f"{root.absolute()} has files of another data set or layout: {first_few(others, 4)}. {fix}; "
             "or give --data another folder to download into."
         )
-    if (
-        len(classes := [at.name for at in sorted(root.glob("*")) if any(is_image_file(f.name) for f in at.glob("*"))])
-        > 1
-    ):
-        raise UserError(
-            f"{root.absolute()} has class folders of images, {first_few(classes, 4)}, and no train/. Put class folders "
-            "in train/ and val/, which --dataset mnist does not read; or give --data another folder to download into."
-        )
 
 
 def _download(name: str, root: Path, by_hand: str) -> None:
     log.info(f"Found no {name} in {root.absolute()}, so it is downloaded.")
+    folders = [at.name for at in sorted(root.glob("*")) if any(is_image_file(file.name) for file in at.glob("*"))]
+    if len(folders) > 1:  # no error, since a shared data folder looks the same
+        log.warning(
+            f"The folders of images there, {first_few(folders, 4)}, are not used. To train on class folders, put them "
+            "in train/ and val/, which --dataset mnist does not read."
+        )
     timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT)  # a compute node's firewall may never answer
     try:
