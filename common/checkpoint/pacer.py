@@ -25,13 +25,15 @@ class SavePolicy:
     agree_every: int = 1  # steps between those at which the ranks may agree to save or stop
 
     def describe(self) -> str:
+        cost = f"{100 * self.overhead:g}% of the time"
         if self.every is not None:
-            interval = f"every {self.every} steps, " if self.every else ""
+            interval = f"every {self.every} step(s), " if self.every else ""
+        elif self.min_seconds:
+            interval = f"every {self.min_seconds:g} s (less often if that costs over {cost}), "
         else:
-            floor = f" but at most every {self.min_seconds:g} s" if self.min_seconds else ""
-            interval = f"as often as {100 * self.overhead:g}% overhead allows{floor}, "
+            interval = f"as often as they fit into {cost}, "
         kind = "Blocking" if self.blocking else "Background"
-        return f"{kind} checkpoints: {interval}at each epoch's end and on a stop."
+        return f"{kind} checkpoints: {interval}after each epoch and on a stop."
 
 
 class Pacer:

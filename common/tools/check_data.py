@@ -37,6 +37,7 @@ from common.tools.present_splits import open_present_splits
 
 _CLASSES_SHOWN = 50
 _ROTATED = "rotated"
+_HOLD_OUT = "hold out a share when you train, as with --val-split 0.1."
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -96,7 +97,7 @@ def open_folders(data: Sequence[Path], labels_file: Path | None) -> tuple[dict[s
         print("There is no training folder, so the data serves only --evaluate.")
         return folders, problems
     if is_bare or (not os.path.isdir(val_root) and len(data) == 1):
-        print("There is no validation folder" + ("." if problems else ": train with --val-split 0.1."))
+        print("There is no validation folder" + ("." if problems else f": {_HOLD_OUT}"))
         return folders, problems
     try:
         folders["val"] = open_val_folder(val_root, folders["train"].index.classes, World(), labels_file)
@@ -113,7 +114,7 @@ def _open_listed(data: Sequence[Path], labels: Validation) -> dict[str, ImageFol
     if not train:
         print("There are no training images, so the data serves only --evaluate.")
     if not val:
-        print("There are no validation images: train with --val-split 0.1.")
+        print(f"There are no validation images: {_HOLD_OUT}")
     return {split: images for split, images in {"train": train, "val": val}.items() if isinstance(images, ImageFolder)}
 
 
@@ -129,10 +130,8 @@ def print_classes(folders: dict[str, ImageFolder], show_all: bool) -> None:
             print(*(f"{count[name]:9,}" for count in counts.values()), f" {printable(name)}")
     for split, folder in folders.items():
         sizes = [counts[split][name] for name in classes]
-        print(
-            f"{printable(folder.root)}: {sum(sizes):,} images in {len(classes):,} classes, "
-            f"{min(sizes):,} to {max(sizes):,} each"
-        )
+        each = f"{min(sizes):,}" + (f" to {max(sizes):,}" if max(sizes) > min(sizes) else "")
+        print(f"{printable(folder.root)}: {sum(sizes):,} images in {len(classes):,} classes, {each} each")
         if empty := [name for name in classes if not counts[split][name]]:
             print(f"  Classes without images here: {first_few(empty, 20)}")
     if note := numbered_classes_warning(classes):

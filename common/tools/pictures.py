@@ -71,9 +71,7 @@ def find_pictures(paths: Sequence[Path], classes: list[str]) -> Pictures:
             f"The accuracy leaves out {(truth < 0).sum():,} image(s) in no class of the run: {first_few(unknown)}."
         )
     elif unknown:
-        log.info(
-            f"No accuracy is given, since no folder or label names one of the run's classes: {first_few(classes)}."
-        )
+        log.info(f"For an accuracy as well, sort the images into folders of the run's classes: {first_few(classes)}.")
     return Pictures(sources, list(accumulate(map(len, truths), initial=0)), np.arange(len(truth)), truth)
 
 

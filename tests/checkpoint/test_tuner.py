@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from common.checkpoint.pacer import SavePolicy
 from common.checkpoint.tuner import IntervalTuner, tuned_interval
 
 times = st.floats(1e-3, 1e2)
@@ -42,3 +43,16 @@ def test_the_floor(stall, interval, reason):
     tuner = IntervalTuner(overhead=1 / 32, min_seconds=60)
     assert settle(tuner, 0.5, stall, duration=5) == interval
     assert reason in tuner.explain()
+
+
+@pytest.mark.parametrize(
+    ("policy", "interval"),
+    [
+        (SavePolicy(), "every 60 s (less often if that costs over 2% of the time), "),
+        (SavePolicy(min_seconds=0, overhead=0.05), "as often as they fit into 5% of the time, "),
+        (SavePolicy(every=7), "every 7 step(s), "),
+        (SavePolicy(every=0), ""),
+    ],
+)
+def test_the_banner_says_when_a_run_saves(policy, interval):
+    assert policy.describe() == f"Background checkpoints: {interval}after each epoch and on a stop."

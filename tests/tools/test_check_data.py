@@ -16,6 +16,7 @@ def test_sound_data(images, capsys):
     status, report, progress = check(capsys, images)
     assert not status and "No problems." in report and "decoded 640 of 640" in progress
     assert ["80", "10", "hue3"] in [line.split() for line in report.splitlines()]
+    assert "640 images in 8 classes, 80 each" in report
     assert "--val-split" in check(capsys, images / "val")[1]
 
 
