@@ -49,7 +49,7 @@ def build_parser() -> cli.Parser:
     add = parser.group("model").add_argument
     add("-a", "--arch", default="resnet18", metavar="NAME",
         help="a built-in model such as hybrid_resnet50, timm/NAME or FILE.py:NAME")
-    add("--factorize", nargs="+", metavar="PATTERN", help="layers or blocks to split, by name, with * and ?")
+    add("--factorize", nargs="+", metavar="PATTERN", help="layers or blocks to split, such as layer4 or 'layer3.*'")
     add("-rf", "--rank-factor", type=cli.positive_float, default=4, metavar="F", help="a layer keeps 1/F of its rank")
     add("--fr-warmup-epoch", type=cli.non_negative_int, default=15, metavar="N", help="epochs before the split")
 

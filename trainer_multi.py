@@ -90,6 +90,11 @@ def build_parser() -> cli.Parser:
     datasets, papers = [*by_dataset.MODELS], ["mgwfbp", "mlbfgs"]
     cli.add_shared_flags(parser, papers=papers, datasets=datasets, schedules=["phases"], capital_optimizers=True)
     parser.set_defaults(recipe=None, dataset=None, warmup_epochs=0, clip_grad_norm=0.0, damping=0.001)
+    parser.describe_default("--recipe", "mgwfbp; mlbfgs with --phases")
+    parser.describe_default("--dataset", "imagenet; cifar10 under mlbfgs")
+    parser.describe_default("--epochs", "200 under mgwfbp")
+    for flag in ("--warmup-epochs", "--momentum", "--weight-decay", "--clip-grad-norm"):
+        parser.describe_default(flag, "by --dataset")
     parser.alias("--pretrain", "--init-from")
     parser.ignore("--distributed", "--dist-url", "--nwpernode", because="torchrun starts and connects the ranks")
     parser.ignore("--saved-dir", because="--output-dir names the run folder")

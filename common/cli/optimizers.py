@@ -49,9 +49,9 @@ def add_optimizer_flags(parser: Parser, *, in_capitals: bool = False) -> None:
     spell = _in_capitals if in_capitals else _plain_name
     add = parser.group("optimizer", rare=True).add_argument
     add("--optimizer", type=spell, choices=[*map(spell, OPTIMIZERS)], default=spell("sgd"), metavar="NAME",
-        help="sgd, adamw, muon, kfac, or mL-BFGS's slim or slimblock")
+        help="sgd, adamw, muon, kfac, slim (mL-BFGS) or slimblock (mL-BFGS by blocks)")
     add("--lr", "--learning-rate", type=non_negative_float, default=0.1,
-        help="peak learning rate; the standard recipe scales it by global batch / 256")
+        help="peak learning rate; the standard recipe scales it by global batch / 256 (default for SGD: %(default)s)")
     add("--momentum", type=non_negative_float, default=0.9, metavar="M",
         help="momentum, for all optimizers but AdamW and Muon")
     add("--nesterov", **BOOL, default=False, help="use Nesterov's momentum in SGD")

@@ -68,6 +68,11 @@ class Parser(argparse.ArgumentParser):
         action.option_strings = [*action.option_strings, name]
         self._option_string_actions[name] = action
 
+    def describe_default(self, flag: str, default: str) -> None:
+        """For the help of a flag whose default depends on others."""
+        action = self._option_string_actions[flag]
+        action.help = f"{action.help} (default: {default})"
+
     def ignore(self, *names: str, because: str, nargs: str = "?") -> None:
         """Accept flags of the script's original that have no effect here, with one warning."""
         if self._ignored_group is None:

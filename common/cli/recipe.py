@@ -49,9 +49,10 @@ def add_recipe_flags(
     """`papers` names the script's own recipes, the default first, and `schedules` its own schedules."""
     recipes = (*papers, "standard")
     add = parser.group("recipe; @recipes/NAME.args holds a whole one", rare=True).add_argument
-    add("--recipe", choices=recipes, default=recipes[0], metavar="NAME", help="whose defaults to follow: %(choices)s")
+    add("--recipe", choices=recipes, default=recipes[0], metavar="NAME",
+        help="the conventions for batch size, rate and defaults: %(choices)s")
     add("--dataset", choices=datasets, default="imagenet", metavar="NAME",
-        help="%(choices)s; imagenet is any image folders")
+        help="kind of data: %(choices)s; use imagenet for any folders of images")
     add("--classes", type=positive_int, metavar="N", help="outputs of the head (default: one for each class)")
     add("--pretrained", action="store_true", help="start from torchvision's or timm's weights")
     add("--iters", type=int, default=-1, metavar="N", help="end each epoch after N steps; -1 is all")

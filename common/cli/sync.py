@@ -35,10 +35,11 @@ FLAGS_BY_SYNC = {
 # fmt: off
 def add_sync_flags(parser: Parser) -> None:
     add = parser.group("how the ranks agree", rare=True).add_argument
-    add("--sync", choices=FLAGS_BY_SYNC, default="allreduce", metavar="METHOD", help="how the ranks agree: %(choices)s")
+    add("--sync", choices=FLAGS_BY_SYNC, default="allreduce", metavar="METHOD",
+        help="how the ranks share what they learn: %(choices)s")
     add("--sync-bn", action="store_true", help="take BatchNorm's statistics over the global batch")
     add("--push-sum", **BOOL, default=True, help="gossip by Stochastic Gradient Push; False is D-PSGD")
-    add("--overlap", **BOOL, default=False, help="let gossip's messages travel during the next step")
+    add("--overlap", **BOOL, default=False, help="with --sync gossip, send during the next step")
     add("--synch-freq", type=non_negative_int, default=0, metavar="N",
         help="let gossip take N steps without waiting for a message")
     add("--graph-type", type=int, choices=range(-1, 6), default=5, metavar="G",

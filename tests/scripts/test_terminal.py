@@ -30,6 +30,15 @@ def test_help_is_short_and_help_all_is_whole(script, capsys, monkeypatch):
     assert set(parser._option_string_actions) - set(re.findall(r"-[\w-]+", whole)) == {"--local-rank"}
 
 
+def test_help_gives_no_fixed_default_where_the_data_set_chooses_it():
+    script = import_module("trainer_multi")
+    by_dataset = {name for row in script.DEFAULTS.values() for name in row}
+    parser = script.build_parser()
+    used = vars(parser.parse([], script.choose_defaults))
+    wrong = [one for one in parser._actions if one.dest in by_dataset and one.default not in (None, used[one.dest])]
+    assert wrong and all("(default: by --dataset)" in one.help for one in wrong)
+
+
 def test_help_shows_the_flags_that_a_copy_adds(capsys):
     parser = import_module("train_imagenet").build_parser()
     parser.add_argument("--rho", default=0.05, help="radius of SAM")

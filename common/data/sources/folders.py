@@ -166,6 +166,9 @@ def _open_validation(root: Path, classes: list[str], labels_file: Path | None) -
 
 def _require_folder(root: Path, purpose: str) -> None:
     if not os.path.isdir(root):
+        typed = root.absolute().parent if root.name.lower() in TRAIN_NAMES + VAL_NAMES else root.absolute()
+        if not os.path.exists(typed):
+            raise UserError(f"Found no {purpose} folder: {typed} does not exist. Check the path for a typing mistake.")
         hint = LAYOUT
         with suppress(UserError):  # an archive often unpacks into one more folder, which is not a class
             if len(found := class_names(root.parent)) == 1 and found[0].lower() not in TRAIN_NAMES + VAL_NAMES:
