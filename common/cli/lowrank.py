@@ -130,6 +130,6 @@ def log_switch(
     after: Mapping[str, float],
 ) -> None:
     for name, energy in energies.items():
-        run.say(f"  Layer {name}: rank {plan[name].rank} keeps {energy:.1%} of the energy")
+        run.say(f"  Layer {name}: rank {plan[name].rank}, {energy:.1%} of the energy")
     sides = {"before": before, "after": after}
     run.log("switch", {"seconds": seconds} | {f"{name}_{when}": sides[when][name] for name in before for when in sides})
