@@ -53,7 +53,7 @@ def build_parser() -> cli.Parser:
     add("--data", "--data-dir", type=cli.path, nargs="+", metavar="DIR",
         help="the data set's folder, or FILE.py:NAME for your own Datasets (default: ./data)")
     add("--epochs", "--max-epochs", "--max-epoch", type=cli.positive_int, default=200, metavar="N",
-        help="passes over the training set")
+        help="passes over the training set (default: %(default)s under mgwfbp)")
     add("-b", "--batch-size", type=cli.positive_int, default=32, metavar="N", help="samples a step on each rank")
     add("-j", "--workers", type=cli.non_negative_int, default=4, metavar="N", help="loader workers on each rank")
 
@@ -92,7 +92,6 @@ def build_parser() -> cli.Parser:
     parser.set_defaults(recipe=None, dataset=None, warmup_epochs=0, clip_grad_norm=0.0, damping=0.001)
     parser.describe_default("--recipe", "mgwfbp; mlbfgs with --phases")
     parser.describe_default("--dataset", "imagenet; cifar10 under mlbfgs")
-    parser.describe_default("--epochs", "200 under mgwfbp")
     for flag in ("--warmup-epochs", "--momentum", "--weight-decay", "--clip-grad-norm"):
         parser.describe_default(flag, "by --dataset")
     parser.alias("--pretrain", "--init-from")
