@@ -38,6 +38,11 @@ def train(data, folder, *flags, **options):
     return start(data, folder, *flags, **options).succeed()
 
 
+def enter(folder, _rank):
+    """For `prepare`, with `partial`."""
+    os.chdir(folder)
+
+
 def require_compiled(_rank):
     """For `prepare`: fails a run whose steps call a model that torch.compile has passed over."""
     from common.models.tiny import TinyNet

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from testbed.jobs import ROOT, Job
-from tests.helpers import events, needs_dali
+from tests.helpers import enter, events, needs_dali
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SMALL = ["--epochs", 1, "-b", 4, "-j", 0, "--device", "cpu"]
@@ -34,10 +34,6 @@ def commands(block, home):
     env = {**os.environ, "HOME": str(home), "MAKEFILE": str(ROOT / "Makefile")}
     lines = subprocess.check_output(["bash", "-ec", RECORDER + block], env=env, text=True).splitlines()
     return [line.split("\0")[:-1] for line in lines]
-
-
-def enter(folder, _rank):
-    os.chdir(folder)
 
 
 def run_module(name, *flags):

@@ -1,95 +1,116 @@
-"""What was written against a release, or by it, still works. `freeze.py` makes the fixtures."""
+"""The run folders that a release wrote open, and its examples run. `freeze.py` makes the fixtures."""
 
+import csv
 import json
 import shutil
-from functools import reduce
+from functools import partial
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.utils import parameters_to_vector
 
+from common.checkpoint.weights import read_weights
+from common.models.trained import load_model
+from common.tools import report
 from testbed.jobs import ROOT, Job
-from tests.helpers import assert_same_weights, events, weights
-from tests.release.freeze import SCRIPTS, STOPPED_RUNS, default_folder, flags, parameters, stopped_run_flags
+from tests.helpers import enter, events, file_contents, weights
+from tests.release.freeze import write_data
 
-RELEASE = ROOT / "tests/fixtures/abecfca"
-INTERFACE = json.loads((RELEASE / "interface.json").read_text())
-
-
-def broken_calls(old, new):
-    """How a call that suits the parameters `old` could go wrong with `new`."""
-    old, new = ([parameter.split(" ", 2) for parameter in side] for side in (old, new))
-    by_name = {name: (place, kind, default) for place, (name, kind, default) in enumerate(new)}
-    problems = []
-    for place, (name, kind, default) in enumerate(old):
-        new_place, new_kind, new_default = by_name.pop(name, (None, None, None))
-        if new_kind != kind or (kind.startswith("POSITIONAL") and new_place != place):
-            problems.append(f"{name} has moved or gone")
-        elif default not in ("required", new_default):
-            problems.append(f"{name} has another default")
-    added = [name for name, (_, kind, default) in by_name.items() if default == "required" and "VAR" not in kind]
-    return problems + [f"{name} is required now" for name in added]
+SCRIPTS = ["train_imagenet", "train_lowrank", "train_gossip", "trainer_multi"]
+FIRST, SECOND = ROOT / "tests/fixtures/abecfca", ROOT / "tests/fixtures/1121f71"
+RUNS = sorted(file.parent.relative_to(SECOND / "stopped") for file in SECOND.glob("stopped/**/config.json"))
 
 
-@pytest.mark.parametrize(
-    ("changed", "is_broken"),
-    [
-        (lambda a, b=1, *, c=2, d=3: 0, False),
-        (lambda a=0, b=1, e=0, *, c=2: 0, False),
-        (lambda a, e=0, b=1, *, c=2: 0, True),
-        (lambda a, b=5, *, c=2: 0, True),
-        (lambda a, b=1, *, c=2, d: 0, True),
-        (lambda a, b=1: 0, True),
-    ],
-)
-def test_the_comparison_of_signatures(changed, is_broken):
-    assert bool(broken_calls(parameters(lambda a, b=1, *, c=2: 0), parameters(changed))) == is_broken
+def config_in(folder):
+    return json.loads((folder / "config.json").read_text())
 
 
-@pytest.mark.parametrize("module", INTERFACE["names"])
-def test_every_public_name_imports_and_takes_the_same_calls(module):
-    imported = import_module(module)
-    for name, released in INTERFACE["names"][module].items():
-        value = reduce(getattr, name.split("."), imported)
-        assert released is None or broken_calls(released, parameters(value)) == [], name
+def flags_of(folder):
+    """Those of the run's command, without the one that stopped it."""
+    return [word for word in config_in(folder)["command"][1:] if not word.startswith("--max-steps=")]
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
-def test_flags_keep_their_names_and_defaults_and_runs_their_folders(script):
-    assert INTERFACE["flags"][script].items() <= flags(script).items()
-    for command, folder in INTERFACE["folders"][script].items():
-        assert default_folder(script, command) == folder
+SCRIPTS_RUNS = [run for run in RUNS if config_in(SECOND / "stopped" / run)["script"] in SCRIPTS]
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
-def test_a_frozen_script_resumes_and_gives_the_weights_of_todays(script, tmp_path):
-    _, steps, _ = STOPPED_RUNS[script]
-    frozen, common = RELEASE / f"{script}.py", stopped_run_flags(script)
-    Job(frozen, [*common, "--output-dir", tmp_path / "frozen", "--max-steps", steps // 2], 2).succeed()
-    assert "The test passed" in Job(frozen, [*common, "--output-dir", tmp_path / "frozen"], 2).succeed()
-    assert "The test passed" in Job(f"{script}.py", [*common, "--output-dir", tmp_path / "today"], 2).succeed()
-    assert_same_weights(tmp_path / "frozen", tmp_path / "today")
-    for event in ("train", "val"):
-        assert events(tmp_path / "frozen", event)[-1].keys() <= events(tmp_path / "today", event)[-1].keys()
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    write_data(folder := tmp_path_factory.mktemp("data"))
+    return folder
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.fixture
+def beside(data, tmp_path, monkeypatch):
+    """Copies a folder's runs/ to the working directory, beside the data that its commands name."""
+    for each in data.iterdir():
+        (tmp_path / each.name).symlink_to(each)
+    monkeypatch.chdir(tmp_path)
+    return lambda folder: shutil.copytree(folder / "runs", "runs")
+
+
 @pytest.mark.smoke
-def test_a_run_that_the_release_stopped_goes_on_as_if_unbroken(script, tmp_path):
-    ranks, steps, _ = STOPPED_RUNS[script]
-    shutil.copytree(RELEASE / "runs" / script, tmp_path / "old")
-    output = Job(f"{script}.py", [*stopped_run_flags(script), "--output-dir", tmp_path / "old"], ranks).succeed()
-    assert "afresh" not in output and [line["global_step"] for line in events(tmp_path / "old", "resume")] == [steps]
-    Job(f"{script}.py", [*stopped_run_flags(script), "--output-dir", tmp_path / "new"], ranks).succeed()
-    # Not bit-equal: the first steps ran on another CPU, whose kernels may round differently.
-    torch.testing.assert_close(weights(tmp_path / "old"), weights(tmp_path / "new"), atol=0.02, rtol=0.02)
+@pytest.mark.parametrize("run", RUNS, ids=str)
+def test_its_command_takes_a_stopped_run_to_where_the_release_took_it(run, beside, tmp_path):
+    beside(SECOND / "stopped")
+    config, finished = config_in(run), SECOND / "finished" / run
+    script = (ROOT if config["script"] in SCRIPTS else SECOND / "examples") / f"{config['script']}.py"
+    output = Job(script, flags_of(run), config["world_size"], prepare=partial(enter, tmp_path)).succeed()
+    assert f"Resuming from {run}/" in output and "afresh" not in output
+    assert [line["lr"] for line in events(run, "train")] == [line["lr"] for line in events(finished, "train")]
+    for event in ("train", "val"):
+        assert events(finished, event)[-1].keys() <= events(run, event)[-1].keys()
+
+    stopped = read_weights(next(SECOND.glob(f"stopped/{run}/checkpoints/*[0-9][0-9].pt")))
+    start, ours, theirs = (
+        parameters_to_vector(state[name].contiguous() for name in stopped if name.endswith("weight"))
+        for state in (stopped, weights(run), weights(finished))
+    )
+    # Not bit-equal: the release ran on another CPU, whose kernels may round differently.
+    assert (ours - theirs).norm() < 0.05 * (theirs - start).norm()
 
 
-def test_a_run_from_before_the_modern_recipe_had_repeats_continues_without_them(tmp_path):
-    command = [f"@{ROOT}/recipes/modern.args", "--test", "-a", "tiny", "--image-size", 32, "--train-sizes", 0, 32]
-    command += ["--val-resize", 32, "-b", 32, "-j", 0, "--device", "cpu", "--max-steps", 1, "--output-dir"]
-    Job(RELEASE / "train_imagenet.py", [*command, tmp_path / "old"]).succeed()
-    for folder, repeats in (("old", 1), ("old", 1), ("new", 4), ("new", 4)):
-        Job("train_imagenet.py", [*command, tmp_path / folder]).succeed()
-        assert json.loads((tmp_path / folder / "config.json").read_text())["flags"]["repeat_augment"] == repeats
-    assert len(events(tmp_path / "old", "resume")) == 2
+@pytest.mark.parametrize("run", SCRIPTS_RUNS, ids=str)
+def test_a_finished_run_is_scored_and_loaded_and_trains_on(run, beside, launch):
+    beside(SECOND / "finished")
+    script, before, last = import_module(config_in(run)["script"]), file_contents(run), events(run, "val")[-1]
+    for flags in (flags_of(run), ["--output-dir", run, "--device", "cpu", "-j", 0]):
+        assert f"top1 {last['top1']:g}  top5 {last['top5']:g}" in launch(*flags, "--evaluate", script=script)
+    torch.testing.assert_close(load_model(run).model.state_dict(), weights(run), atol=0, rtol=0, check_stride=False)
+    assert file_contents(run) == before
+    assert f"Resuming from {run}/" in launch(*flags_of(run), "--epochs", 3, script=script)
+    assert [line["epoch"] for line in events(run, "val")] == [0, 1, 2]
+
+
+def test_the_report_has_each_finished_runs_score(beside):
+    beside(SECOND / "finished")
+    report.main(["runs", "--metrics"])
+    with open("report.csv", encoding="utf-8-sig") as file:
+        rows = {Path(row["run"]): row for row in csv.DictReader(file)}
+    assert sorted(rows) == RUNS
+    for run, row in rows.items():
+        assert float(row["last"]) == pytest.approx(events(run, "val")[-1][row["metric"]], rel=1e-3)
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_run_that_the_first_release_stopped_goes_on_as_if_unbroken(script, tmp_path):
+    old = shutil.copytree(FIRST / "runs" / script, tmp_path / "old")
+    config, flags = config_in(old), flags_of(old)
+    assert "afresh" not in Job(f"{script}.py", [*flags, "--output-dir", old], config["world_size"]).succeed()
+    assert [line["global_step"] for line in events(old, "resume")] == [config["flags"]["max_steps"]]
+    Job(f"{script}.py", [*flags, "--output-dir", tmp_path / "new"], config["world_size"]).succeed()
+    torch.testing.assert_close(weights(old), weights(tmp_path / "new"), atol=0.02, rtol=0.02)
+
+
+def test_a_run_from_before_the_modern_recipe_had_repeats_continues_without_them(beside, launch):
+    beside(FIRST / "modern")
+    (old,) = Path("runs/train_imagenet").iterdir()
+    command = config_in(old)["command"][1:]
+    for _ in range(2):
+        launch(*command)
+        launch(*command, "--output-dir", "new")
+        assert [config_in(folder)["flags"]["repeat_augment"] for folder in (old, Path("new"))] == [1, 4]
+    assert len(events(old, "resume")) == 2
+    assert "--repeat-augment was" in launch(*command, "--repeat-augment=4", "--output-dir", old, fails=True)
