@@ -21,18 +21,15 @@ from torch import nn
 
 from common import cli
 from common.base.distributed import World, prefer_network
-from common.cli import BOOL, CLASSIC, WARMUP_EPOCHS, Recipe
+from common.cli import BOOL, WARMUP_EPOCHS, Recipe
 from common.data import ImageData, Loader
 from common.models.by_dataset import is_built_in
 from common.models.classifiers import initialise_like_goyal
 from common.optim import Precision, Preconditioner, set_lr, warmup_fraction
 from common.run import Run, RunSettings, Step, start_run, validate
 from common.run.gossip_csv import AgentCsv
-from common.sync import AllReduce, Sync
+from common.sync import Sync
 from common.tasks import score_models
-
-AGREE_EVERY = 1  # steps between those at which the ranks may agree to save or stop
-build_gossip = cli.build_gossip  # other programs import it
 
 
 # fmt: off
@@ -55,7 +52,8 @@ def build_parser() -> cli.Parser:
         help=f"raise the rate from --lr to the scaled rate in {WARMUP_EPOCHS} epochs")
     add("--schedule", type=cli.non_negative_float, nargs="+", default=[30, 0.1, 60, 0.1, 80, 0.1], metavar="X",
         help="pairs of an epoch and a factor for the rate")
-    add("--all-reduce", **BOOL, default=False, help="the same as --sync allreduce")
+    add("--all-reduce", **BOOL, action=cli.Spelling, means=lambda on: {"sync": "allreduce"} if on else {},
+        help="the same as --sync allreduce, and it sends fp32")
     add("--mixing-strategy", type=int, choices=(-1, 0), default=0,
         help="0 mixes with uniform weights; -1 goes with --all-reduce")
     add("--num-iterations-per-training-epoch", type=batch_limit, metavar="N",
@@ -70,11 +68,13 @@ def build_parser() -> cli.Parser:
     add = parser.group("more flags of SGP", may_change=True, rare=True).add_argument
     add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="the epoch at which a new run starts")
     add("-p", "--print-freq", type=cli.positive_int, default=10, metavar="N", help="log every N steps")
-    add("--fp16", "--amp", **BOOL, default=False, help="the same as --precision fp16")
+    add("--fp16", "--amp", **BOOL, action=cli.Spelling, means=lambda on: {"precision": "fp16"} if on else {},
+        help="the same as --precision fp16")
     add("--train-fast", **BOOL, default=False, help="validate only after the last epoch")
     add("--checkpoint-all", **BOOL, default=True,
         help="save each rank's state; False saves only the averaged model and rank 0's optimizer")
-    add("--overwrite-checkpoints", **BOOL, default=True, help="False is the same as --keep-checkpoints")
+    add("--overwrite-checkpoints", **BOOL, action=cli.Spelling,
+        means=lambda on: {} if on else {"keep_checkpoints": True}, help="False is the same as --keep-checkpoints")
     add("--verbose", **BOOL, default=True, help="print each rank's own accuracy")
     add("--num-itr-ignore", type=cli.non_negative_int, default=10, metavar="N",
         help="steps left out of the CSV's timings")
@@ -106,15 +106,11 @@ def refuse_ad_psgd(text: str) -> bool:
 def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, RunSettings]:
     parser = build_parser()
     args = parser.parse(argv)
-    if args.all_reduce and "sync" in parser.given and args.sync != "allreduce":
-        parser.error(f"--all-reduce and --sync {args.sync} disagree: give one")
-    if args.sync == "allreduce" and args.comm_dtype != "fp32":
-        args.all_reduce = False  # which sends fp32
-    elif args.all_reduce or args.sync == "allreduce":  # both spellings name the same run
-        args.all_reduce, args.sync = True, "allreduce"
-        parser.set_defaults(sync="allreduce")
-        parser.warn_if_given(["overlap", "synch_freq"], "with all-reduce")
+    if "all_reduce" in parser.given and "sync" not in parser.given:
         parser.warn_if_given(["comm_dtype"], "with --all-reduce, unlike with --sync allreduce")
+        args.comm_dtype = "fp32"
+    if args.sync == "allreduce":
+        parser.warn_if_given(["overlap", "synch_freq"], "with all-reduce")
         parser.given -= {*cli.GOSSIP_FLAGS}  # the original's commands give them anyway
     elif args.mixing_strategy == -1:
         parser.error("a --mixing-strategy of -1 goes only with --all-reduce True")
@@ -129,13 +125,9 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, RunSetti
         parser.error("--tag is part of file names, so it cannot hold a slash: use --output-dir")
     if re.search(r"--resume[ =]false( |$)", " ".join(parser.command).lower()) and not args.fresh:
         parser.warnings.append("--resume False has no effect: a run in the folder continues. --fresh starts anew.")
-    if args.fp16 and args.precision == "fp32":
-        args.precision = "fp16"
-    saving = {"prefix": args.tag, "keep_epochs": not args.overwrite_checkpoints, "agree_every": AGREE_EVERY}
+    saving = replace(cli.save_policy(args), prefix=args.tag)
     changes = {"start_epoch": args.start_epoch, "backend": args.backend, "port": args.master_port}
-    return args, cli.checked_settings(
-        parser, args, args.arch, saving=replace(cli.save_policy(args), **saving), **changes
-    )
+    return args, cli.checked_settings(parser, args, args.arch, saving=saving, **changes)
 
 
 def pairs_reached(pairs: Sequence[float], epoch: int) -> list[float]:
@@ -162,15 +154,11 @@ def train_one_epoch(
     precision: Precision,
     schedule: cli.Schedule,
     csv: AgentCsv,
-    gossip: Sync | None,
-    peers: int | None = None,
-    recipe: Recipe = CLASSIC,
-    kfac: Preconditioner | None = None,
+    recipe: Recipe,
+    sync: Sync,
+    kfac: Preconditioner | None,
 ) -> None:
-    """`gossip` is any sync, and `model` its `module`. `peers` overrides the sync's own schedule."""
-    sync = gossip or AllReduce(model)
-    if peers:
-        vars(sync)["peers"] = peers
+    """`model` is the one to call, which is `sync.module`."""
     # After a resume this starts in the middle of the epoch. It seeds torch, numpy and `random` for each update.
     for step, (images, labels) in run.steps(loader, recipe.accum_steps):
         started = time.perf_counter()
@@ -201,15 +189,15 @@ def train_one_epoch(
 
 
 def validate_agents(
-    run: Run, data: ImageData, model: nn.Module, precision: Precision, gossip: Sync | None, recipe: Recipe = CLASSIC
+    run: Run, data: ImageData, model: nn.Module, precision: Precision, sync: Sync, recipe: Recipe
 ) -> tuple[dict[str, float], float]:
     """The averaged model's metrics, and the top-1 of this rank's own model on the whole set."""
 
     def score(each: nn.Module) -> dict[str, float]:
         return validate(each, run.stoppable(data.val), run.world, precision)
 
-    metrics = score_models(score, model, gossip, recipe.ema)
-    if gossip is None or gossip.is_replicated:
+    metrics = score_models(score, model, sync, recipe.ema)
+    if sync.is_replicated:
         return metrics | {"consensus": 0.0}, metrics["top1"]
     own = validate(model, run.stoppable(data.loaders["whole_val"]), World(device=run.world.device), precision)
     return metrics, own["top1"]
@@ -220,8 +208,7 @@ def train(args: argparse.Namespace, run: Run, data: ImageData, model: nn.Module,
     global_batch = data.train.sampler.global_batch * recipe.accum_steps
     peak_lr = cli.scaled_rate(args, run, data.train)  # --lr x global batch / 256
     schedule = cli.build_schedule(args, recipe, peak_lr, partial(learning_rate, args, peak_lr))
-    uncompressed = argparse.Namespace(**vars(args) | {"comm_dtype": "fp32"})  # as --all-reduce has always been
-    sync = cli.build_sync(uncompressed if args.all_reduce else args, model, run, data.train)
+    sync = cli.build_sync(args, model, run, data.train)
     optimizer, kfac = cli.build_optimizers(args, model, sync.group, precision)
     csv = AgentCsv(run.folder.path, args.tag, world, args.print_freq, args.num_itr_ignore)
     # What is registered is saved in every checkpoint, and restored here if the run resumes. Add your own state.
@@ -235,7 +222,7 @@ def train(args: argparse.Namespace, run: Run, data: ImageData, model: nn.Module,
         data.begin_epoch(epoch)
         sync.begin_epoch(epoch)
         cli.schedule_kfac(args, kfac, epoch)
-        train_one_epoch(run, data.train, sync.module, optimizer, precision, schedule, csv, sync, None, recipe, kfac)
+        train_one_epoch(run, data.train, sync.module, optimizer, precision, schedule, csv, recipe, sync, kfac)
         metrics = None
         if not args.train_fast or epoch + 1 == args.epochs:
             metrics, own_top1 = validate_agents(run, data, model, precision, sync, recipe)

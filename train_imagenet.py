@@ -16,15 +16,14 @@ import torch
 from torch import nn
 
 from common import cli
-from common.cli import CLASSIC, Recipe, build_recipe, learning_rate
+from common.cli import Recipe, build_recipe, learning_rate
 from common.data import ImageData, Loader
 from common.optim import Precision, Preconditioner, set_lr
 from common.run import Run, RunSettings, start_run, validate
-from common.sync import AllReduce, Sync
+from common.sync import Sync
 from common.tasks import score_models
 
 PROFILED_STEPS = 10
-ADAMW_LR, WARMUP_EPOCHS, default_rate = cli.ADAMW_LR, cli.WARMUP_EPOCHS, cli.default_rate  # other programs import these
 
 
 # fmt: off
@@ -58,8 +57,11 @@ def build_parser() -> cli.Parser:
     add("--nopin", action="store_true", help="do not pin the native loader's batches")
     add("--barrier", action="store_true", help="make the ranks wait for each other after each step")
     add("--prof", action="store_true", help=f"take {PROFILED_STEPS} steps and write a torch.profiler trace")
-    add("--amp", "--fp16", action="store_true", help="the same as --precision fp16")
-    add("--opt-level", choices=("O0", "O1", "O2", "O3"), help="apex's levels: O0 is fp32, and the others fp16")
+    add("--amp", "--fp16", action=cli.Spelling, nargs=0, means=lambda _: {"precision": "fp16"},
+        help="the same as --precision fp16")
+    add("--opt-level", action=cli.Spelling, choices=("O0", "O1", "O2", "O3"),
+        means=lambda level: {"precision": "fp32" if level == "O0" else "fp16"},
+        help="apex's levels: O0 is fp32, and the others fp16")
     add("--loss-scale", "--static-loss-scale", type=loss_scale, metavar="S",
         help="a fixed loss scale for fp16 (default: dynamic)")
     add("--dynamic-loss-scale", action="store_true", help="use a dynamic loss scale, whatever --loss-scale says")
@@ -85,8 +87,6 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, RunSetti
         parser.error("--mint and --cache-size N go together, with N the number of files to keep in memory")
     if args.evaluate and args.noeval:
         parser.error("--evaluate and --noeval leave nothing to do: give one")
-    if args.precision == "fp32" and (args.amp or args.opt_level) and args.opt_level != "O0":
-        args.precision = "fp16"
     if args.dataset != "imagenet":
         parser.warn_if_given(["mint", "cache_size", "nopin"], f"on {args.dataset}, which is held on the device")
     if args.chk_mode_baseline and args.checkfreq and args.chk_freq is None:
@@ -117,13 +117,12 @@ def train_one_epoch(
     optimizer: torch.optim.Optimizer,
     precision: Precision,
     peak_lr: float,
-    barrier: bool = False,
-    recipe: Recipe = CLASSIC,
-    sync: Sync | None = None,
-    kfac: Preconditioner | None = None,
+    barrier: bool,
+    recipe: Recipe,
+    sync: Sync,
+    kfac: Preconditioner | None,
 ) -> None:
     """`model` is the one to call, which is `sync.module`."""
-    sync = sync or AllReduce(model)
     # After a resume this starts in the middle of the epoch. It seeds torch, numpy and `random` for each update.
     for step, (images, labels) in run.steps(loader, recipe.accum_steps):
         lr = learning_rate(peak_lr, step, recipe)  # a function of the position, so there is no scheduler to save
@@ -153,7 +152,7 @@ def train_one_epoch(
 
 
 def validate_models(
-    run: Run, loader: Loader, model: nn.Module, precision: Precision, recipe: Recipe, sync: Sync | None = None
+    run: Run, loader: Loader, model: nn.Module, precision: Precision, recipe: Recipe, sync: Sync
 ) -> dict[str, float]:
     """`model` is the bare one, without DDP."""
     return score_models(
@@ -167,7 +166,7 @@ def train(
     data: ImageData,
     model: nn.Module,
     precision: Precision,
-    recipe: Recipe = CLASSIC,
+    recipe: Recipe,
 ) -> None:
     global_batch = data.train.sampler.global_batch * recipe.accum_steps
     peak_lr = cli.scaled_rate(args, run, data.train)  # --lr x global batch / 256

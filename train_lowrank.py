@@ -8,7 +8,7 @@ import argparse
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,16 +17,15 @@ from torch import nn
 
 from common import cli
 from common.checkpoint import Values
-from common.cli import CLASSIC, Recipe, lowrank, spawn
+from common.cli import Recipe, lowrank, spawn
 from common.data import ImageData, Loader
 from common.models.lowrank import Plan, factorize
 from common.optim import Precision, Preconditioner, set_lr, step_decay
 from common.run import Run, RunSettings, start_run, validate
-from common.sync import AllReduce, Sync
+from common.sync import Sync
 from common.tasks import score_models, selftest
 
 SMOOTHING = 0.1  # in total, on the classes other than the label
-make_plan, batch_for_rank = lowrank.make_plan, lowrank.batch_for_rank
 
 
 def choose_defaults(given: argparse.Namespace) -> dict[str, object]:
@@ -54,7 +53,8 @@ def build_parser() -> cli.Parser:
     add("--fr-warmup-epoch", type=cli.non_negative_int, default=15, metavar="N", help="epochs before the split")
 
     add = parser.group("more flags of Pufferfish", may_change=True, rare=True).add_argument
-    add("dir", type=cli.path, nargs="?", metavar="DIR", help="the same as --data")
+    add("dir", action=cli.Spelling, nargs="?", means=lambda text: {"data": [cli.path(text)]}, metavar="DIR",
+        help="the same as --data")
     add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="the epoch at which a new run starts")
     add("-p", "--print-freq", type=cli.positive_int, default=10, metavar="N", help="log every N steps")
     add("--end-epoch-validation", type=cli.boolean, default=True, metavar="BOOL",
@@ -92,11 +92,10 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, lowrank.
     parser = build_parser()
     args = parser.parse(argv)
     architecture = lowrank.choose_architecture(parser, args)
-    if architecture.fp16 and args.precision == "fp32":
+    if architecture.fp16 and args.precision in ("fp32", "auto"):
         args.precision = "fp16"
-    if args.dir and args.data:
-        parser.error(f"the data is given twice: as {args.dir}, and with --data")
-    args.data = [args.dir] if args.dir else args.data
+    if {"dir", "data"} <= parser.given:
+        parser.error("the data is given twice: as a folder by itself, and with --data")
     if not cli.follows_papers_schedule(args):
         own = ["lr_warmup", "warmup_epoch", "multiplier", "lr_decay_period", "lr_decay_factor"]
         parser.refuse_if_given(
@@ -128,17 +127,16 @@ def train_one_epoch(
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
     precision: Precision,
-    lr: float | cli.Schedule,
-    recipe: Recipe = CLASSIC,
-    sync: Sync | None = None,
-    kfac: Preconditioner | None = None,
-    criterion: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = smoothed_cross_entropy,
+    schedule: cli.Schedule,
+    recipe: Recipe,
+    sync: Sync,
+    kfac: Preconditioner | None,
+    criterion: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
 ) -> None:
     """`model` is the one to call, which is `sync.module`."""
-    sync, schedule = sync or AllReduce(model), lr
     # After a resume this starts in the middle of the epoch. It seeds torch, numpy and `random` for each update.
     for step, (images, labels) in run.steps(loader, recipe.accum_steps):
-        lr = schedule(step) if callable(schedule) else schedule
+        lr = schedule(step)  # a function of the position, so there is no scheduler to save
         set_lr(optimizer, lr)
         if recipe.mix:
             images, labels = recipe.mix(images, labels)
@@ -174,7 +172,7 @@ class Training:
     plan: Plan
     stage: Values
     # These belong to a stage, as the optimizer does.
-    recipe: Recipe = CLASSIC
+    recipe: Recipe = field(default_factory=Recipe)
     sync: Sync | None = None
     kfac: Any = None
 
@@ -272,10 +270,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     with start_run(settings) as run, ExitStack() as stack:
         precision = cli.build_precision(args, run)
         is_for_rank = args.recipe == "standard" or args.global_batch
-        batch_size = args.batch_size if is_for_rank else batch_for_rank(run, args.batch_size)
+        batch_size = args.batch_size if is_for_rank else lowrank.batch_for_rank(run, args.batch_size)
         data = stack.enter_context(cli.open_data(args, run, base, precision, batch_size=batch_size))
         model = cli.new_model(args, run, data, base)
-        plan = make_plan(run, model, architecture, args.rank_factor, data.example(run.world.device))
+        plan = lowrank.make_plan(run, model, architecture, args.rank_factor, data.example(run.world.device))
         stage = Values(is_low_rank=False)
         training = Training(args, run, data, model, precision, plan, stage)
 

@@ -17,7 +17,7 @@ from torch import nn
 
 from common import cli
 from common.base.launchers import detect_launch
-from common.cli import CLASSIC, Recipe
+from common.cli import Recipe
 from common.cli.phases import Phases, parse_phases
 from common.cli.selftest import multi_preset
 from common.cli.sync_methods import obstacle_to_plans
@@ -25,7 +25,7 @@ from common.cli.tasks import Task, evaluate_task, open_task
 from common.models import by_dataset, size
 from common.optim import Precision, Preconditioner, cosine, set_lr, step_decay, warmup_fraction
 from common.run import Run, RunSettings, Step, start_run
-from common.sync import AllReduce, Sync
+from common.sync import Sync
 from common.tasks import score_models, selftest
 
 COSINE_FLOOR = 1e-4
@@ -34,20 +34,20 @@ MLBFGS_LOSS_SCALE = 1024.0
 # fmt: off
 # A data set's row changes the parser's defaults, and the mlbfgs row then changes those.
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "mnist":    {"warmup_epochs": 5, "decay_steps": [81, 122, 155], "dnn": "lenet"},
+    "mnist":    {"warmup_epochs": 5, "decay_steps": [81, 122, 155], "arch": "lenet"},
     "cifar10":  {"warmup_epochs": 5, "decay_steps": [81, 122, 155]},
     "cifar100": {"warmup_epochs": 5, "decay_steps": [81, 122, 155]},
     "imagenet": {"warmup_epochs": 5, "decay_steps": [30, 60, 80], "momentum": 0.875, "weight_decay": 2**-14},
     "ptb":      {"decay_steps": [24, 60, 80], "momentum": 0.0, "weight_decay": 0.0, "clip_grad_norm": 0.25,
-                 "dnn": "lstm", "hidden_size": 1500, "hidden_layers": 2},
+                 "arch": "lstm", "hidden_size": 1500, "hidden_layers": 2},
     "an4":      {"decay_period": 1, "lr_decay": 1 / 1.01, "clip_grad_norm": 400.0,
-                 "dnn": "lstman4", "hidden_size": 800, "hidden_layers": 5},
+                 "arch": "lstman4", "hidden_size": 800, "hidden_layers": 5},
     "mlbfgs":   {"epochs": 100, "momentum": 0.9, "weight_decay": 1e-4, "lr_schedule": "cosine", "warmup_epochs": 0},
 }
 
 
 def build_parser() -> cli.Parser:
-    parser = cli.Parser("trainer_multi", __doc__)
+    parser = cli.Parser("trainer_multi", __doc__, defaults=choose_defaults)
 
     add = parser.group("data and length", may_change=True).add_argument
     add("--data", "--data-dir", type=cli.path, nargs="+", metavar="DIR",
@@ -60,14 +60,15 @@ def build_parser() -> cli.Parser:
     add = parser.group("more flags of the originals", may_change=True, rare=True).add_argument
     add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="the epoch at which a new run starts")
     add("-p", "--print-freq", type=cli.positive_int, default=20, metavar="N", help="log every N steps")
-    add("--logdir", type=cli.path, metavar="DIR",
+    add("--logdir", action=cli.Spelling, type=cli.path, metavar="DIR",
+        means=lambda folder: {"output_dir": folder} | ({"tensorboard": True} if find_spec("tensorboard") else {}),
         help="the same as --output-dir, with --tensorboard if that is installed")
     add("--dist-backend", choices=("nccl", "gloo"), help="backend of torch.distributed (default: nccl on GPUs)")
     add("--nworkers", type=cli.positive_int, metavar="N",
         help="number of ranks, which must match; implies --buckets auto")
 
     add = parser.group("model").add_argument
-    add("--dnn", "--model", "-a", "--arch", default="resnet50", metavar="NAME",
+    add("-a", "--arch", "--dnn", "--model", default="resnet50", metavar="NAME",
         help="a built-in model, timm/NAME or FILE.py:NAME (default: by --dataset)")
     add("--hidden-size", type=cli.positive_int, metavar="N", help="width of the text or speech model")
     add("--hidden-layers", type=cli.positive_int, metavar="N", help="LSTM layers of the text or speech model")
@@ -83,12 +84,13 @@ def build_parser() -> cli.Parser:
         help="epochs at which the step schedule lowers the rate")
     add("--decay-period", type=cli.positive_int, metavar="N",
         help="lower the rate every N epochs, in place of --decay-steps")
-    add("--fp16", action="store_true", help="the same as --precision fp16")
+    add("--fp16", action=cli.Spelling, nargs=0, means=lambda _: {"precision": "fp16"},
+        help="the same as --precision fp16")
     add("--loss-scale", type=cli.positive_float, metavar="S",
         help="a fixed loss scale for fp16 (default: dynamic; mlbfgs: 1024)")
 
     datasets, papers = [*by_dataset.MODELS], ["mgwfbp", "mlbfgs"]
-    cli.add_shared_flags(parser, papers=papers, datasets=datasets, schedules=["phases"], capital_optimizers=True)
+    cli.add_shared_flags(parser, papers=papers, datasets=datasets, schedules=["phases"])
     parser.set_defaults(recipe=None, dataset=None, warmup_epochs=0, clip_grad_norm=0.0, damping=0.001)
     parser.describe_default("--recipe", "mgwfbp; mlbfgs with --phases")
     parser.describe_default("--dataset", "imagenet; cifar10 under mlbfgs")
@@ -105,24 +107,23 @@ def build_parser() -> cli.Parser:
 
 def choose_defaults(given: argparse.Namespace) -> dict[str, Any]:
     if given.recipe == "standard":
-        standard = cli.dependent_defaults(given)
-        return {"dnn": standard.pop("arch"), **standard}
+        return cli.dependent_defaults(given)
     recipe = given.recipe or ("mgwfbp" if given.phases is None else "mlbfgs")
     dataset = given.dataset or ("cifar10" if recipe == "mlbfgs" else "imagenet")
     chosen = {"recipe": recipe, "dataset": dataset, **DEFAULTS[dataset], **DEFAULTS.get(recipe, {})}
     if given.decay_period:
         chosen["decay_steps"] = None
-    if given.optimizer == "MUON":
+    if given.optimizer == "muon":
         chosen["lr"] = cli.ADAMW_LR
     if recipe == "mlbfgs":
-        chosen["normalize_grad"] = given.optimizer == "SGD"
-        chosen["loss_scale"] = MLBFGS_LOSS_SCALE if given.fp16 or given.precision == "fp16" else None
+        chosen["normalize_grad"] = given.optimizer == "sgd"
+        chosen["loss_scale"] = MLBFGS_LOSS_SCALE if given.precision == "fp16" else None
     return chosen | (multi_preset(dataset, given.optimizer) if given.test else {})
 
 
 def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Phases, RunSettings]:
     parser = build_parser()
-    args = parser.parse(argv, choose_defaults)
+    args = parser.parse(argv)
     if args.recipe == "standard":
         own = ["phases", "nsteps_update", "lr_decay", "decay_steps", "decay_period"]
         parser.refuse_if_given(own, "with --recipe standard", "use --train-sizes, --accum-steps, --lr-schedule")
@@ -133,7 +134,7 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Phases, 
     if args.phases:
         parser.refuse_if_given(["train_sizes"], "with --phases", "give the sizes there")
     try:
-        by_dataset.check_model_fits(args.dnn, args.dataset)
+        by_dataset.check_model_fits(args.arch, args.dataset)
         phases = parse_phases(args.phases)
         if args.nworkers and args.nworkers != (ranks := detect_launch().size):
             parser.error(f"--nworkers is {args.nworkers}, but {ranks} rank(s) run: start that many with torchrun")
@@ -143,16 +144,12 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Phases, 
         parser.error("--lr-schedule phases needs entries with 'lr' in --phases")
     if phases.stages and args.dataset in ("ptb", "an4"):
         parser.error(f"the sizes in --phases are for images: leave them out, and give {args.dataset} a --batch-size")
-    if args.logdir and args.output_dir:
+    if {"logdir", "output_dir"} <= parser.given:
         parser.error("--logdir and --output-dir both name the run folder: give one")
     warn_of_unused_flags(parser, args, phases)
     warn_of_other_experiments(parser, args)
-    if args.fp16 and args.precision == "fp32":
-        args.precision = "fp16"
-    if args.logdir:
-        args.output_dir, args.tensorboard = args.logdir, args.tensorboard or find_spec("tensorboard") is not None
     changes = {"start_epoch": args.start_epoch, "backend": args.dist_backend, "accumulates": args.nsteps_update > 1}
-    return args, phases, cli.checked_settings(parser, args, args.dnn, **changes)
+    return args, phases, cli.checked_settings(parser, args, args.arch, **changes)
 
 
 def warn_of_unused_flags(parser: cli.Parser, args: argparse.Namespace, phases: Phases) -> None:
@@ -175,9 +172,9 @@ def warn_of_other_experiments(parser: cli.Parser, args: argparse.Namespace) -> N
             warn("--nworkers keeps DDP's own buckets here. --buckets auto asks for merged ones, or says why not.")
         else:
             args.buckets = "auto"
-    if trains_like_mlbfgs and args.dnn == "deit" and not args.init_from:
+    if trains_like_mlbfgs and args.arch == "deit" and not args.init_from:
         warn("deit starts from random weights. mL-BFGS fine-tunes DeiT-tiny's released ones: give them to --init-from.")
-    if trains_like_mlbfgs and (args.dnn, args.optimizer) == ("resnet18", "SLIMBLOCK") and not args.blocks:
+    if trains_like_mlbfgs and (args.arch, args.optimizer) == ("resnet18", "slimblock") and not args.blocks:
         warn("resnet18 has four blocks here. For mL-BFGS's single one, add --blocks layer1+layer2+layer3+layer4.")
 
 
@@ -198,17 +195,15 @@ def train_one_epoch(
     optimizer: torch.optim.Optimizer,
     precision: Precision,
     schedule: cli.Schedule,
-    kfac: Preconditioner | None = None,
+    recipe: Recipe,
+    sync: Sync,
+    kfac: Preconditioner | None,
     *,
-    batches_per_update: int = 1,
-    max_grad_norm: float = 0.0,
-    diagnose: bool = False,
-    recipe: Recipe = CLASSIC,
-    sync: Sync | None = None,
-    unscale: bool = True,
+    batches_per_update: int,
+    diagnose: bool,
+    unscale: bool,
 ) -> None:
     """`model` is the one to call, which is `sync.module`. `batches_per_update` are summed, the recipe's averaged."""
-    sync = sync or AllReduce(model)
     # After a resume this starts in the middle of the epoch. It seeds torch, numpy and `random` for each update.
     for step, batch in run.steps(task.train, batches_per_update * recipe.accum_steps):
         lr, metrics = schedule(step), {}  # a function of the position, so there is no scheduler to save
@@ -223,8 +218,8 @@ def train_one_epoch(
             precision.backward(loss, weight)  # corrects for accumulation, and for a short last batch
         if step.updates:
             set_lr(optimizer, lr)
-            if unscale or max_grad_norm or kfac or diagnose:  # from here on, the gradients are free of the loss scale
-                precision.unscale(optimizer, max_grad_norm)
+            if unscale or recipe.max_grad_norm or kfac or diagnose:  # the gradients lose the loss scale
+                precision.unscale(optimizer, recipe.max_grad_norm)
             if diagnose and step.is_logged:
                 metrics["grad_norm"] = cli.gradient_norm(model)
             if kfac:
@@ -244,7 +239,7 @@ def train_one_epoch(
 def train(args: argparse.Namespace, phases: Phases, run: Run, task: Task, precision: Precision) -> None:
     model, is_standard, is_mlbfgs = task.model, args.recipe == "standard", args.recipe == "mlbfgs"
     flops = f" and {size.count_flops(model, *task.example):,} FLOPs an image" if is_mlbfgs and task.example else ""
-    run.say(f"{args.dnn} has {size.count_parameters(model):,} parameters{flops}.")
+    run.say(f"{args.arch} has {size.count_parameters(model):,} parameters{flops}.")
     recipe = cli.build_recipe(args, model, args.classes or len(task.details.get("classes", ())))
     sync = cli.build_sync(args, model, run, task.train, args.nsteps_update * args.accum_steps)
     optimizer, kfac = cli.build_optimizers(args, model, sync.group, precision, decay_1d=args.recipe != "mgwfbp")
@@ -265,13 +260,13 @@ def train(args: argparse.Namespace, phases: Phases, run: Run, task: Task, precis
     schedule = (
         partial(cli.learning_rate, peak_lr, recipe=recipe) if is_standard else partial(learning_rate, args, phases)
     )
-    options = {"batches_per_update": args.nsteps_update, "max_grad_norm": args.clip_grad_norm, "recipe": recipe}
-    options |= {"sync": sync, "unscale": not is_standard, "diagnose": is_mlbfgs or cli.is_second_order(args)}
+    diagnose = is_mlbfgs or cli.is_second_order(args)
+    options = {"batches_per_update": args.nsteps_update, "diagnose": diagnose, "unscale": not is_standard}
     for epoch in run.epochs():
         task.begin_epoch(epoch)
         sync.begin_epoch(epoch)
         cli.schedule_kfac(args, kfac, epoch)
-        train_one_epoch(run, task, sync.module, optimizer, precision, schedule, kfac, **options)
+        train_one_epoch(run, task, sync.module, optimizer, precision, schedule, recipe, sync, kfac, **options)
         run.end_epoch(validate())
     if "test" in task.held_out:
         run.log("test", validate("test"))

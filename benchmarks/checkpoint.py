@@ -23,22 +23,23 @@ from torchvision import models
 from benchmarks.harness import (
     ResidentLoader,
     default_device,
+    imagenet_epoch,
     interleaved_medians,
     memory_mb,
     print_hardware,
     print_ratios,
     scratch_run,
     seconds,
+    sgd,
 )
 from common.base.distributed import World
 from common.base.files import durable_file
 from common.checkpoint.checkpointer import Checkpointer
 from common.checkpoint.pacer import SavePolicy
 from common.checkpoint.store import checkpoint_name
-from common.optim.basic import sgd
 from common.optim.precision import Precision
 from common.run.metrics_file import read_metrics
-from train_imagenet import train_one_epoch
+from common.sync.all_reduce import AllReduce
 
 SLOW_DISK_OVERHEAD = 0.25  # keeps the intervals, and so that part of the benchmark, short
 SLOW_DISK_SECONDS = 1.5  # added to each of a save's three syncs
@@ -48,7 +49,7 @@ class Trainee:
     def __init__(self, folder: Path, args: argparse.Namespace) -> None:
         self.folder, self.args, self.device = folder, args, default_device()
         self.model: nn.Module = models.resnet50().to(self.device)
-        self.optimizer = sgd(self.model, 0.0, 0.9, 1e-4)
+        self.optimizer = sgd(self.model, 0.0)
         self.state_mb = sum(tensor.nbytes for tensor in self.model.parameters()) * 2 / 1e6
         self.images = torch.randn(args.batch_size, 3, args.image_size, args.image_size, device=self.device)
         self._steps = count()
@@ -67,7 +68,9 @@ class Trainee:
             run.register(model=self.model, optimizer=self.optimizer)
             timeline = Timeline(self.images, run.folder.metrics, saves, on_save)
             with suppress(Timeline.Done):
-                train_one_epoch(run, timeline, self.model, self.optimizer, Precision("fp32", self.device), 0.0)
+                imagenet_epoch(
+                    run, timeline, AllReduce(self.model), self.optimizer, Precision("fp32", self.device), 0.0
+                )
         return timeline
 
 

@@ -19,11 +19,12 @@ from benchmarks.harness import print_ratios
 from benchmarks.loader import exhaust, write_sources
 from benchmarks.stock import stock_loader
 from common.base.distributed import World
+from common.data.image_data import Validation
 from common.data.pipeline.crops import Preprocessing
 from common.data.pipeline.feeder import Feeder
 from common.data.pipeline.native import NativeLoader
 from common.data.sampler import Sampler
-from common.data.sources.splits import Validation, open_splits
+from common.data.sources.splits import open_splits
 
 SIZE, BATCH, WORKERS = 32, 64, 2
 MARK = "/now-counting/"

@@ -8,19 +8,29 @@ import tempfile
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
+from torch import nn
 
+import train_imagenet
+import trainer_multi
 from common.base.distributed import World
-from common.data.loader import Batch
+from common.cli import Recipe
+from common.data.loader import Batch, Loader
 from common.data.sampler import Sampler
+from common.optim.basic import Preconditioner, fused_sgd, parameter_groups
+from common.optim.precision import Precision
 from common.run.loop import Run
 from common.run.settings import RunSettings
 from common.run.startup import start_run
+from common.sync.all_reduce import AllReduce
+from common.sync.protocol import Sync
+from common.tasks.task import Task
 
 
 class ResidentLoader:
@@ -56,6 +66,32 @@ def scratch_run(parent: Path | None = None, **settings: Any) -> Iterator[Run]:
     ):
         run.begin({})
         yield run
+
+
+def sgd(model: nn.Module, lr: float) -> torch.optim.SGD:
+    """As the scripts build it by default."""
+    return fused_sgd(parameter_groups(model), lr, 0.9, 1e-4)
+
+
+def imagenet_epoch(
+    run: Run, loader: Loader, sync: Sync, optimizer: torch.optim.Optimizer, precision: Precision, lr: float
+) -> None:
+    """train_imagenet.py's own loop, by the default recipe."""
+    train_imagenet.train_one_epoch(run, loader, sync.module, optimizer, precision, lr, False, Recipe(), sync, None)
+
+
+def multi_epoch(
+    run: Run,
+    task: Task,
+    optimizer: torch.optim.Optimizer,
+    precision: Precision,
+    lr: float,
+    kfac: Preconditioner | None = None,
+) -> None:
+    """trainer_multi.py's own loop, on one rank and at a constant rate."""
+    sync = AllReduce(task.model)
+    epoch = partial(trainer_multi.train_one_epoch, batches_per_update=1, diagnose=False, unscale=True)
+    epoch(run, task, sync.module, optimizer, precision, lambda _: lr, Recipe(), sync, kfac)
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -20,13 +20,14 @@ import torch
 from benchmarks.harness import default_device, interleaved_medians, link_photos, print_hardware, print_ratios, seconds
 from benchmarks.stock import V2Loader, stock_loader
 from common.base.distributed import World
+from common.data.image_data import Validation
 from common.data.pipeline.crops import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from common.data.pipeline.dali import DaliLoader
 from common.data.pipeline.feeder import Feeder
 from common.data.pipeline.native import NativeLoader
 from common.data.sampler import Sampler
 from common.data.sources.source import ImageSource
-from common.data.sources.splits import Validation, open_splits
+from common.data.sources.splits import open_splits
 from common.tools import pack
 
 SIZE = 224

@@ -21,7 +21,15 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import default_device, interleaved_medians, print_hardware, print_ratios, scratch_run, seconds
+from benchmarks.harness import (
+    default_device,
+    interleaved_medians,
+    multi_epoch,
+    print_hardware,
+    print_ratios,
+    scratch_run,
+    seconds,
+)
 from benchmarks.mlbfgs_step import step_time
 from common.base.errors import UserError
 from common.checkpoint.pacer import SavePolicy
@@ -32,7 +40,7 @@ from common.data.loader import Batch
 from common.optim.precision import Precision
 from common.run.loop import Run
 from common.tasks.task import Task
-from trainer_multi import parse_args, train_one_epoch
+from trainer_multi import parse_args
 
 SEEDS, TUNING_SEED = (1, 2, 3), 0
 VALIDATE_EVERY = 25
@@ -63,9 +71,9 @@ class Trainer:
     class Paused(Exception):
         pass
 
-    def __init__(self, args: argparse.Namespace, run: Run, task: Task) -> None:
+    def __init__(self, args: argparse.Namespace, run: Run, task: Task, precision: Precision) -> None:
         self._args, self._run, self._task, self._loader = args, run, task, task.train
-        self._precision = Precision(args.precision, run.world.device)
+        self._precision = precision
         self._optimizer, self._kfac = build_optimizers(args, task.model, None, self._precision, decay_1d=False)
         self.sampler, self._pause_at = task.train.sampler, 0
         task.train = self
@@ -75,11 +83,11 @@ class Trainer:
         self._pause_at = progress.global_step + steps
         with suppress(Trainer.Paused):
             while True:
-                train_one_epoch(run, task, task.model, self._optimizer, self._precision, self._rate, self._kfac)
+                multi_epoch(run, task, self._optimizer, self._precision, self._args.lr, self._kfac)
                 progress.epoch, progress.position = progress.epoch + 1, 0
 
     def top1(self) -> float:
-        return self._task.evaluate(self._run, self._precision)["top1"]
+        return self._task.evaluate(self._run, self._precision, "val", self._task.model)["top1"]
 
     def state_mb(self) -> float:
         sizes = [self._kfac.memory_bytes() if self._kfac else 0]
@@ -95,9 +103,6 @@ class Trainer:
     def close(self) -> None:
         pass
 
-    def _rate(self, _step: object) -> float:
-        return self._args.lr
-
 
 @contextmanager
 def open_trainer(options: argparse.Namespace, flags: str, seed: int) -> Iterator[Trainer]:
@@ -105,8 +110,10 @@ def open_trainer(options: argparse.Namespace, flags: str, seed: int) -> Iterator
     flags += f" --dataset {CASES[options.model][0]} -a {options.model} -b 128 --precision {options.precision}"
     flags += f" --image-size {options.image_size}"
     args, _, _ = parse_args([*flags.split(), "--channels-last", "--seed", str(seed), "--data", str(options.data)])
-    with scratch_run(seed=seed, print_freq=100, saving=SavePolicy(every=0)) as run, open_task(args, run, ()) as task:
-        yield Trainer(args, run, task)
+    with scratch_run(seed=seed, print_freq=100, saving=SavePolicy(every=0)) as run:
+        precision = Precision(args.precision, run.world.device)
+        with open_task(args, run, (), precision) as task:
+            yield Trainer(args, run, task, precision)
 
 
 def steps_to_accuracy(options: argparse.Namespace, flags: str, seed: int, fewer_than: float = math.inf) -> float:

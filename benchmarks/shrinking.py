@@ -13,9 +13,10 @@ from torchvision.models import resnet18
 
 from benchmarks.harness import default_device, print_ratios
 from common.base.distributed import World
-from common.data.images import LoaderOptions, open_image_data
+from common.data.image_data import LoaderOptions, Validation
+from common.data.images import open_image_data
 from common.data.pipeline.crops import Preprocessing
-from common.data.sources.splits import Validation, open_splits
+from common.data.sources.splits import open_splits
 from common.models.classifiers import load_initial_weights
 from common.tools import pack
 

@@ -18,8 +18,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
-from benchmarks.harness import interleaved_medians, print_hardware, print_ratios, scratch_run, seconds
-from common.cli.optimizers import build_optimizer
+from benchmarks.harness import interleaved_medians, multi_epoch, print_hardware, print_ratios, scratch_run, seconds
+from common.cli.optimizers import build_optimizers
 from common.cli.tasks import open_task
 from common.data.pipeline.crops import Preprocessing
 from common.data.resident import CIFAR_PADDING, CIFAR_STATISTICS, MNIST_STATISTICS, ResidentImages
@@ -28,7 +28,7 @@ from common.data.sources.small_files import LabelledImages
 from common.optim.precision import Precision
 from common.run.loop import Run
 from common.run.metrics_file import read_metrics
-from trainer_multi import parse_args, train_one_epoch
+from trainer_multi import parse_args
 
 LR, CIFAR_IMAGES = 0.01, 5000
 
@@ -61,8 +61,9 @@ def torchvision_mnist(source: Path, root: Path) -> datasets.MNIST:
 def lenet_epoch(run: Run, options: argparse.Namespace) -> dict[str, float]:
     device = run.world.device
     args, _, _ = parse_args(["--dataset", "mnist", "--data", str(options.data), "-b", str(options.batch_size)])
-    with open_task(args, run, ()) as task, tempfile.TemporaryDirectory() as scratch:
-        optimizer, precision = build_optimizer(args, task.model), Precision("fp32", device)
+    precision = Precision("fp32", device)
+    with open_task(args, run, (), precision) as task, tempfile.TemporaryDirectory() as scratch:
+        optimizer, _ = build_optimizers(args, task.model, None, precision, decay_1d=False)
         model = usual_lenet().to(device)
         plain_optimizer = torch.optim.SGD(model.parameters(), LR, 0.9, weight_decay=1e-4)
         loader = DataLoader(
@@ -71,7 +72,7 @@ def lenet_epoch(run: Run, options: argparse.Namespace) -> dict[str, float]:
 
         def ours() -> None:
             run.progress.position = 0
-            train_one_epoch(run, task, task.model, optimizer, precision, lambda _: LR)
+            multi_epoch(run, task, optimizer, precision, LR)
 
         def usual(threads: int) -> None:
             torch.set_num_threads(threads)
@@ -128,9 +129,10 @@ def speech_wait(run: Run, options: argparse.Namespace) -> dict[str, float]:
     sizes = ["--hidden-size", "64", "--hidden-layers", "1", "-b", "4", "-j", "1"]
     args, _, _ = parse_args(["--dataset", "an4", "--data", str(options.an4), *sizes])
     earlier, run.progress.position = len(read_metrics(run.folder.metrics)), 0
-    with open_task(args, run, ()) as task:
-        training = (task.model, build_optimizer(args, task.model), Precision("fp32", run.world.device))
-        took = seconds(lambda: train_one_epoch(run, task, *training, lambda _: 0.0))
+    precision = Precision("fp32", run.world.device)
+    with open_task(args, run, (), precision) as task:
+        optimizer, _ = build_optimizers(args, task.model, None, precision, decay_1d=False)
+        took = seconds(lambda: multi_epoch(run, task, optimizer, precision, 0.0))
     waited = sum(line.get("data_wait_s", 0) for line in read_metrics(run.folder.metrics)[earlier:])
     print(f"An epoch of AN4: {took:.1f} s, of which {waited:.3f} s waiting for spectrograms")
     return {"speech_data_wait": waited / took}

@@ -10,12 +10,11 @@ import torch
 from torch import nn
 
 import train_imagenet
-from benchmarks.harness import ResidentLoader
+from benchmarks.harness import ResidentLoader, imagenet_epoch, sgd
 from common import cli
-from common.optim.basic import sgd
-from common.optim.precision import Precision
 from common.run.loop import Run
-from common.sync import AllReduce, Sync
+from common.sync import Sync
+from common.sync.all_reduce import AllReduce
 from testbed.network import run_on_nodes
 
 NONE = "none"  # in place of flags: no communication, which is the limit
@@ -38,14 +37,14 @@ class Stepper:
         # The first step waits for the other ranks, and the last one's end is not seen.
         self.loader = loader_class(inputs, 2 + -(-steps // period) * period, run.world)
         self.sync: Sync = AllReduce(model) if flags == NONE else cli.build_sync(args, model, run, self.loader)
-        self._run, self._optimizer = run, sgd(model, 0, 0.9, 1e-4)
-        self._precision = Precision(args.precision, run.world.device)
+        self._run, self._optimizer = run, sgd(model, 0)
+        self._precision = cli.build_precision(args, run)
 
     def __call__(self) -> float:
         run, sync = self._run, self.sync
         run.progress.position = 0
         run.world.barrier()
-        train_imagenet.train_one_epoch(run, self.loader, sync.module, self._optimizer, self._precision, 0.0, sync=sync)
+        imagenet_epoch(run, self.loader, sync, self._optimizer, self._precision, 0.0)
         getattr(sync, "wait", lambda: None)()  # for gossip's last message
         starts = self.loader.starts
         return max(run.world.gather((starts[-1] - starts[1]) / (len(starts) - 2)))

@@ -13,8 +13,9 @@ import torch
 from benchmarks.harness import memory_mb, print_ratios
 from common.base.distributed import join_world
 from common.base.launchers import detect_launch
+from common.data.image_data import Validation
 from common.data.sampler import Sampler
-from common.data.sources.splits import Validation, open_splits
+from common.data.sources.splits import open_splits
 from testbed.jobs import Job
 
 LAYOUTS = ("tar-of-tars", "folders", "pack")

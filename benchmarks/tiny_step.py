@@ -9,14 +9,13 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.harness import ResidentLoader, interleaved_medians, seconds
+from benchmarks.harness import ResidentLoader, imagenet_epoch, interleaved_medians, seconds, sgd
 from common.base.distributed import data_parallel
-from common.optim.basic import sgd
 from common.optim.precision import Precision
 from common.run.settings import RunSettings
 from common.run.startup import start_run
+from common.sync.all_reduce import AllReduce
 from testbed.jobs import Job
-from train_imagenet import train_one_epoch
 
 LR, STEPS, ROUNDS = 0.01, 500, 21
 
@@ -40,14 +39,14 @@ def _measure(folder: Path) -> None:
     with start_run(RunSettings("benchmark", "tiny", epochs=1, output_dir=folder / "run", device="cpu")) as run:
         world, model, plain_model = run.world, _tiny_model(), _tiny_model()
         loader = ResidentLoader(torch.randn(8, 3, 4, 4), STEPS, world)
-        optimizer, precision = sgd(model, LR, 0.9, 1e-4), Precision("fp32", world.device)
+        optimizer, precision = sgd(model, LR), Precision("fp32", world.device)
         run.register(model=model, optimizer=optimizer, precision=precision)
         run.begin({})
-        wrapped = data_parallel(model, world)
+        sync = AllReduce(model, data_parallel(model, world))
 
         def ours() -> None:
             run.progress.position = 0
-            train_one_epoch(run, loader, wrapped, optimizer, precision, LR)
+            imagenet_epoch(run, loader, sync, optimizer, precision, LR)
 
         plain_optimizer = torch.optim.SGD(plain_model.parameters(), LR, 0.9, weight_decay=1e-4, fused=True)
         if world.size > 1:

@@ -20,26 +20,28 @@ from torch import nn
 
 from benchmarks.harness import (
     default_device,
+    imagenet_epoch,
     interleaved_medians,
     link_photos,
     print_hardware,
     print_ratios,
     scratch_run,
     seconds,
+    sgd,
 )
 from benchmarks.stock import stock_loader
 from benchmarks.tiny_step import tiny_step_ratio
 from common.base.hardware import has_bf16
-from common.data.images import LoaderOptions, image_loader
+from common.data.image_data import LoaderOptions
+from common.data.images import image_loader
 from common.data.pipeline.crops import Preprocessing
 from common.data.pipeline.feeder import Feeder
 from common.data.sampler import Sampler
 from common.data.sources.folders import open_train_folder
 from common.data.sources.synthetic import write_image_folders
 from common.models.classifiers import build_classifier, place
-from common.optim.basic import sgd
 from common.optim.precision import Precision
-from train_imagenet import train_one_epoch
+from common.sync.all_reduce import AllReduce
 
 LR = 0.01
 
@@ -78,7 +80,7 @@ def model_ratios(args: argparse.Namespace, device: torch.device) -> dict[str, fl
         )
         options = LoaderOptions(args.batch_size, args.workers, args.dali, channels_last=on_gpu, dtype=precision.dtype)
         model = place(build_classifier(args.arch, 8, args.image_size), device, on_gpu)
-        optimizer = sgd(model, LR, 0.9, 1e-4)
+        optimizer = sgd(model, LR)
         run.register(model=model, optimizer=optimizer, precision=precision)
 
         plain_model = place(build_classifier(args.arch, 8, args.image_size), device, on_gpu)
@@ -113,7 +115,7 @@ def model_ratios(args: argparse.Namespace, device: torch.device) -> dict[str, fl
 
             def ours() -> None:
                 run.progress.position = 0
-                train_one_epoch(run, loader, model, optimizer, precision, LR)
+                imagenet_epoch(run, loader, AllReduce(model), optimizer, precision, LR)
 
             loops = {"bare": bare, "ours": ours, "textbook": textbook}
             times = interleaved_medians({name: partial(seconds, loop) for name, loop in loops.items()}, args.rounds)

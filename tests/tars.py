@@ -4,7 +4,8 @@ import io
 import tarfile
 
 from common.base.distributed import World
-from common.data.sources.splits import Validation, open_splits
+from common.data.image_data import Validation
+from common.data.sources.splits import open_splits
 
 
 def write_tar(path, members, format=tarfile.PAX_FORMAT):

@@ -4,22 +4,19 @@ import ast
 import sys
 from importlib import import_module
 
-import pytest
-
-from common._moved import MOVED
-from testbed.jobs import ROOT
+from testbed.jobs import ROOT, Job
 
 LAYERS = {
     "base": 1,
     "checkpoint": 2,
     "data": 2,
     "optim": 2,
-    "models": 3,
     "run": 3,
     "sync": 3,
-    "tasks": 4,
-    "cli": 5,
-    "tools": 6,
+    "models": 4,
+    "tasks": 5,
+    "cli": 6,
+    "tools": 7,
 }
 SCRIPTS = sorted(ROOT.glob("train*.py"))
 MODULES = sorted(ROOT.glob("common/*/**/*.py"))
@@ -37,7 +34,7 @@ def packages(path):
 
 
 def test_a_folder_imports_only_from_lower_layers():
-    assert sorted(path.name for path in ROOT.glob("common/*.py")) == ["__init__.py", "_moved.py"]
+    assert sorted(path.name for path in ROOT.glob("common/*.py")) == ["__init__.py"]
     for path in MODULES:
         own = path.relative_to(ROOT).parts[1]
         used = {name.split(".")[1] for name in imports(path) if name.startswith("common.")} - {own}
@@ -59,16 +56,19 @@ def test_dependencies():
         assert packages(ROOT / f"common/optim/{name}.py") == {"torch"}
 
 
-def test_the_project_uses_only_new_names_and_tests_borrow_nothing_from_benchmarks():
+def test_tests_borrow_nothing_from_benchmarks():
     tests = [path for path in ROOT.glob("tests/**/*.py") if "fixtures" not in path.parts]
-    for path in [*MODULES, *SCRIPTS, *tests, *ROOT.glob("benchmarks/*.py"), *ROOT.glob("testbed/*.py")]:
-        assert not [name for name in imports(path) for old in MOVED if f"{name}.".startswith(f"{old}.")], path
     assert not [path for path in tests if "benchmarks" in packages(path)]
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("old", "new"), MOVED.items())
-def test_an_old_name_gives_the_same_module(old, new):
-    parent, _, name = old.rpartition(".")
-    assert import_module(old) is import_module(new) is getattr(import_module(parent), name)
-    assert import_module(old).__spec__.name == new
+def print_what_the_main_script_imports():
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("common", "train_imagenet")]:
+        del sys.modules[name]
+    import_module("train_imagenet")
+    print(*(name.rpartition(".")[2] for name in sys.modules if name.startswith("common.")))
+
+
+def test_the_main_script_imports_no_method_or_loader_unasked():
+    imported = set(Job(print_what_the_main_script_imports).succeed().split())
+    assert "loop" in imported
+    assert not imported & {"kfac", "mlbfgs", "gossip", "lowrank", "dali", "resident", "speech", "text", "synthetic"}

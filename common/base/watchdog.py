@@ -10,9 +10,8 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from common.base.errors import RERUN as RERUN
-from common.base.errors import first_few
-from common.base.signals import BEAT_SECONDS as BEAT_SECONDS
+from common.base.errors import RERUN, first_few
+from common.base.signals import BEAT_SECONDS
 
 log = logging.getLogger(__name__)
 

@@ -22,7 +22,6 @@ class SavePolicy:
     blocking: bool = False
     prefix: str = ""  # of the files' names
     keep_epochs: bool = False  # never prune the checkpoint that ends an epoch
-    agree_every: int = 1  # steps between those at which the ranks may agree to save or stop
 
     def describe(self) -> str:
         cost = f"{100 * self.overhead:g}% of the time"
@@ -53,8 +52,8 @@ class Pacer:
     def is_fixed_save(self, global_step: int) -> bool:
         return bool(self._policy.every and global_step % self._policy.every == 0)
 
-    def wants_tuned_save(self, steps_ahead: int) -> bool:
-        steps = self._steps_since_save + steps_ahead
+    def wants_tuned_save(self) -> bool:
+        steps = self._steps_since_save + 1  # the ranks agree on the next step
         if self._policy.every is not None or self._is_writing or steps < self._next_look:
             return False
         interval = self.interval

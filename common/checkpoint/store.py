@@ -100,11 +100,6 @@ def restore(candidates: list[Path], world: World) -> Restored:
     )
 
 
-def set_aside_newer(restored: Path, world: World) -> None:
-    checkpoints = world.from_main(lambda: list_checkpoints(restored.parent))
-    set_aside(checkpoints[: checkpoints.index(restored)] if restored in checkpoints else [], world)
-
-
 def set_aside(checkpoints: list[Path], world: World) -> None:
     """Rename those that a run has gone back behind, so that they are neither resumed nor pruned."""
     for path in checkpoints:

@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 from common.base.errors import UserError, first_few
-from common.checkpoint.export import save_weights as save_weights
 from common.checkpoint.format import has_trailer, read_checkpoint
 
 log = logging.getLogger(__name__)

@@ -12,11 +12,10 @@ from common.cli.parser import Parser
 from common.models.by_dataset import is_own_model
 from common.run.config import config_near, config_of
 from common.run.identity import is_same
-from common.run.runfolder import RunFolder, requested_checkpoints
-from common.run.settings import folder_hash
+from common.run.runfolder import RunFolder, find_default_folder, requested_checkpoints
 
 _WEIGHT_FILES = ("weights.pt", "best.pt", "ema.pt")
-_OF_ANY_SCRIPT = ("dataset", "classes", "exif_rotate", "image_size", "val_resize")
+_OF_ANY_SCRIPT = ("arch", "dataset", "classes", "exif_rotate", "image_size", "val_resize")
 _OF_THE_DATA = ("val_split", "split_seed", "val_labels", "train_labels", "label_key", "test")
 
 
@@ -28,30 +27,25 @@ def evaluated_run(parser: Parser, args: argparse.Namespace) -> tuple[dict[str, A
         return {}, {}
     if not config:
         return {}, {}
-    flags = {"arch": config["flags"].get("dnn"), "dnn": config["flags"].get("arch"), **config["flags"]}
-    names = (
-        {*parser.defining_flags(args), "epochs"}
-        if config["script"] == parser.script
-        else {"arch", "dnn", *_OF_ANY_SCRIPT}
-    )
+    flags = config["flags"]
+    names = {*parser.defining_flags(args), "epochs"} if config["script"] == parser.script else {*_OF_ANY_SCRIPT}
     inherited = {name: flags[name] for name in names - {*_OF_THE_DATA} if name in flags}
 
-    for flag, name in (("--arch", "arch"), ("--arch", "dnn"), ("--data", "data")):
+    for name in ("arch", "data"):
         code = own_data(flags.get(name)) if name == "data" else is_own_model(flags.get(name) or "") and flags[name]
-        if code and name in vars(args) and name not in parser.given and not (name == "data" and vars(args).get("dir")):
-            parser.error(f"that run used your own code, which only the command line may name: add {flag} {code}")
+        if code and name in vars(args) and name not in parser.given:
+            parser.error(f"that run used your own code, which only the command line may name: add --{name} {code}")
 
     def located(path: str) -> Path:
         return Path(path) if Path(path).exists() else Path(config.get("directory", ""), path)
 
     its_data = [located(path) for path in flags.get("data") or []]
-    data = args.data or [path for path in [vars(args).get("dir")] if path]
-    if not data or is_same([*map(str, its_data)], [*map(str, data)]):
+    if not args.data or is_same([*map(str, its_data)], [*map(str, args.data)]):
         inherited |= {name: flags[name] for name in _OF_THE_DATA if name in flags}
         inherited |= {"val_labels": flags.get("val_labels") and located(flags["val_labels"])}
         if table := flags.get("train_labels"):  # it may also be relative to the data
             inherited |= {"train_labels": located(table) if located(table).exists() else Path(table)}
-        inherited |= {} if data else {"data": its_data or None}
+        inherited |= {} if args.data else {"data": its_data or None}
     if weights:
         inherited |= {"init_from": weights, "pretrained": False}
     elif inherited.get("init_from"):
@@ -64,8 +58,7 @@ def _find_run(parser: Parser, args: argparse.Namespace) -> tuple[dict[str, Any],
     if args.resume:
         checkpoint = requested_checkpoints(args.resume)[0]
         return config_of_weights(checkpoint) if args.resume.is_file() else config_near(checkpoint), None
-    name = folder_hash(parser.training_flags(args), parser.resolved_flags(args).get("data"))
-    path = args.output_dir or vars(args).get("logdir") or next(Path("runs", parser.script).glob(f"*-{name}"), None)
+    path = args.output_dir or find_default_folder(parser.settings(args, vars(args).get("arch", "")))
     if path and (folder := RunFolder(path)).holds_training():
         config = folder.read_config() or {"flags": {}}
         given = {"init_from": args.init_from and str(args.init_from), "pretrained": vars(args).get("pretrained")}

@@ -28,7 +28,7 @@ def _of_file(path: Path, model_name: str, dataset: str) -> dict[str, Any]:
         return {}
     # The size is free to choose, but other colours would undo what the first layers have learnt.
     colours = {name: how[name] for name in ("mean", "std", "interpolation") if name in how}
-    rescales = config.get("expected_input", {"transform_input": flags.get("pretrained")}).get("transform_input")
+    rescales = config.get("expected_input", {}).get("transform_input")
     return colours | {"transform_input": bool(rescales)}
 
 

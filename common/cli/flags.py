@@ -1,7 +1,6 @@
 """The flags that every script takes, and the values that they stand for."""
 
 import argparse
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from common.cli.parser import (
     positive_int,
     probability,
 )
-from common.data.image_data import MAX_BAD_SHARE, ImageData, LoaderOptions, Validation
+from common.data.image_data import MAX_BAD_SHARE, LoaderOptions, Validation
 from common.data.pipeline.crops import Preprocessing
 from common.optim.precision import DTYPES, Precision
 from common.run.loop import Run
@@ -32,30 +31,19 @@ from common.run.settings import RunSettings
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 # These may change while a run is unfinished. A finished one has no result for other values of them.
 _RESULT_FLAGS = (
-    *(
-        "batch_size",
-        "global_batch",
-        "buckets",
-        "val_labels",
-        "noeval",
-        "dali",
-        "dali_cpu",
-        "compile",
-        "tf32",
-        "deterministic",
-    ),
-    *("chk_freq", "chk_overhead", "chk_min_seconds", "checkfreq", "chk_mode_baseline"),
+    *("batch_size", "global_batch", "buckets", "val_labels", "noeval", "dali", "dali_cpu", "compile", "tf32"),
+    *("deterministic", "chk_freq", "chk_overhead", "chk_min_seconds", "checkfreq", "chk_mode_baseline"),
 )
 
 
 # fmt: off
-def add_common_flags(parser: Parser, *, seed: int = 0) -> None:
+def add_common_flags(parser: Parser) -> None:
     """The script itself adds --data, --epochs, --batch-size, --workers and --print-freq."""
     add = parser.group("start of the run", rare=True).add_argument
     add("-t", "--test", action="store_true", help="check the set-up on a small generated data set")
-    add("--seed", type=int, default=seed, metavar="N", help="seed of weights, order and crops")
+    add("--seed", type=int, default=0, metavar="N", help="seed of weights, order and crops")
     add("--init-from", type=path, metavar="FILE", help="start from the weights in this file or run folder")
-    add("--precision", choices=(*DTYPES, "auto"), default="fp32", action=_PrecisionFlag, metavar="TYPE",
+    add("--precision", choices=(*DTYPES, "auto"), default="fp32", metavar="TYPE",
         help="fp32, bf16, fp16, or auto: bf16 if the GPU has it")
 
     add = parser.group("images", rare=True).add_argument
@@ -129,29 +117,22 @@ def add_speed_flags(parser: Parser) -> None:
 # fmt: on
 
 
-class _PrecisionFlag(argparse.Action):
-    """`auto` is stored as fp32 and a mark, so that it names the same run on any hardware."""
-
-    def __call__(self, _parser: Any, args: argparse.Namespace, value: Any, _flag: str | None = None) -> None:
-        args.precision = "fp32" if value == "auto" else value
-        vars(args).pop("auto_precision", None)
-        if value == "auto":
-            args.auto_precision = True
-
-
 def build_precision(args: argparse.Namespace, run: Run, loss_scale: float | None = None) -> Precision:
     """Under `--precision auto` a run keeps the type that it began with, also on other hardware."""
     name, device = args.precision, run.world.device
-    if name == "fp32":
-        is_auto = hasattr(args, "auto_precision")
-        all_have_bf16 = is_auto and all(run.world.gather(has_bf16(device)))
-        name = run.settle("precision", "bf16" if all_have_bf16 else "fp32", if_unrecorded="fp32")
-        if is_auto:
-            run.say(f"--precision auto: this run is in {name}.")
-        elif name != "fp32" and args.evaluate:
+    if name == "auto":
+        all_have_bf16 = all(run.world.gather(has_bf16(device)))
+        # Weights from elsewhere are scored in fp32, as their published figures are.
+        name = run.settle("precision", "bf16" if all_have_bf16 and not args.evaluate else "fp32")
+        if args.evaluate and not all_have_bf16:
             name = "fp32"
-        elif name != "fp32":
-            raise UserError(f"This run began in {name}, by --precision auto. Repeat that, or start another run.")
+        elif name == "bf16" and device.type == "cuda" and not all_have_bf16:
+            raise UserError(
+                "This run began in bf16, which not all of these GPUs have. Continue it on GPUs that do, or start a "
+                "new run from its weights with --init-from."
+            )
+        run.say(f"--precision auto: this {'evaluation' if args.evaluate else 'run'} is in {name}.")
+    run.record(precision=name)
     return Precision(name, device, loss_scale)
 
 
@@ -166,13 +147,8 @@ def run_settings(parser: Parser, args: argparse.Namespace, model_name: str, **ch
         parser.error("--pretrained and --init-from both set the first weights: give one")
     if flags.get("val_split") and flags.get("val_labels"):
         parser.error("--val-split and --val-labels both choose the validation images: give one")
-    settings = RunSettings(
-        script=parser.script,
-        model_name=model_name,
-        epochs=args.epochs,
-        flags=flags,
-        training_flags=parser.training_flags(args),
-        command=parser.command,
+    settings = replace(
+        parser.settings(args, model_name),
         warnings=tuple(dict.fromkeys(warnings)),
         output_dir=args.output_dir,
         resume=args.resume,
@@ -180,7 +156,6 @@ def run_settings(parser: Parser, args: argparse.Namespace, model_name: str, **ch
         test=flags.get("test", False),
         evaluate=flags.get("evaluate", False),
         weight_flags=weight_flags,
-        defining_flags=tuple(parser.defining_flags(args)),
         result_flags=_RESULT_FLAGS,
         evaluated=parser.evaluated,
         seed=args.seed,
@@ -211,12 +186,12 @@ def uses_channels_last(args: argparse.Namespace, device: torch.device) -> bool:
 
 
 def loader_options(args: argparse.Namespace, run: Run, **changes: Any) -> LoaderOptions:
-    """`changes` set the fields that only some scripts have flags for, and `train_labels` and `label_key`."""
+    """`changes` set the fields that only some scripts have flags for."""
     from common.data.sources.archives import holds_tars
     from common.data.sources.folders import has_bare_classes
 
-    data, labels = args.data or [Path()], Validation(args.val_labels, args.val_split, args.split_seed)
-    labels = replace(labels, **{name: changes.pop(name, None) for name in ("train_labels", "label_key")})
+    data, tables = args.data or [Path()], {"train_labels": args.train_labels, "label_key": args.label_key}
+    labels = Validation(args.val_labels, args.val_split, args.split_seed, **tables)
     if (
         args.val_split
         and not (args.test or labels.train_labels or holds_tars(data, labels))
@@ -227,7 +202,7 @@ def loader_options(args: argparse.Namespace, run: Run, **changes: Any) -> Loader
             f"The run folder {run.folder.path} lies among the class folders, and would count as a class. "
             f"Remove it, and give an --output-dir outside {data[0].absolute()}."
         )
-    by_position = bool(args.val_split) and not run.settle("val_split_by_name", True, if_unrecorded=False)
+    by_position = bool(args.val_split) and not run.settle("val_split_by_name", True)
     if by_position and args.evaluate:
         run.warn("This run split its files by their positions. If any was added or removed since, the score is wrong.")
     options = LoaderOptions(
@@ -243,18 +218,6 @@ def loader_options(args: argparse.Namespace, run: Run, **changes: Any) -> Loader
         classes=run.earlier.get("classes") if args.evaluate else None,
     )
     return replace(options, **changes)
-
-
-def open_images(
-    args: argparse.Namespace, run: Run, model_name: str, **changes: Any
-) -> AbstractContextManager[ImageData]:
-    """The loaders of image folders, for a script with only the common flags. `changes` go to `loader_options`."""
-    from common.data.images import open_image_data
-    from common.data.sources.synthetic import generated_image_folders
-
-    paths = args.data or [generated_image_folders(run.folder.path / "test-data", run.world) if args.test else Path()]
-    options = loader_options(args, run, **changes)
-    return open_image_data(paths, preprocessing(args, model_name), options, run.world, args.seed)
 
 
 def faster_loading(args: argparse.Namespace, *more: str, has_dali: bool = True) -> str:

@@ -13,7 +13,6 @@ from torch.optim.swa_utils import AveragedModel
 
 from common.base.errors import UserError
 from common.cli.flags import loader_options, uses_channels_last
-from common.cli.optimizers import optimizer_name
 from common.cli.own import named_callable, own_data
 from common.cli.pixels import choose_preprocessing, expected_input
 from common.cli.recipe import build_ema
@@ -45,7 +44,7 @@ def flags_of_other_datasets(dataset: str) -> list[str]:
     return [name for datasets, names in _FLAGS_BY_DATASETS.items() if dataset not in datasets for name in names]
 
 
-def data_paths(args: argparse.Namespace, run: Run, default: Path = Path()) -> list[Path]:
+def data_paths(args: argparse.Namespace, run: Run, default: Path) -> list[Path]:
     if args.data or not args.test:
         return args.data or [default]
     from common.data.sources.synthetic import generated
@@ -67,7 +66,6 @@ def open_data(
 ) -> Iterator[ImageData]:
     """`changes` set the fields of `LoaderOptions`. With a `precision`, batches come in its type where that is safe."""
     recipes = {
-        **{name: vars(args).get(name) for name in ("train_labels", "label_key")},
         "max_steps_per_epoch": args.iters * args.accum_steps if args.iters > 0 else None,
         "augmentation": Augmentation(
             args.trivial_augment, args.random_erase, args.rand_augment and tuple(args.rand_augment)
@@ -214,5 +212,5 @@ def _starts_in_autocast(args: argparse.Namespace, model_name: str) -> bool:
     """Whether the first thing that reads a batch is a convolution, which would cast it anyway."""
     rescales_its_input = torchvision_name(model_name) in ("inception_v3", "googlenet")
     return is_built_in(model_name) and not (
-        rescales_its_input or args.mixup_alpha or args.cutmix_alpha or optimizer_name(args) == "kfac"
+        rescales_its_input or args.mixup_alpha or args.cutmix_alpha or args.optimizer == "kfac"
     )

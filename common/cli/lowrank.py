@@ -19,8 +19,7 @@ from common.cli.images import fetch_pretrained, transforms_input
 from common.cli.parser import Parser
 from common.data.image_data import ImageData
 from common.models.lowrank import Plan, factorized_names, matching_layers, plan_factorization, stable_rank
-from common.models.lowrank_models import NAMED_ARCHITECTURES, describe_model, from_original_names
-from common.models.lowrank_models import Architecture as Architecture
+from common.models.lowrank_models import NAMED_ARCHITECTURES, Architecture, describe_model, from_original_names
 from common.models.size import count_flops, count_parameters
 from common.run.loop import Run
 

@@ -4,7 +4,7 @@ import argparse
 import logging
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -44,11 +44,9 @@ _FLAGS_BY_OPTIMIZERS = {
 
 
 # fmt: off
-def add_optimizer_flags(parser: Parser, *, in_capitals: bool = False) -> None:
-    """`in_capitals` is how the name is stored, on which the names of a script's run folders depend."""
-    spell = _in_capitals if in_capitals else _plain_name
+def add_optimizer_flags(parser: Parser) -> None:
     add = parser.group("optimizer", rare=True).add_argument
-    add("--optimizer", type=spell, choices=[*map(spell, OPTIMIZERS)], default=spell("sgd"), metavar="NAME",
+    add("--optimizer", type=_plain_name, choices=OPTIMIZERS, default="sgd", metavar="NAME",
         help="sgd, adamw, muon, kfac, slim (mL-BFGS) or slimblock (mL-BFGS by blocks)")
     add("--lr", "--learning-rate", type=non_negative_float, default=0.1,
         help="peak learning rate; the standard recipe scales it by global batch / 256 (default for SGD: %(default)s)")
@@ -101,23 +99,17 @@ def add_optimizer_flags(parser: Parser, *, in_capitals: bool = False) -> None:
 # fmt: on
 
 
-def optimizer_name(args: argparse.Namespace) -> str:
-    """One of `OPTIMIZERS`, however the script stores it."""
-    return _plain_name(args.optimizer)
-
-
 def is_second_order(args: argparse.Namespace) -> bool:
-    return optimizer_name(args) not in ("sgd", "adamw", "muon")
+    return args.optimizer not in ("sgd", "adamw", "muon")
 
 
 def flags_of_other_optimizers(optimizer: str) -> list[str]:
-    own = _plain_name(optimizer)
-    return [name for users, names in _FLAGS_BY_OPTIMIZERS.items() if own not in users for name in names.split()]
+    return [name for users, names in _FLAGS_BY_OPTIMIZERS.items() if optimizer not in users for name in names.split()]
 
 
 def check_optimizer_flags(parser: Parser, args: argparse.Namespace) -> None:
     for flag, is_on in (("--normalize-grad", args.normalize_grad), ("--nesterov", args.nesterov)):
-        if is_on and optimizer_name(args) not in ("sgd", "kfac"):
+        if is_on and args.optimizer not in ("sgd", "kfac"):
             parser.error(f"{flag} is for SGD, not for {args.optimizer}: leave it out")
     if args.nesterov and (args.normalize_grad or not args.momentum):
         parser.error("--nesterov needs a --momentum above 0, and no --normalize-grad")
@@ -135,14 +127,7 @@ def build_optimizers(
     groups = parameter_groups(model, decay_1d=decay_1d and not args.no_norm_bias_decay, decay_norms=not args.no_bn_wd)
     if args.backbone_lr_factor:
         groups = _with_slow_backbone(args, model, groups)
-    return _optimizer(args, model, groups, args.nesterov), build_kfac(args, model, precision, group)
-
-
-def build_optimizer(args: argparse.Namespace, model: nn.Module) -> torch.optim.Optimizer:
-    """The optimizer alone, under the recipes of MG-WFBP and mL-BFGS."""
-    return _optimizer(
-        args, model, parameter_groups(model, decay_1d=args.recipe == "mlbfgs", decay_norms=not args.no_bn_wd)
-    )
+    return _optimizer(args, model, groups), build_kfac(args, model, precision, group)
 
 
 def _with_slow_backbone(args: argparse.Namespace, model: nn.Module, groups: Groups) -> Groups:
@@ -157,10 +142,8 @@ def _with_slow_backbone(args: argparse.Namespace, model: nn.Module, groups: Grou
     return slow_backbone(groups, list(head.values()), args.backbone_lr_factor)
 
 
-def _optimizer(
-    args: argparse.Namespace, model: nn.Module, groups: Groups, nesterov: bool = False
-) -> torch.optim.Optimizer:
-    name, basics = optimizer_name(args), (args.lr, args.momentum, args.weight_decay)
+def _optimizer(args: argparse.Namespace, model: nn.Module, groups: Groups) -> torch.optim.Optimizer:
+    name, basics = args.optimizer, (args.lr, args.momentum, args.weight_decay)
     if name == "adamw":
         return adamw(groups, args.lr, args.weight_decay)
     if name == "muon":
@@ -176,7 +159,11 @@ def _optimizer(
             log.warning("The model has no hidden layer for Muon, so this run is AdamW's. Do not report it as Muon's.")
         return Muon(groups, args.lr, args.weight_decay)
     if name in ("sgd", "kfac"):
-        return NormalizedSGD(groups, *basics) if args.normalize_grad else fused_sgd(groups, *basics, nesterov=nesterov)
+        return (
+            NormalizedSGD(groups, *basics)
+            if args.normalize_grad
+            else fused_sgd(groups, *basics, nesterov=args.nesterov)
+        )
 
     from common.optim.mlbfgs import MLBFGS, BlockMLBFGS
 
@@ -215,8 +202,10 @@ def choose_blocks(model: nn.Module, patterns: Sequence[str] | None) -> list[list
     return list(blocks.values())
 
 
-def build_kfac(args: argparse.Namespace, model: nn.Module, precision: Precision, group: Any = "all") -> "KFAC | None":
-    if optimizer_name(args) != "kfac" or not args.kfac_update_freq:
+def build_kfac(
+    args: argparse.Namespace, model: nn.Module, precision: Precision, group: dist.ProcessGroup | None
+) -> "KFAC | None":
+    if args.optimizer != "kfac" or not args.kfac_update_freq:
         return None
     from common.optim.kfac import KFAC
 
@@ -266,7 +255,3 @@ def _trainable(module: nn.Module) -> list[nn.Parameter]:
 
 def _plain_name(text: str) -> str:
     return "adamw" if text.lower() == "adam" else text.lower()
-
-
-def _in_capitals(text: str) -> str:
-    return _plain_name(text).upper().removesuffix("W")

@@ -4,6 +4,9 @@ import argparse
 import difflib
 import json
 import math
+import os
+import re
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -11,8 +14,12 @@ from typing import Any, NoReturn
 
 from common.base.errors import UserError
 from common.base.launchers import exit_before_joining
+from common.base.rows import read_lines
+from common.base.shipped import shipped_files
+from common.run.settings import RunSettings
 
 Defaults = Callable[[argparse.Namespace], Mapping[str, Any]]
+_COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?:^|\s)#.*""")  # shlex would also cut `run#2` short
 
 
 class Parser(argparse.ArgumentParser):
@@ -22,13 +29,7 @@ class Parser(argparse.ArgumentParser):
     `@FILE` stands for the flags in that file.
     """
 
-    def __init__(
-        self,
-        script: str,
-        description: str | None,
-        test_preset: Mapping[str, Any] | None = None,
-        defaults: Defaults = lambda _: {},
-    ) -> None:
+    def __init__(self, script: str, description: str | None, defaults: Defaults = lambda _: {}) -> None:
         """`defaults` makes some depend on the flags that are given."""
         super().__init__(f"{script}.py", "%(prog)s [flags]", description, allow_abbrev=False)
         self.script = script
@@ -36,7 +37,8 @@ class Parser(argparse.ArgumentParser):
         self.warnings: list[str] = []
         self.given: set[str] = set()  # the names in `args` of the flags on the command line
         self.evaluated: dict[str, Any] = {}  # the config of the run whose weights --evaluate scores
-        self._test_preset, self._dependent_defaults = test_preset or {}, defaults
+        self._dependent_defaults = defaults
+        self._typed: set[str] = set()  # those of `given` that are not from an @FILE
         self._changeable_groups: list[argparse._ArgumentGroup] = []
         self._ignored: dict[str, str] = {}
         self._ignored_group: argparse._ArgumentGroup | None = None
@@ -88,27 +90,17 @@ class Parser(argparse.ArgumentParser):
             )
             self._ignored[action.dest] = f"{name} has no effect: {because}."
 
-    def parse(
-        self,
-        argv: Sequence[str] | None = None,
-        defaults: Defaults = lambda _: {},
-    ) -> argparse.Namespace:
-        """The flags. These `defaults` win over the parser's own. Under --test the preset wins."""
+    def parse(self, argv: Sequence[str] | None = None) -> argparse.Namespace:
         argv = sys.argv[1:] if argv is None else argv
         self.command = (self.prog, *argv)
         spelled = self._spelled_out(argv)
-        if len(spelled) > len(argv):
-            from common.cli.args_file import as_the_run_began
-
-            spelled = as_the_run_began(self, spelled, lambda words: self._with_defaults(words, defaults, {}))
-        actions = (self._option_string_actions.get(word.partition("=")[0]) for word in spelled)
-        self.given = {action.dest for action in actions if action}
-        args, self.evaluated = self._with_defaults(spelled, defaults, {}), {}
+        self.given, self._typed = self._names_in(spelled), self._names_in(map(self._respell, argv))
+        args, self.evaluated = self._with_defaults(spelled, {}), {}
         if getattr(args, "evaluate", False) and hasattr(args, "init_from"):
             from common.cli.evaluated import evaluated_run
 
             self.evaluated, inherited = evaluated_run(self, args)
-            args = self._with_defaults(spelled, defaults, inherited)
+            args = self._with_defaults(spelled, inherited)
         self.warnings = [warning for name, warning in self._ignored.items() if vars(args).pop(name, None) is not None]
         return args
 
@@ -128,7 +120,6 @@ class Parser(argparse.ArgumentParser):
     def defining_flags(self, args: argparse.Namespace) -> list[str]:
         """The names of the flags that define the run."""
         changeable = {action.dest for group in self._changeable_groups for action in group._group_actions}
-        changeable.add("auto_precision")  # the run itself remembers what that came to
         return [name for name in vars(args) if name not in changeable and name not in self._ignored]
 
     def training_flags(self, args: argparse.Namespace) -> dict[str, Any]:
@@ -138,13 +129,29 @@ class Parser(argparse.ArgumentParser):
             name: flags[name] for name in self.defining_flags(args) if flags[name] != _as_json(self.get_default(name))
         }
 
+    def settings(self, args: argparse.Namespace, model_name: str) -> RunSettings:
+        """With only the fields that say which run this is."""
+        return RunSettings(
+            script=self.script,
+            model_name=model_name,
+            epochs=args.epochs,
+            flags=self.resolved_flags(args),
+            training_flags=self.training_flags(args),
+            defining_flags=tuple(self.defining_flags(args)),
+            typed_flags=tuple(self._typed),
+            set_flags=vars(args).update,
+            command=self.command,
+        )
+
     def error(self, message: str) -> NoReturn:
         exit_before_joining(f"{message.rstrip('.')}. See {self.prog} --help-all.", status=2)
 
-    def _with_defaults(self, argv: list[str], defaults: Defaults, inherited: Mapping[str, Any]) -> argparse.Namespace:
-        args = self._parse(argv, inherited)
-        preset = self._test_preset if getattr(args, "test", False) else {}
-        return self._parse(argv, {**self._dependent_defaults(args), **defaults(args), **preset, **inherited})
+    def _with_defaults(self, argv: list[str], inherited: Mapping[str, Any]) -> argparse.Namespace:
+        return self._parse(argv, {**self._dependent_defaults(self._parse(argv, inherited)), **inherited})
+
+    def _names_in(self, words: Iterable[str]) -> set[str]:
+        actions = (self._option_string_actions.get(word.partition("=")[0]) for word in words)
+        return {action.dest for action in actions if action and not isinstance(action, Spelling)}
 
     def _given_among(self, names: Iterable[str]) -> str:
         return ", ".join(sorted(f"--{name.replace('_', '-')}" for name in self.given.intersection(names)))
@@ -163,13 +170,11 @@ class Parser(argparse.ArgumentParser):
             if not word.startswith("@") or (flag and flag.nargs in (None, "+")):  # then it is that flag's value
                 words.append(self._respell(word))
                 continue
-            from common.cli.args_file import find_args_file, read_args_file
-
-            file = find_args_file(word[1:])
+            file = _find_args_file(word[1:])
             if file.resolve() in open_files:
                 self.error(f"{file} includes itself")
             try:
-                inner = read_args_file(file, self._option_string_actions)
+                inner = _read_args_file(file)
             except (UserError, ValueError) as error:
                 self.error(f"{word}: {error}")
             words += self._spelled_out(inner, (*open_files, file.resolve()))
@@ -184,10 +189,38 @@ class Parser(argparse.ArgumentParser):
         return word
 
 
+class Spelling(argparse.Action):
+    """The action of an original's flag that restates shared ones. `means` turns its value into theirs."""
+
+    def __init__(self, *given: Any, means: Callable[[Any], Mapping[str, Any]], **named: Any) -> None:
+        super().__init__(*given, **named)
+        self.default, self._means = argparse.SUPPRESS, means
+
+    def __call__(self, parser: Any, args: argparse.Namespace, value: Any, _flag: str | None = None) -> None:
+        try:
+            shared = self._means(value)
+        except argparse.ArgumentTypeError as error:
+            raise argparse.ArgumentError(self, str(error)) from error
+        if shared:
+            vars(args).update(shared)
+            parser.given.add(self.dest)
+
+
 class _HelpAll(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
         print(parser.format_help(), end="")
         parser.exit()
+
+
+def _find_args_file(name: str) -> Path:
+    """`recipes/NAME.args` is one of ours, unless the working directory has that file."""
+    file = Path(name).expanduser()
+    ours = shipped_files() / file
+    return ours if file.parent == Path("recipes") and not os.path.lexists(file) and ours.is_file() else file
+
+
+def _read_args_file(file: Path) -> list[str]:
+    return shlex.split("\n".join(_COMMENT.sub(r"\1", line).rstrip().removesuffix("\\") for _, line in read_lines(file)))
 
 
 def _as_json(value: Any) -> Any:

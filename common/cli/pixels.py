@@ -33,7 +33,7 @@ def check_pixel_flags(parser: Parser, args: argparse.Namespace) -> None:
 
 
 def choose_preprocessing(
-    args: argparse.Namespace, run: Run, model_name: str, *, imagenet_statistics: bool = False
+    args: argparse.Namespace, run: Run, model_name: str, *, imagenet_statistics: bool
 ) -> Preprocessing:
     how = _usual(args, model_name, imagenet_statistics)
     expected = expected_input(args, run, model_name)
@@ -58,8 +58,7 @@ def expected_input(args: argparse.Namespace, run: Run, model_name: str) -> dict[
 
         return find_expected_input(args, torchvision_name(model_name))
 
-    was_pretrained = bool(run.earlier.get("flags", vars(args)).get("pretrained"))
-    return run.settle("expected_input", run.world.from_main(find), if_unrecorded={"transform_input": was_pretrained})
+    return run.settle("expected_input", run.world.from_main(find))
 
 
 def _usual(args: argparse.Namespace, model_name: str, imagenet_statistics: bool) -> Preprocessing:

@@ -3,7 +3,6 @@
 import argparse
 from typing import Any
 
-from common.cli.optimizers import optimizer_name
 from common.run.loop import Run
 
 ADAMW_LR = 0.001
@@ -21,6 +20,7 @@ STANDARD = {
     "label_smoothing": 0.0,
     "no_norm_bias_decay": False,
     "damping": 0.1,
+    "precision": "auto",
 }
 
 
@@ -34,11 +34,11 @@ def dependent_defaults(given: argparse.Namespace, papers_test_rate: float = 1.0)
         chosen |= script_preset(given)
     if given.dataset == "mnist":
         chosen["arch"] = "lenet"
-    return chosen | default_rate(given, 1.0 if is_standard else papers_test_rate)
+    return chosen | _default_rate(given, 1.0 if is_standard else papers_test_rate)
 
 
-def default_rate(args: argparse.Namespace, test_rate: float = 1.0) -> dict[str, float]:
-    if optimizer_name(args) in ("adamw", "muon"):
+def _default_rate(args: argparse.Namespace, test_rate: float) -> dict[str, float]:
+    if args.optimizer in ("adamw", "muon"):
         return {"lr": test_rate / 10 if args.test else ADAMW_LR}
     return {"lr": test_rate} if args.test else {}
 

@@ -39,13 +39,8 @@ class Recipe:
     ema_steps: int = 1
 
 
-CLASSIC = Recipe()
-
-
 # fmt: off
-def add_recipe_flags(
-    parser: Parser, papers: Sequence[str] = (), datasets: Sequence[str] = IMAGE_DATASETS, schedules: Sequence[str] = ()
-) -> None:
+def add_recipe_flags(parser: Parser, papers: Sequence[str], datasets: Sequence[str], schedules: Sequence[str]) -> None:
     """`papers` names the script's own recipes, the default first, and `schedules` its own schedules."""
     recipes = (*papers, "standard")
     add = parser.group("recipe; @recipes/NAME.args holds a whole one", rare=True).add_argument
@@ -127,7 +122,7 @@ def build_ema(args: argparse.Namespace, model: nn.Module) -> AveragedModel | Non
     return MovingAverage(model, args.ema_decay)
 
 
-def learning_rate(peak_lr: float, step: Step, recipe: Recipe = CLASSIC) -> float:
+def learning_rate(peak_lr: float, step: Step, recipe: Recipe) -> float:
     """The standard schedules: a warm-up, and then a cosine to 0, or a tenth at epochs 30, 60, 80, 90, 120 and so on."""
     warmup = warmup_fraction(step.epoch, step.index, step.per_epoch, recipe.warmup_epochs)
     if recipe.cosine_epochs is None:

@@ -5,20 +5,17 @@ from typing import Any
 
 from common.base.errors import UserError
 from common.base.launchers import detect_launch
-from common.cli.optimizers import optimizer_name
-from common.tasks.selftest import verdict as verdict
-from common.tasks.selftest import verdict_below as verdict_below
 
 GLOBAL_BATCH = 64  # of --test
 _MULTI_PRESETS: dict[str, dict[str, Any]] = {
-    "mnist": {"dnn": "lenet", "lr": 0.03, "clip_grad_norm": 1.0},
-    "cifar10": {"dnn": "tiny", "lr": 0.1},
-    "cifar100": {"dnn": "tiny", "lr": 0.1},
-    "imagenet": {"dnn": "tiny", "lr": 0.1, "image_size": 32},
+    "mnist": {"arch": "lenet", "lr": 0.03, "clip_grad_norm": 1.0},
+    "cifar10": {"arch": "tiny", "lr": 0.1},
+    "cifar100": {"arch": "tiny", "lr": 0.1},
+    "imagenet": {"arch": "tiny", "lr": 0.1, "image_size": 32},
     "ptb": {"hidden_size": 32, "num_steps": 10, "lr": 2.0, "momentum": 0.9},
     "an4": {"hidden_size": 32, "hidden_layers": 1, "lr": 0.03, "clip_grad_norm": 2.0},
 }
-_MULTI_RATES = {"ADAM": {"lr": 0.01}, "MUON": {"lr": 0.01}, "SLIMBLOCK": {"lr": 0.1}}
+_MULTI_RATES = {"adamw": {"lr": 0.01}, "muon": {"lr": 0.01}, "slimblock": {"lr": 0.1}}
 _OPTIMIZER_PRESETS: dict[str, dict[str, Any]] = {
     "slim": {"update_freq": 5, "hist_sz": 3, "grad_clip": 1.0},
     "slimblock": {"update_freq": 5, "hist_sz": 3},
@@ -26,21 +23,18 @@ _OPTIMIZER_PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def image_preset() -> dict[str, Any]:
-    return {"image_size": 32, **_loading(GLOBAL_BATCH)}
-
-
 def multi_preset(dataset: str, optimizer: str) -> dict[str, Any]:
     """--test under the recipes of MG-WFBP and mL-BFGS."""
     chosen = {"epochs": 4, "warmup_epochs": 1, **_loading(16 if dataset == "an4" else GLOBAL_BATCH)}
-    chosen |= _MULTI_PRESETS[dataset] | _OPTIMIZER_PRESETS.get(optimizer.lower(), {}) | _MULTI_RATES.get(optimizer, {})
-    if (dataset, optimizer) == ("an4", "KFAC"):
+    chosen |= _MULTI_PRESETS[dataset] | _OPTIMIZER_PRESETS.get(optimizer, {}) | _MULTI_RATES.get(optimizer, {})
+    if (dataset, optimizer) == ("an4", "kfac"):
         chosen["skip_layers"] = ["Conv2d"]  # slow to decompose
     return chosen
 
 
 def script_preset(given: argparse.Namespace) -> dict[str, Any]:
-    chosen = {"arch": "tiny", "epochs": 4, **image_preset(), **_OPTIMIZER_PRESETS.get(optimizer_name(given), {})}
+    chosen = {"arch": "tiny", "epochs": 4, "image_size": 32, **_loading(GLOBAL_BATCH)}
+    chosen |= _OPTIMIZER_PRESETS.get(given.optimizer, {})
     return chosen | ({"clip_grad_norm": 1.0} if given.dataset == "mnist" else {})
 
 

@@ -26,14 +26,17 @@ def add_shared_flags(
     papers: Sequence[str] = (),
     datasets: Sequence[str] = IMAGE_DATASETS,
     schedules: Sequence[str] = (),
-    capital_optimizers: bool = False,
 ) -> None:
     """With train_imagenet.py's defaults, which `parser.set_defaults` changes afterwards."""
     add_recipe_flags(parser, papers, datasets, schedules)
-    add_optimizer_flags(parser, in_capitals=capital_optimizers)
+    add_optimizer_flags(parser)
     add_finetuning_flags(parser)
     add_sync_flags(parser)
     add_common_flags(parser)
+    if papers:
+        parser.describe_default("--precision", "fp32; auto under --recipe standard")
+    else:
+        parser.set_defaults(precision="auto")
     add_pixel_flags(parser)
     add = parser.group("labels from a table or from WebDataset shards", rare=True).add_argument
     add("--train-labels", type=path, metavar="FILE", help="rows of file and class that list the training images")
@@ -79,10 +82,3 @@ def _share_global_batch(parser: Parser, args: argparse.Namespace) -> str:
 def warn_of_unused_flags(parser: Parser, args: argparse.Namespace) -> None:
     parser.warn_if_given(flags_of_other_datasets(args.dataset), f"on {args.dataset}")
     parser.warn_if_given(flags_of_other_optimizers(args.optimizer), f"under {args.optimizer}")
-
-
-def with_shared_defaults(args: argparse.Namespace) -> argparse.Namespace:
-    """A script need not have all the shared flags. This gives those that it lacks their defaults."""
-    parser = Parser("", None)
-    add_shared_flags(parser)
-    return parser.parse_args([], argparse.Namespace(**vars(args)))

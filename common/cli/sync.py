@@ -115,12 +115,6 @@ def build_sync(
     return sync_methods.build_merged(args, model, wrap, run)
 
 
-def build_gossip(args: argparse.Namespace, model: nn.Module) -> Any:
-    from common.cli.sync_methods import build_agents
-
-    return build_agents(args, model)
-
-
 def _is_plain_ddp(args: argparse.Namespace) -> bool:
     return args.sync == "allreduce" and (args.buckets == "default" or isinstance(args.buckets, float))
 

@@ -76,7 +76,7 @@ def build_agents(args: argparse.Namespace, model: nn.Module) -> Gossip:
         "message_dtype": DTYPES[args.comm_dtype],
         "timeout": args.peer_timeout + 5,  # so that the heartbeats, which know better who is silent, speak first
     }
-    if not getattr(args, "local_steps", None):
+    if not args.local_steps:
         return Gossip(model, Graph(args.graph_type), **options)
     graph = Graph(args.graph_type) if args.sync == "slowmo" and args.graph_type != -1 else None
     return LocalSteps(model, args.sync, args.local_steps, args.outer_lr, args.outer_momentum, graph, **options)
@@ -109,7 +109,7 @@ def build_powersgd(
     per_epoch = _updates_per_epoch(loader, batches_per_update)
     warmup = args.warmup_epochs if args.warmup_epochs < args.epochs else 0
     usual = max(2, math.ceil(per_epoch * max(args.epochs / 10, warmup)))
-    start = args.powersgd_start or run.settle("powersgd_start", usual, if_unrecorded=usual)
+    start = args.powersgd_start or run.settle("powersgd_start", usual)
     run.say(f"PowerSGD of rank {args.powersgd_rank} compresses from step {start:,} of {per_epoch * args.epochs:,} on.")
     return PowerSGD(model, wrap, rank=args.powersgd_rank, start=start, seed=args.seed, step=run.progress.global_step)
 

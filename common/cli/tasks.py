@@ -11,8 +11,6 @@ import torch
 
 from common.base.errors import UserError
 from common.cli.images import build_model, data_paths, open_data, restore_for_evaluation
-from common.cli.images import flags_of_other_datasets as flags_of_other_datasets
-from common.cli.shared import with_shared_defaults
 from common.data.pipeline.stages import Stage
 from common.models.by_dataset import usual_image_size
 from common.models.classifiers import load_initial_weights, require_image_sizes, zero_residual_branches
@@ -26,11 +24,8 @@ from common.tasks.validation import score_models
 
 
 @contextmanager
-def open_task(
-    args: argparse.Namespace, run: Run, stages: Sequence[Stage], precision: Precision | None = None
-) -> Iterator[Task]:
+def open_task(args: argparse.Namespace, run: Run, stages: Sequence[Stage], precision: Precision) -> Iterator[Task]:
     """With its model at its first weights."""
-    args = with_shared_defaults(args)
     default_path = Path() if args.recipe == "standard" else Path("data")
     with ExitStack() as stack:
         if args.dataset in ("ptb", "an4"):
@@ -77,7 +72,7 @@ def _image_task(
     run: Run,
     default_path: Path,
     stages: Sequence[Stage],
-    precision: Precision | None,
+    precision: Precision,
     stack: ExitStack,
 ) -> Task:
     if args.dataset != "imagenet" and any(s.min_crop_area or s.train_suffix or s.val_suffix for s in stages):
@@ -85,12 +80,12 @@ def _image_task(
     loading: dict[str, Any] = {"default_path": default_path, "imagenet_statistics": args.recipe == "mlbfgs"}
     if stages:
         loading["stages"] = tuple(stages)
-    data = stack.enter_context(open_data(args, run, args.dnn, precision, **loading))
-    model = build_model(args, run, data, args.dnn, zero_residual_branches if args.init_bn0 else None)
+    data = stack.enter_context(open_data(args, run, args.arch, precision, **loading))
+    model = build_model(args, run, data, args.arch, zero_residual_branches if args.init_bn0 else None)
 
-    size = args.image_size or usual_image_size(args.dnn, args.dataset)
+    size = args.image_size or usual_image_size(args.arch, args.dataset)
     sizes = [stage.size or size for stage in stages if stage.epoch < args.epochs]
     sizes += [size] if stages and stages[0].epoch else []
     device = run.world.device
-    require_image_sizes(model, args.dnn, sizes, "'sz' in --phases", len(data.preprocessing.mean), device)
+    require_image_sizes(model, args.arch, sizes, "'sz' in --phases", len(data.preprocessing.mean), device)
     return ImageTask(data, model, device, args.label_smoothing)

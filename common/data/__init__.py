@@ -3,8 +3,4 @@
 from common.data.image_data import ImageData
 from common.data.loader import Loader
 
-# fmt: off
-__all__ = [
-    "ImageData", "Loader",
-]
-# fmt: on
+__all__ = ["ImageData", "Loader"]

@@ -14,8 +14,7 @@ from PIL import Image
 
 from common.base.distributed import World
 from common.base.errors import UserError
-from common.data.image_data import ImageData as ImageData
-from common.data.image_data import LoaderOptions as LoaderOptions
+from common.data.image_data import ImageData, LoaderOptions
 from common.data.pipeline.bad_files import BadFiles
 from common.data.pipeline.crops import Preprocessing
 from common.data.pipeline.feeder import Feeder

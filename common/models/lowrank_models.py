@@ -1,6 +1,5 @@
 """Pufferfish's named models, and reading low-rank weights: a run folder's, or the original code's."""
 
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from common.base.errors import UserError
 from common.checkpoint.weights import Weights, read_weights
 from common.models.by_dataset import build_image_model
 from common.models.lowrank import Factors, Plan, factorize, factorized_names
+from common.run.config import config_near
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,7 @@ NAMED_ARCHITECTURES = {
 }
 
 
-def describe_model(
-    base: str, plan: Plan, *, for_pretrained: bool, dataset: str = "imagenet", outputs: int | None = None
-) -> dict[str, Any]:
+def describe_model(base: str, plan: Plan, *, for_pretrained: bool, dataset: str, outputs: int | None) -> dict[str, Any]:
     """The part of config.json that `load_lowrank_model` reads."""
     layers = {name: factors._asdict() for name, factors in plan.items()}
     return {
@@ -56,12 +54,12 @@ def describe_model(
 def load_lowrank_model(run_folder: str | Path, weights: str = "weights.pt") -> nn.Module:
     """The model that train_lowrank.py trained in `run_folder`, on the CPU and in evaluation mode."""
     try:
-        config = json.loads(Path(run_folder, "config.json").read_bytes())
+        config = config_near(Path(run_folder, "config.json"))
         about, size = config["lowrank"], config["preprocessing"]["size"]
-    except (OSError, ValueError, KeyError) as error:
+    except KeyError as error:
         raise UserError(f"{run_folder} is not a run folder of train_lowrank.py. Give its --output-dir.") from error
     state = read_weights(Path(run_folder, weights))
-    dataset, outputs = about.get("dataset", "imagenet"), about.get("outputs") or len(config["classes"])
+    dataset, outputs = about["dataset"], about["outputs"] or len(config["classes"])
     model = build_image_model(about["base"], dataset, outputs, size, for_pretrained=about["for_pretrained"])
     if factorized_names(state):  # during the warm-up, best.pt is still of full rank
         factorize(model, {name: Factors(**factors) for name, factors in about["layers"].items()}, decompose=False)

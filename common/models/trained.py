@@ -1,6 +1,5 @@
 """The classifier that a run has trained, ready for use."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from common.data.pipeline.crops import Preprocessing
 from common.models.by_dataset import build_image_model, is_own_model
 from common.models.lowrank import Factors, factorize, factorized_names
 from common.models.own import build_own
+from common.run.config import config_near
 
 
 class Trained(NamedTuple):
@@ -43,9 +43,12 @@ class Trained(NamedTuple):
 def load_model(run: str | Path, build: Callable[..., nn.Module] | None = None) -> Trained:
     """`run` is a run folder, or one of its files, such as best.pt. `build` is the callable that -a named, if any."""
     path = Path(run).expanduser()
-    config, weights = _read_config(path), _weights_file(path)
-    flags, lowrank = config["flags"], config.get("lowrank", {})
-    name, dataset = lowrank.get("base") or flags.get("arch") or flags.get("dnn"), flags.get("dataset") or "imagenet"
+    if not (config := config_near(path if path.is_file() else path / "config.json")):
+        raise UserError(
+            f"{path} is no run folder, and in none. Give a run's --output-dir, or a file in it such as best.pt."
+        )
+    weights, flags, lowrank = _weights_file(path), config["flags"], config.get("lowrank", {})
+    name, dataset = lowrank.get("base") or flags.get("arch"), flags.get("dataset") or "imagenet"
     if not ("classes" in config and config.keys() & {"preprocessing", "input_shape"}):
         raise UserError(f"{run} is not the run of a classifier. Build its model yourself, and load {weights} into it.")
     how = None
@@ -68,7 +71,7 @@ def load_model(run: str | Path, build: Callable[..., nn.Module] | None = None) -
                 f"Add -a {name}, or in Python pass that function to load_model as `build`."
             )
         else:
-            rescales = config.get("expected_input", {"transform_input": flags.get("pretrained")}).get("transform_input")
+            rescales = config.get("expected_input", {}).get("transform_input")
             size = how.size if how else config["input_shape"][-1]
             model = build_image_model(name, dataset, outputs, size, for_pretrained=bool(rescales))
         state = read_weights(weights)
@@ -76,19 +79,6 @@ def load_model(run: str | Path, build: Callable[..., nn.Module] | None = None) -
             factorize(model, {name: Factors(**each) for name, each in lowrank["layers"].items()}, decompose=False)
     load_weights(model, state, weights, require_head=True)
     return Trained(model.eval(), config["classes"], how, config)
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    folder = path if not path.is_file() else path.parent.parent if path.parent.name == "checkpoints" else path.parent
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-        if "flags" in config:
-            return config
-    except (OSError, ValueError, TypeError):
-        pass
-    raise UserError(
-        f"{path} is no run folder, and in none. Give a run's --output-dir, or a file in it such as best.pt."
-    )
 
 
 def _weights_file(path: Path) -> Path:

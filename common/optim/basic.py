@@ -36,12 +36,6 @@ def parameter_groups(model: nn.Module, *, decay_1d: bool = True, decay_norms: bo
     ]
 
 
-def sgd(
-    model: nn.Module, lr: float, momentum: float, weight_decay: float, *, decay_1d: bool = True, nesterov: bool = False
-) -> torch.optim.SGD:
-    return fused_sgd(parameter_groups(model, decay_1d=decay_1d), lr, momentum, weight_decay, nesterov=nesterov)
-
-
 def fused_sgd(
     groups: Groups, lr: float, momentum: float, weight_decay: float, *, nesterov: bool = False
 ) -> torch.optim.SGD:

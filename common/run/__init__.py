@@ -1,13 +1,9 @@
 """A run: its position, logs and folder, and when it saves."""
 
 from common.run.accuracy import validate
-from common.run.loop import Run, Stopped
+from common.run.loop import Run
 from common.run.progress import Step
 from common.run.settings import RunSettings
 from common.run.startup import start_run
 
-# fmt: off
-__all__ = [
-    "Run", "RunSettings", "Step", "Stopped", "start_run", "validate",
-]
-# fmt: on
+__all__ = ["Run", "RunSettings", "Step", "start_run", "validate"]

@@ -29,7 +29,7 @@ class Keeper:
         policy: SavePolicy,
         stops: StopRequests,
         report: Callable[[int, int, dict[str, float]], None],
-        companion: Path | None = None,
+        companion: Path | None,
     ) -> None:
         self.pacer = Pacer(policy)
         self.checkpointer = Checkpointer(world, blocking=policy.blocking, companion=companion)
@@ -68,7 +68,7 @@ class Keeper:
         if self._is_pending and not (self.checkpointer.is_writing or self.checkpointer.has_failed):
             self.finish()
         # Rank 0 does the writing, so its timings count.
-        wish = may_save and self._world.is_main and self.pacer.wants_tuned_save(self._policy.agree_every)
+        wish = may_save and self._world.is_main and self.pacer.wants_tuned_save()
         reason = self._stops.reason
         stop, save, has_failed_anywhere = self._agreement.poll(reason, wish, has_failed)
         if has_failed_anywhere:

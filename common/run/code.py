@@ -30,7 +30,7 @@ def calling_script() -> Mapping[str, Any]:
     return frame.f_globals if frame else {}
 
 
-def read_code(script: Mapping[str, Any], named_modules: Iterable[ModuleType] = ()) -> Code:
+def read_code(script: Mapping[str, Any], named_modules: Iterable[ModuleType]) -> Code:
     if not (files := _with_neighbours(script)):  # a notebook, or `python -c`
         return Code()
     for module in named_modules:

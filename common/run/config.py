@@ -16,8 +16,7 @@ import torchvision
 
 from common.base.errors import UserError
 from common.run.settings import RunSettings
-
-FOLDER_VERSION = 1
+from common.run.upgrade import FOLDER_VERSION, upgraded
 
 
 def describe_launch(settings: RunSettings, world_size: int, details: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,15 +45,11 @@ def read_config(path: Path) -> dict[str, Any] | None:
     if not path.exists():
         return None
     try:
-        config = json.loads(path.read_bytes())
-        version = config["folder_version"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        return upgraded(json.loads(path.read_bytes()), path.parent)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(
             f"{path} is damaged, or belongs to another program. Move it away, or choose another --output-dir."
         ) from error
-    if version > FOLDER_VERSION:
-        raise UserError(f"{path.parent} was written by a newer version of the scripts. Update them.")
-    return config
 
 
 def config_near(file: Path) -> dict[str, Any]:
@@ -66,7 +61,7 @@ def config_near(file: Path) -> dict[str, Any]:
 
 
 def config_of(checkpoint: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    return json.loads(checkpoint["config"]) if checkpoint.get("config") else config_near(path)
+    return upgraded(json.loads(checkpoint["config"]), path) if checkpoint.get("config") else config_near(path)
 
 
 def _versions() -> dict[str, str]:

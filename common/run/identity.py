@@ -4,10 +4,12 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from common.base.errors import UserError, first_few
 from common.run.settings import RunSettings
+from common.run.upgrade import former_defaults
 
 Config = Mapping[str, Any]
 _LABELS = ("classes", "vocabulary", "labels")  # what a model's outputs stand for
@@ -17,9 +19,24 @@ def other_run(config: Config, settings: RunSettings) -> dict[str, str]:
     """In words, each thing that makes this launch another run. A default that an edit has changed counts too."""
     if config["script"] != settings.script:
         return {"script": f"it was trained by {config['script']}"}
+    settings = with_flags(settings, own_values(config, settings))
     # A flag that only one side has counts only where it is not at its default.
     resolved = config["flags"].keys() & settings.defining_flags
     return other_flags(config, settings, resolved | config["training_flags"].keys() | settings.training_flags.keys())
+
+
+def own_values(config: Config, settings: RunSettings) -> dict[str, Any]:
+    """The flags for which this launch would take the run's values in place of its own."""
+    own = former_defaults(config, settings.flags, settings.typed_flags)
+    # In a folder that the user names, `auto` and the type that it stands for there are the same run.
+    types, began_in = {config["flags"].get("precision"), settings.flags.get("precision")}, config.get("precision")
+    if (settings.output_dir or settings.resume) and began_in in ("fp32", "bf16") and types == {"auto", began_in}:
+        own["precision"] = config["flags"]["precision"]
+    return own
+
+
+def with_flags(settings: RunSettings, values: dict[str, Any]) -> RunSettings:
+    return replace(settings, flags=settings.flags | values, training_flags=settings.training_flags | values)
 
 
 def other_flags(config: Config, settings: RunSettings, names: Iterable[str]) -> dict[str, str]:

@@ -32,6 +32,7 @@ from common.run.settings import RunSettings
 from common.run.skipped import SkippedFiles
 from common.run.starting_point import find_start
 from common.run.stop_message import stop_message
+from common.run.upgrade import unrecorded_choices
 from common.run.weight_files import WeightFiles
 
 log = logging.getLogger(__name__)
@@ -55,8 +56,8 @@ class Run:
         stops: StopRequests,
         *,
         writes: bool,
-        starts_over: bool = False,
-        console: Console | None = None,
+        starts_over: bool,
+        console: Console,
     ) -> None:
         self.settings, self.world, self.folder = settings, world, folder
         self._writes = writes and world.is_main
@@ -66,9 +67,10 @@ class Run:
         self.progress = Progress(**restored.shared["progress"]) if restored else Progress(epoch=settings.start_epoch)
         self.progress.begin_launch()
         if restored and not settings.evaluate:
-            from common.run.resuming import check_flags
+            from common.run.resuming import as_begun, check_flags
 
             check_flags(restored, self.earlier, settings, self.progress, world.size)
+            self.settings = settings = as_begun(self.earlier, settings)
         self._log = RunLog(world, self.progress, settings.epochs, settings.faster_loading)
         companion = folder.metrics if self._writes else None
         report = partial(self._log.write, "checkpoint")
@@ -108,9 +110,10 @@ class Run:
         """Like `register`, for objects that differ between ranks. On another world size they start afresh."""
         self._register(objects, per_rank=True)
 
-    def settle(self, name: str, choice: Any, if_unrecorded: Any) -> Any:
+    def settle(self, name: str, choice: Any) -> Any:
         """`choice` for a new run, and for one that is continued or evaluated, what it began with. Before `begin`."""
-        self._settled[name] = self.earlier.get(name, if_unrecorded) if self.earlier or self.is_resumed else choice
+        record = self.earlier or (unrecorded_choices(self.settings.flags) if self.is_resumed else {})
+        self._settled[name] = record.get(name, choice)
         return self._settled[name]
 
     def record(self, **details: Any) -> None:
@@ -222,9 +225,7 @@ class Run:
         self._last_loss = loss.detach()
         pacer.step_ended()
 
-        stop, tuned_save = Stop.NONE, False
-        if progress.global_step % self.settings.saving.agree_every == 0:
-            stop, tuned_save = self._keeper.poll(may_save=not step.is_last)
+        stop, tuned_save = self._keeper.poll(may_save=not step.is_last)
         is_stopping = bool(stop) or self.steps_this_launch == self.settings.max_steps
         self._log.step_ended(step, loss, lr, ends_line=is_stopping or step.is_logged, figures=figures)
         if is_stopping:
@@ -291,6 +292,7 @@ class Run:
             progress.best_val = None
         self._best.continue_from(self.earlier)
         details = {**details, "code_changes": code_changes(self.earlier, self.settings, progress)}
+        details["changed_defaults"] = self.earlier.get("changed_defaults", {})
         self._log.metrics, is_own = self._opening.reopen(restored, details, self._weights)
         if is_own:
             self._keeper.saved_at = (progress.epoch, progress.global_step)

@@ -29,8 +29,8 @@ class Opening:
     folder: RunFolder
     progress: Progress
     writes: bool
-    starts_over: bool = False
-    console: Console | None = None
+    starts_over: bool
+    console: Console
     record: str = ""  # of this launch, as JSON
 
     def open(self, details: Mapping[str, Any], *, is_current: bool = True) -> MetricsLog | None:
@@ -42,8 +42,7 @@ class Opening:
             self.record = json.dumps(config)
             options = {"tensorboard": settings.tensorboard, "keep_all": settings.evaluate}
             metrics = MetricsLog(folder.metrics, progress.epoch, progress.global_step, **options)
-            if self.console:
-                self.console.copy_to(folder.log)
+            self.console.copy_to(folder.log)
         self.world.barrier()  # other ranks may write logs of their own
         return metrics
 

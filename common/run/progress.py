@@ -51,10 +51,10 @@ class Progress:
     def begin_launch(self) -> None:
         self._before_launch = (self.samples_seen, self.train_seconds)
 
-    def record_validation(self, figures: Mapping[str, float], score: tuple[str, int] | None = None) -> bool:
+    def record_validation(self, figures: Mapping[str, float], score: tuple[str, int]) -> bool:
         """Returns whether these are the best figures so far, by `score`: a name and a sign, as in `SCORES`."""
         self.last_val = dict(figures)
-        name, sign = score or next(item for item in SCORES.items() if item[0] in figures)
+        name, sign = score
         is_best = self.best_val is None or sign * (figures[name] - self.best_val[name]) > 0
         if is_best:
             self.best_val = self.last_val

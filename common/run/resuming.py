@@ -6,7 +6,7 @@ from typing import Any
 
 from common.base.errors import UserError
 from common.checkpoint.store import Restored
-from common.run.identity import Config, other_conditions, other_run, require_same_labels
+from common.run.identity import Config, other_conditions, other_run, own_values, require_same_labels, with_flags
 from common.run.progress import Progress
 from common.run.settings import RunSettings
 
@@ -33,6 +33,15 @@ def check_flags(restored: Restored, earlier: Config, settings: RunSettings, prog
         )
     if earlier and progress.epoch == settings.epochs and (changes := other_conditions(earlier, settings, ranks)):
         raise _finished_otherwise(restored, "; ".join(changes))
+
+
+def as_begun(earlier: Config, settings: RunSettings) -> RunSettings:
+    """A run goes on with the values that it began with, also where a default has changed since."""
+    own = own_values(earlier, settings) if earlier else {}
+    for name, value in own.items():
+        log.info(f"This run goes on with --{name.replace('_', '-')} {value}, as it began.")
+    settings.set_flags(own)
+    return with_flags(settings, own)
 
 
 def check_data(

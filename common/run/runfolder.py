@@ -15,8 +15,7 @@ from typing import Any
 from common.base.errors import UserError, first_few, writing
 from common.base.files import durable_file
 from common.checkpoint.store import list_checkpoints
-from common.run.config import FOLDER_VERSION as FOLDER_VERSION
-from common.run.config import config_near, describe_launch, read_config
+from common.run.config import config_near, read_config
 from common.run.identity import is_same, other_flags, other_run
 from common.run.metrics_file import read_metrics
 from common.run.settings import RunSettings
@@ -31,15 +30,22 @@ def choose_folder(settings: RunSettings) -> Path:
         return settings.output_dir
     if settings.test:
         return Path(tempfile.mkdtemp(prefix=f"{settings.script}-"))
+    return find_default_folder(settings) or settings.default_output_dir
+
+
+def find_default_folder(settings: RunSettings) -> Path | None:
+    """The one in which this command has trained, if it has."""
     default = settings.default_output_dir
-    if not RunFolder(default).holds_training():  # its name is a hash of the paths as they were typed
-        for file in sorted(default.parent.glob("*/config.json")):
-            config = config_near(file)
-            is_this_run = config and is_same(config["flags"].get("data"), settings.flags.get("data"))
-            is_default = is_this_run and not (config["flags"].get("output_dir") or other_run(config, settings))
-            if is_default and RunFolder(file.parent).holds_training():
-                return file.parent
-    return default
+    if RunFolder(default).holds_training():
+        return default
+    # The hash is of paths as they were typed, and of the flags' names and defaults when the run began.
+    for file in sorted(default.parent.glob("*/config.json")):
+        config = config_near(file)
+        is_this_run = config and is_same(config["flags"].get("data"), settings.flags.get("data"))
+        is_default = is_this_run and not (config["flags"].get("output_dir") or other_run(config, settings))
+        if is_default and RunFolder(file.parent).holds_training():
+            return file.parent
+    return None
 
 
 def free_name(folder: Path, stem: str) -> Path:
@@ -76,7 +82,7 @@ class RunFolder:
         has_trained = any(line["event"] == "train" for line in read_metrics(self.metrics))
         return has_trained or bool(list_checkpoints(self.checkpoints)) or self.weights.exists()
 
-    def claim(self, wait: float = 0) -> None:
+    def claim(self, wait: float) -> None:
         """Create the folder and lock it. The system releases the lock however the process ends."""
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -115,9 +121,6 @@ class RunFolder:
 
     def read_config(self) -> dict[str, Any] | None:
         return read_config(self.config)
-
-    def write_config(self, settings: RunSettings, world_size: int, details: dict[str, Any]) -> None:
-        self.record_launch(describe_launch(settings, world_size, details), settings, is_current=True)
 
     def record_launch(self, config: dict[str, Any], settings: RunSettings, *, is_current: bool) -> None:
         """Add it to launches.jsonl and keep its source. config.json is that of the last launch that `is_current`."""

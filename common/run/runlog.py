@@ -42,7 +42,7 @@ class DataWaitWatch:
 
 
 class RunLog:
-    def __init__(self, world: World, progress: Progress, epochs: int, faster_loading: str = "") -> None:
+    def __init__(self, world: World, progress: Progress, epochs: int, faster_loading: str) -> None:
         self.metrics: MetricsLog | None = None  # only where this rank writes
         self.meter = TrainMeter(world)
         self.sender: Any = None

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -51,15 +52,17 @@ class RunSettings:
     evaluated: dict[str, Any] = field(default_factory=dict)  # the config of the run whose weights --evaluate scores
     named_modules: tuple[ModuleType, ...] = ()  # that the flags point to, and that are part of the run's code
     notes: tuple[str, ...] = ()  # said at the start
+    typed_flags: tuple[str, ...] = ()  # the names of those on the command line itself, and not in an @FILE
+    set_flags: Callable[[dict[str, Any]], None] = lambda _: None  # gives the script a continued run's own values
     code: Code = field(default_factory=Code)  # `start_run` fills it in
 
     @property
     def default_output_dir(self) -> Path:
         model = self.model_name.replace(":", "/").rpartition("/")[2]  # of timm/NAME or FILE.py:NAME
-        name = f"{model}-{folder_hash(self.training_flags, self.flags.get('data'))}"
+        name = f"{model}-{_folder_hash(self.training_flags, self.flags.get('data'))}"
         return Path("runs", self.script, name)
 
 
-def folder_hash(training_flags: dict[str, Any], data: Any) -> str:
+def _folder_hash(training_flags: dict[str, Any], data: Any) -> str:
     """A run may move to a copy of its data, but two data sets should not meet in one default folder."""
     return hashlib.sha256(json.dumps([training_flags, data], sort_keys=True).encode()).hexdigest()[:8]

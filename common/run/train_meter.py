@@ -19,11 +19,11 @@ class Reading:
     """Figures on their way through an all-reduce. No rank has to wait for a slower one just to log."""
 
     def __init__(
-        self, totals: torch.Tensor, samples: int, seconds: float, world: World, steps: int = 0, own: Sequence[str] = ()
+        self, totals: torch.Tensor, samples: int, seconds: float, world: World, steps: int, own: Sequence[str]
     ) -> None:
         """`totals` starts with a sum and a count for each of a script's `own` metrics."""
         self._own = own
-        self.samples, self.seconds, self.steps = samples, seconds, steps or len(totals) - 1
+        self.samples, self.seconds, self.steps = samples, seconds, steps
         self._totals, self._ranks = totals, world.size
         self._work = dist.all_reduce(totals, group=world.control, async_op=True) if world.size > 1 else None
 
@@ -66,7 +66,7 @@ class TrainMeter:
     def restart_clock(self) -> None:
         self._started = time.perf_counter()
 
-    def add(self, loss: torch.Tensor, weight: float, samples: int, data_wait: float, updates: bool = True) -> None:
+    def add(self, loss: torch.Tensor, weight: float, samples: int, data_wait: float, updates: bool) -> None:
         self._updates += updates
         self._losses.append(loss.detach())
         self._shares.append(weight * samples / self._world.size)

@@ -14,6 +14,7 @@ from common.checkpoint.export import save_weights
 from common.checkpoint.state import Stateful, non_finite_tensors
 from common.checkpoint.store import Restored
 from common.run.runfolder import RunFolder
+from common.run.upgrade import recorded_best
 
 if TYPE_CHECKING:  # only a run that resumes imports it
     from common.run.history import History
@@ -57,10 +58,8 @@ class WeightFiles:
     def recover_best(self, restored: Restored, history: "History") -> bool:
         """Make best.pt the checkpoint's best model. False if that is not to be found. For rank 0 alone."""
         folder, best_val = self._folder, restored.shared["progress"]["best_val"]
-        if "best" in restored.shared:
-            self.best = restored.shared["best"]
-        elif history.goes_on and folder.best.exists():  # a checkpoint that does not record it
-            self.best = {"checksum": _checksum(folder.best), "metrics": best_val or {}}
+        has_own = history.goes_on and folder.best.exists()
+        self.best = recorded_best(restored.shared, lambda: _checksum(folder.best) if has_own else None)
         its_run = RunFolder(restored.path.parent.parent)
         places = [folder.best, folder.best_before, its_run.best, its_run.best_before, *folder.path.glob("*-*/best.pt")]
         found = next((file for file in places if file.is_file() and _checksum(file) == self.best.get("checksum")), None)

@@ -44,7 +44,7 @@ class AllReduce:
     def before_update(self) -> None:
         pass
 
-    def after_update(self, global_step: int, lr: float | None = None) -> None:
+    def after_update(self, global_step: int, lr: float) -> None:
         self.bytes_sent += self._bytes_per_update
 
     def average(self) -> dict[str, torch.Tensor]:

@@ -23,7 +23,6 @@ from torch import nn
 from common.base.distributed import averaging_gradients, collective_timeout
 from common.base.errors import UserError, first_few
 from common.checkpoint.state import Stateful
-from common.sync.averaging import AveragedState as AveragedState
 from common.sync.averaging import mean_over_ranks
 from common.sync.exchange import Exchange
 from common.sync.topologies import Graph, Topology
@@ -124,7 +123,7 @@ class Gossip:
             self._values.mul_(self._weight)
         self._is_updating = True
 
-    def after_update(self, global_step: int, lr: float | None = None) -> None:
+    def after_update(self, global_step: int, lr: float) -> None:
         if self.peers is None:
             raise UserError("The number of peers changes by epoch. Call sync.begin_epoch(epoch) before its steps.")
         self.mix(global_step, self.peers)

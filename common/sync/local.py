@@ -15,7 +15,6 @@ import torch.distributed as dist
 from torch import nn
 
 from common.base.distributed import collective_timeout
-from common.base.errors import UserError
 from common.sync.gossip import ALIGNMENT, Gossip
 from common.sync.topologies import Graph
 
@@ -43,12 +42,10 @@ class LocalSteps(Gossip):
         self.outer = OuterOptimizer(self._flat, held, rule, outer_lr, outer_momentum)
         self.shared_state = {"outer": self.outer}
 
-    def after_update(self, global_step: int, lr: float | None = None) -> None:
+    def after_update(self, global_step: int, lr: float) -> None:
         """Only this causes a round, so saving and validating change nothing."""
-        if lr is None and self.outer.rule == "slowmo":
-            raise UserError("SlowMo needs each step's learning rate. Call sync.after_update(global_step, lr).")
-        super().after_update(global_step)
-        self.outer.rates, self.outer.steps = self.outer.rates + (lr or 0.0), self.outer.steps + 1
+        super().after_update(global_step, lr)
+        self.outer.rates, self.outer.steps = self.outer.rates + lr, self.outer.steps + 1
         if (global_step + 1) % self.steps == 0:
             self.outer.step(self._mean_change())
             self._flat.copy_(self.outer.anchor)  # which has w = 1

@@ -39,7 +39,7 @@ class PowerSGD(AllReduce):
         self.shared_state = {"powersgd": _Tensors(model, p=state.p_memory_dict, q=state.q_memory_dict)}
         self.rank_state = {"powersgd_error": _Tensors(model, error=state.error_dict)}
 
-    def after_update(self, global_step: int, lr: float | None = None) -> None:
+    def after_update(self, global_step: int, lr: float) -> None:
         self.hook_state.iter = global_step + 1  # also in a step with two backward passes
 
     def _exchange(self, _state: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

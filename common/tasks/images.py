@@ -14,7 +14,7 @@ _CLASSES_IN_TEST_DATA = 10  # at most
 
 
 class ImageTask:
-    def __init__(self, data: ImageData, model: nn.Module, device: torch.device, label_smoothing: float = 0.0) -> None:
+    def __init__(self, data: ImageData, model: nn.Module, device: torch.device, label_smoothing: float) -> None:
         self.train = data.loaders.get("train", data.val)  # --evaluate opens no training images
         self.held_out = {"val": data.val}
         self.fingerprint, self.details = data.fingerprint, data.describe()
@@ -32,12 +32,8 @@ class ImageTask:
         images, labels = batch
         return nn.functional.cross_entropy(model(images), labels, label_smoothing=self._label_smoothing)
 
-    def evaluate(
-        self, run: Run, precision: Precision, split: str = "val", model: nn.Module | None = None
-    ) -> dict[str, float]:
-        return validate(
-            self.model if model is None else model, run.stoppable(self.held_out[split]), run.world, precision
-        )
+    def evaluate(self, run: Run, precision: Precision, split: str, model: nn.Module) -> dict[str, float]:
+        return validate(model, run.stoppable(self.held_out[split]), run.world, precision)
 
     def verdict(self, figures: dict[str, float]) -> str:
         return selftest.verdict(figures["top1"], min(len(self._data.classes), _CLASSES_IN_TEST_DATA))

@@ -51,11 +51,8 @@ class SpeechTask:
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         return _summed_ctc(model(*batch[:2]), batch) / len(batch[0])
 
-    def evaluate(
-        self, run: Run, precision: Precision, split: str = "val", model: nn.Module | None = None
-    ) -> dict[str, float]:
+    def evaluate(self, run: Run, precision: Precision, split: str, model: nn.Module) -> dict[str, float]:
         totals = torch.zeros(6, dtype=torch.float64)
-        model = self.model if model is None else model
         with evaluating(model, run.world):
             for batch in run.stoppable(self.held_out[split]):
                 spectrograms, frames, targets, characters = batch

@@ -25,10 +25,8 @@ class Task(Protocol):
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor: ...
 
-    def evaluate(
-        self, run: Run, precision: Precision, split: str = "val", model: nn.Module | None = None
-    ) -> dict[str, float]:
-        """Of `model`, or else of the task's own."""
+    def evaluate(self, run: Run, precision: Precision, split: str, model: nn.Module) -> dict[str, float]:
+        """`model` is the task's own, or an average of it."""
 
     def verdict(self, figures: dict[str, float]) -> str:
         """Whether --test has learnt. Raises if not."""

@@ -61,11 +61,8 @@ class TextTask:
         self._hidden = [(h.clone(), c.clone()) for h, c in hidden]  # a CUDA graph overwrites its outputs
         return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
-    def evaluate(
-        self, run: Run, precision: Precision, split: str = "val", model: nn.Module | None = None
-    ) -> dict[str, float]:
+    def evaluate(self, run: Run, precision: Precision, split: str, model: nn.Module) -> dict[str, float]:
         totals, hidden = torch.zeros(2, dtype=torch.float64, device=self._device), None
-        model = self.model if model is None else model
         with evaluating(model, run.world):
             for inputs, targets in run.stoppable(self.held_out[split]):
                 with precision.autocast():

@@ -1,4 +1,4 @@
-"""What makes two runs the same experiment: their flags, data and code, in one spelling for all scripts."""
+"""What makes two runs the same experiment: their flags, data and code."""
 
 import hashlib
 import json
@@ -27,27 +27,21 @@ CIRCUMSTANCES = (
 # Any flag that is not listed here counts, since splitting two seeds does less harm than pooling two experiments.
 _WITHOUT_EFFECT = (
     "output_dir", "resume", "fresh", "max_steps", "print_freq", "tensorboard", "keep_checkpoints", "peer_timeout",
-    "local_rank", "auto_precision",
+    "local_rank",
 )
-# A script's own flags: those without effect or with another spelling, and those of its paper's schedule. They are
-# found by a flag that only this script and its copies have, since another's --rank or --mode may be its method.
+# A script's own flags: those without effect, and those of its paper's schedule. They are found by
+# a flag that only this script and its copies have, since another's --rank or --mode may be its method.
 _OF_ONE_SCRIPT = {
-    "opt_level": ("opt_level amp prof", ""),
+    "chk_mode_baseline": ("prof", ""),
     "vanilla_arch": (
-        "vanilla_arch mode dir est_rank rank world_size gpu dist_url multiprocessing_distributed",
+        "vanilla_arch mode est_rank rank world_size gpu dist_url multiprocessing_distributed",
         "lr_warmup warmup_epoch multiplier lr_decay_period lr_decay_factor",
     ),
-    "mixing_strategy": (
-        "mixing_strategy all_reduce fp16 tag verbose num_itr_ignore checkpoint_all overwrite_checkpoints master_port",
-        "warmup schedule",
-    ),
-    "dnn": ("dnn fp16 logdir nworkers", "nsteps_update lr_decay decay_steps decay_period"),
+    "mixing_strategy": ("mixing_strategy tag verbose num_itr_ignore checkpoint_all master_port", "warmup schedule"),
+    "nsteps_update": ("nworkers", "nsteps_update lr_decay decay_steps decay_period"),
 }
 _OF_LOW_RANK = ("factorize", "rank_factor", "full_rank_warmup", "fr_warmup_epoch", "re_warmup")
-# The four scripts, with the recipe of their runs from before --recipe.
-_RECIPES = {
-    "train_imagenet": "standard", "train_lowrank": "pufferfish", "train_gossip": "sgp", "trainer_multi": "mgwfbp",
-}
+_SCRIPTS = ("train_imagenet", "train_lowrank", "train_gossip", "trainer_multi")
 # fmt: on
 _DATASETS = (*IMAGE_DATASETS, "ptb", "an4")
 
@@ -87,15 +81,6 @@ def as_text(value: Any) -> str:
 
 def _flags(run: "RunRecord") -> Conditions:
     config, flags = run.config, dict(run.config["flags"])
-    if recipe := _RECIPES.get(config["script"]):  # older runs lack these flags
-        sync = "allreduce" if flags.get("all_reduce", True) else "gossip"
-        flags = {"recipe": recipe, "dataset": "imagenet", "optimizer": "sgd", "sync": sync} | flags
-    if isinstance(flags.get("optimizer"), str):
-        flags["optimizer"] = flags["optimizer"].lower()
-    if "dnn" in flags:  # trainer_multi.py's spellings
-        flags["arch"] = flags["dnn"]
-        if flags.get("optimizer") == "adam":
-            flags["optimizer"] = "adamw"
     low_rank = config.get("lowrank", {})
     if low_rank.get("layers"):
         flags["factorize"] = flags.get("factorize") or flags.get("arch")  # a name like hybrid_resnet50 picks layers
@@ -106,7 +91,7 @@ def _flags(run: "RunRecord") -> Conditions:
         flags["image_size"] = flags["image_size"] or config.get("preprocessing", {}).get("size")
     if "precision" in config:  # what `auto` came to
         flags["precision"] = config["precision"]
-    if flags.get("buckets") == "default":  # as in runs from before the flag
+    if flags.get("buckets") == "default":  # no row is named for it
         del flags["buckets"]
     if flags.get("clip_grad_norm") == 0:
         flags["clip_grad_norm"] = None
@@ -132,7 +117,7 @@ def _unused(flags: Conditions, changed: Conditions) -> set[str]:
     for marker, (without_effect, schedule) in _OF_ONE_SCRIPT.items():
         if marker in flags:
             names += without_effect.split() + schedule.split() * (flags.get("recipe") == "standard")
-    names += [*of_other_syncs, "comm_dtype"] if "mixing_strategy" in flags and flags.get("all_reduce") else ()
+    names += of_other_syncs if "mixing_strategy" in flags else ()  # which accepts gossip's flags under all-reduce
     names += ["batch_size"] if flags.get("global_batch") else ()
     names += _OF_LOW_RANK if "vanilla_arch" in flags and not flags["low_rank"] else ()
     return {*names, *_WITHOUT_EFFECT}
@@ -159,7 +144,7 @@ def _code(run: "RunRecord", runs: Sequence["RunRecord"]) -> Conditions:
 def _own_script(run: "RunRecord") -> str | None:
     """The name of a script that is not one of the four. A copy often keeps their name in its parser."""
     script, digest = run.config["script"], run.config.get("code", {}).get("the script")
-    if script not in _RECIPES:
+    if script not in _SCRIPTS:
         return script
     kept = sorted((run.path / "source" / digest).glob("*.py")) if digest else []
     if not kept or any(file.stem == script for file in kept):

@@ -18,7 +18,7 @@ class Experiment:
 
 
 def find_experiments(
-    runs: Sequence[RunRecord], names: Mapping[Path, str] | None = None, ignored: Collection[str] = ()
+    runs: Sequence[RunRecord], names: Mapping[Path, str], ignored: Collection[str]
 ) -> tuple[list[Experiment], list[str]]:
     """With notes on their names. `names` are the user's, by a run of the experiment."""
     all_conditions, ignored = conditions_of(runs), [name.replace("-", "_") for name in ignored]
@@ -40,7 +40,7 @@ def find_experiments(
     for name, (one, members) in zip(found, groups, strict=True):
         flags = " ".join(f"{flag}={as_text(one[flag])}" for flag in varying if flag in one)
         experiments.append(Experiment(name, flags, members))
-    _rename(experiments, names or {})
+    _rename(experiments, names)
     return experiments, notes + [f"Ignored, by request: {', '.join(ignored)}."] * bool(ignored)
 
 
@@ -55,7 +55,7 @@ def seeds_of(runs: Sequence[RunRecord]) -> list[RunRecord]:
     return list({run.seed: run for run in newest_last if progress(run) == furthest}.values())
 
 
-def warnings_of(experiment: Experiment, target: float | None = None) -> list[str]:
+def warnings_of(experiment: Experiment, target: float | None) -> list[str]:
     name, seeds, warnings = experiment.name, seeds_of(experiment.runs), []
     for run in experiment.runs:
         if run.code_changes:

@@ -22,7 +22,7 @@ from common.tools import escaping, table
 from common.tools.experiments import Experiment, find_experiments, seeds_of, warnings_of
 from common.tools.outputs import FIGURES, TABLES, require_replaceable
 from common.tools.runs import RunRecord, number, read_runs
-from common.tools.table import Row as Row
+from common.tools.table import Row
 
 # fmt: off
 _CSV_COLUMNS = (  # programs may read them by position, so new ones go at the end
@@ -92,17 +92,12 @@ def _report(args: argparse.Namespace) -> None:
     print(f"Wrote {first_few(files.values())}{advice}")
 
 
-def group_by_flags(runs: list[RunRecord]) -> dict[str, list[RunRecord]]:
-    """By the flags other than the seed that set them apart."""
-    return {one.flags: one.runs for one in find_experiments(runs)[0]}
-
-
-def rows_of(label: str, runs: list[RunRecord], *, name: str = "", target: float | None = None) -> list[Row]:
+def rows_of(label: str, runs: list[RunRecord], *, name: str, target: float | None) -> list[Row]:
     """One for each run, and one for their mean if several count."""
     seeds, has_seeds = seeds_of(runs), len({run.seed for run in runs}) > 1
     metrics = dict.fromkeys(metric for run in runs for metric in run.metrics)
     rows, counted = [], []
-    shared: Row = {"name": name or label or str(runs[0].path), **({} if target is None else {"target": target})}
+    shared: Row = {"name": name, **({} if target is None else {"target": target})}
     for run in runs:
         best = run.best_validation | run.final_metrics
         numbers = run.summary() | {f"val/{metric}": number(best, metric) for metric in metrics}
@@ -125,7 +120,7 @@ def rows_of(label: str, runs: list[RunRecord], *, name: str = "", target: float 
     return rows
 
 
-def print_table(rows: list[Row], *, metrics: Sequence[str] = ()) -> None:
+def print_table(rows: list[Row], *, metrics: Sequence[str]) -> None:
     print(table.as_plain_text(table.paper_columns(rows, metrics) + table.speed_columns(rows)))
 
 
@@ -137,14 +132,6 @@ def write_csv(rows: list[Row], file: Path) -> None:
         writer = csv.writer(output)
         writer.writerow(map(printable, names))
         writer.writerows([_csv_cell(row.get(name), name) for name in names] for row in rows)
-
-
-def draw(groups: dict[str, list[RunRecord]], file: Path) -> None:
-    """A curve for each group, under its key."""
-    from common.tools.curves import save_figure
-
-    metrics = _choose_metrics([run for runs in groups.values() for run in runs], None)
-    save_figure({name or str(runs[0].path): runs for name, runs in groups.items()}, [Path(file)], metrics, None)
 
 
 def _mean(seeds: list[dict[str, float]]) -> dict[str, float]:

@@ -11,7 +11,7 @@ from common.base.errors import UserError, first_few
 from common.run.metrics_file import read_metrics
 from common.run.progress import SCORES
 from common.run.runfolder import RunFolder
-from common.tools.conditions import as_text, conditions_of, differing
+from common.run.upgrade import unmarked_best
 
 Line = dict[str, Any]
 _NOT_METRICS = ("event", "epoch", "global_step", "elapsed", "samples", "left_out")
@@ -76,15 +76,9 @@ class RunRecord:
         """That of best.pt, or the last if no metric picks one."""
         if marked := self.events("best"):
             return marked[-1]
-        metric, sign, scored = self.metric, self.sign, list[Line]()
-        for line in self.lines:  # an older run, which chose best.pt afresh after a switch to low rank
-            if line["event"] == "switch":
-                scored = []
-            elif line["event"] == "val" and (not metric or line.get(metric) is not None):
-                scored.append(line)
-        if not scored:
-            return {}
-        return max(scored, key=lambda line: sign * line[metric]) if metric else scored[-1]
+        if not self.metric:
+            return (self.events("val") or [{}])[-1]
+        return unmarked_best(self.lines, self.metric, self.sign)
 
     @property
     def best_score(self) -> float:
@@ -151,13 +145,6 @@ def read_runs(paths: Sequence[Path]) -> list[RunRecord]:
     if not folders:
         raise UserError("These are files. Name the folders of runs.")
     return [_read_run(RunFolder(folder)) for folder in folders.values()]
-
-
-def differing_flags(runs: Sequence[RunRecord]) -> list[dict[str, str]]:
-    """For each run, its values of the flags, the data and the code in which the runs differ."""
-    conditions = conditions_of(runs)
-    names = differing(conditions)
-    return [{name: as_text(one[name]) for name in names if name in one} for one in conditions]
 
 
 def _read_run(folder: RunFolder) -> RunRecord:

@@ -89,13 +89,15 @@ def test_auto_precision_takes_bf16_where_there_is_one_and_a_run_keeps_its_type(i
         assert f"this run is in {name}" in train(images, auto, *flags, "--precision", "auto", prepare=second)
         assert_same_weights(auto, tmp_path / name)
         assert json.loads((auto / "config.json").read_text())["precision"] == name
-    assert "began in bf16" in only_error(start(images, tmp_path / "auto-bf16", *flags))
+    assert "was auto and is now fp32" in only_error(
+        start(images, tmp_path / "auto-bf16", *flags, "--precision", "fp32")
+    )
 
 
 def test_a_later_precision_wins_over_a_recipes():
     recipe = f"@{ROOT / 'recipes/classic.args'}"
     assert train_imagenet.parse_args([recipe, "--amp"])[0].precision == "fp16"
-    assert not hasattr(train_imagenet.parse_args([recipe, "--precision", "fp32"])[0], "auto_precision")
+    assert train_imagenet.parse_args([recipe, "--precision", "fp32"])[0].precision == "fp32"
 
 
 def report_kernels(_rank):

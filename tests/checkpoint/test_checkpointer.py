@@ -14,7 +14,7 @@ from common.checkpoint.format import read_checkpoint
 from common.checkpoint.snapshot import Snapshot
 from common.checkpoint.store import checkpoint_name, list_checkpoints, rank_file, restore
 from common.models.tiny import tiny_net
-from common.optim.basic import sgd
+from common.optim.basic import fused_sgd, parameter_groups
 from testbed.jobs import Job
 
 
@@ -31,7 +31,7 @@ class Box:
 
 def trainee(device="cpu"):
     model = tiny_net(4).to(device)
-    optimizer = sgd(model, 0.1, 0.9, 0)
+    optimizer = fused_sgd(parameter_groups(model), 0.1, 0.9, 0)
     checkpointer = Checkpointer(World(device=torch.device(device)))
     checkpointer.register({"model": model, "optimizer": optimizer})
     return model, optimizer, checkpointer

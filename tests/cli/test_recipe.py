@@ -1,7 +1,7 @@
 import pytest
 
+from common.cli import Recipe, learning_rate
 from common.run.progress import Step
-from train_imagenet import learning_rate
 
 
 @pytest.mark.parametrize(
@@ -12,4 +12,4 @@ from train_imagenet import learning_rate
     ],
 )
 def test_schedule(epoch, index, expected):
-    assert learning_rate(0.8, Step(epoch, index, 100, 1, 1.0)) == pytest.approx(0.8 * expected)
+    assert learning_rate(0.8, Step(epoch, index, 100, 1, 1.0), Recipe()) == pytest.approx(0.8 * expected)

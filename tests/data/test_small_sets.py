@@ -13,7 +13,7 @@ from torchvision.transforms import functional
 
 from common.base.distributed import World
 from common.base.errors import UserError
-from common.data.images import LoaderOptions
+from common.data.image_data import LoaderOptions
 from common.data.pipeline.crops import Preprocessing
 from common.data.resident import CIFAR_STATISTICS, MNIST_STATISTICS, ResidentImages, open_small_images
 from common.data.sampler import Sampler

@@ -8,7 +8,8 @@ import torch
 
 from common.base.distributed import World
 from common.base.errors import UserError
-from common.data.images import LoaderOptions, open_image_data
+from common.data.image_data import LoaderOptions
+from common.data.images import open_image_data
 from common.data.pipeline import native
 from common.data.pipeline.crops import Preprocessing
 from common.data.pipeline.policy import Augmentation

@@ -5,12 +5,13 @@ from torchvision import models
 
 from common.base.errors import UserError
 from common.checkpoint.weights import load_weights
+from common.data.sources.audio import output_frames
 from common.models.by_dataset import build_image_model, usual_image_size
 from common.models.classifiers import build_classifier, place
 from common.models.deit import deit_tiny, fit_deit_weights
-from common.models.recurrent import DeepSpeech, LanguageModel, output_frames
+from common.models.recurrent import DeepSpeech, LanguageModel
 from common.models.size import count_parameters
-from common.optim.basic import sgd
+from common.optim.basic import fused_sgd, parameter_groups
 from common.run.accuracy import count_correct
 
 PARAMETERS = {
@@ -123,6 +124,6 @@ def test_nothing_in_the_model_is_left_on_the_cpu():
     model = place(build_classifier("resnet18", 4, 32), meta, channels_last=True)
     logits, labels = model(torch.zeros(2, 3, 32, 32, device=meta)), torch.zeros(2, dtype=torch.int64, device=meta)
     nn.functional.cross_entropy(logits, labels).backward()
-    momentum = [state["momentum_buffer"] for state in sgd(model, 0.1, 0.9, 0).state.values()]
+    momentum = [state["momentum_buffer"] for state in fused_sgd(parameter_groups(model), 0.1, 0.9, 0).state.values()]
     tensors = [*momentum, *(parameter.grad for parameter in model.parameters()), count_correct(logits, labels)]
     assert {tensor.device for tensor in tensors} == {meta}

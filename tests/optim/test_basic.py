@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.checkpoint.state import load_into
 from common.models.classifiers import build_classifier, place
-from common.optim.basic import sgd
+from common.optim.basic import fused_sgd, parameter_groups
 from common.optim.ema import MovingAverage
 from common.optim.precision import Precision
 
@@ -28,7 +28,7 @@ def test_fused_sgd_equals_plain_sgd_when_the_first_step_overflows():
     model = build_classifier("tiny_groupnorm", 4, 16)
     twin = copy.deepcopy(model)
     fixed = Precision("fp16", CPU, loss_scale=8)
-    take_steps(model, sgd(model, 0.1, 0.9, 1e-2), fixed, [torch.inf, 1, 1])
+    take_steps(model, fused_sgd(parameter_groups(model), 0.1, 0.9, 1e-2), fixed, [torch.inf, 1, 1])
     plain = torch.optim.SGD(twin.parameters(), 0.1, 0.9, weight_decay=1e-2)
     take_steps(twin, plain, Precision("fp16", CPU), [torch.inf, 1, 1])
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
@@ -37,10 +37,10 @@ def test_fused_sgd_equals_plain_sgd_when_the_first_step_overflows():
 
 def test_optimizer_state_survives_a_change_of_memory_format_and_keeps_the_scripts_settings():
     fp32, model = Precision("fp32", CPU), build_classifier("tiny_groupnorm", 4, 16)
-    optimizer = sgd(model, 0.1, 0.9, 0.5)
+    optimizer = fused_sgd(parameter_groups(model), 0.1, 0.9, 0.5)
     take_steps(model, optimizer, fp32, [1, 1])
     twin = place(copy.deepcopy(model), CPU, channels_last=True)
-    twin_optimizer = sgd(twin, 0.1, 0.9, 0.0)
+    twin_optimizer = fused_sgd(parameter_groups(twin), 0.1, 0.9, 0.0)
     load_into(twin_optimizer, copy.deepcopy(optimizer.state_dict()), "a file")
     optimizer.param_groups[0]["weight_decay"] = 0.0
     take_steps(model, optimizer, fp32, [1])
@@ -52,7 +52,7 @@ def test_the_moving_average_is_torchs_bit_for_bit():
     model = build_classifier("tiny", 4, 16)
     ours, torchs = MovingAverage(model, 0.7), AveragedModel(model, None, None, get_ema_multi_avg_fn(0.7), True)
     for _ in range(3):
-        take_steps(model, sgd(model, 0.1, 0, 0), Precision("fp32", CPU), [1, 1])
+        take_steps(model, fused_sgd(parameter_groups(model), 0.1, 0, 0), Precision("fp32", CPU), [1, 1])
         ours.update_parameters(model)
         torchs.update_parameters(model)
     torch.testing.assert_close(ours.state_dict(), torchs.state_dict(), rtol=0, atol=0)

@@ -1,6 +1,5 @@
 """A user's mistake ends every rank with one message, and loses nothing."""
 
-import os
 import shutil
 import signal
 import subprocess
@@ -13,15 +12,11 @@ import torch
 from common.checkpoint.format import read_checkpoint
 from common.checkpoint.store import list_checkpoints
 from testbed.jobs import Job
-from tests.helpers import file_contents, only_error, start, train
-
-
-def in_folder(folder, _rank):
-    os.chdir(folder)
+from tests.helpers import enter, file_contents, only_error, start, train
 
 
 def test_no_data(tmp_path):
-    message = only_error(Job("train_imagenet.py", ["--device", "cpu"], 2, prepare=partial(in_folder, tmp_path)))
+    message = only_error(Job("train_imagenet.py", ["--device", "cpu"], 2, prepare=partial(enter, tmp_path)))
     assert all(words in message for words in (str(tmp_path / "train"), "DIR/train/cat/001.jpg", "--test"))
 
 

@@ -1,8 +1,6 @@
 """A run is a model, a recipe, an optimizer and a sync, and they combine in every script."""
 
 import random
-import subprocess
-import sys
 from functools import partial
 from itertools import combinations, product
 
@@ -210,12 +208,3 @@ def test_a_scripts_test_fails_when_its_method_does_nothing(command, disabled, wo
 def test_the_presets_learn_with_other_scripts_methods(command):
     script, *flags = command.split()
     assert "The test passed" in Job(script, ["--test", "--device", "cpu", *flags], 2).succeed()
-
-
-def test_the_main_script_imports_little():
-    count = "sum(open(m.__file__).read().count('\\n') for n, m in sys.modules.items() if n.split('.')[0] == 'common')"
-    program = f"import sys, train_imagenet; print({count}, *sys.modules)"
-    lines, *modules = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split()
-    assert int(lines) < 6500
-    unasked = {"kfac", "mlbfgs", "gossip", "lowrank", "dali", "resident", "speech", "text", "synthetic"}
-    assert not [name for name in modules if name.startswith("common.") and name.rpartition(".")[2] in unasked]

@@ -13,7 +13,8 @@ import train_imagenet
 import trainer_multi
 from common.base.distributed import World
 from common.checkpoint.store import list_checkpoints
-from common.data.sources.splits import Validation, open_splits
+from common.data.image_data import Validation
+from common.data.sources.splits import open_splits
 from common.tools import predict, report
 from testbed.jobs import ROOT, Job
 from tests.helpers import events, file_contents, imagenet_flags, only_error, start
@@ -73,7 +74,7 @@ def test_an_edited_copy_of_a_script(images, tmp_path, capsys):
 def test_files_beside_the_script_and_common_are_its_code(images, tmp_path):
     shutil.copytree(ROOT / "common", tmp_path / "common")
     (tmp_path / "losses.py").write_text("def own():\n    return 1\n")
-    program = "from losses import own\nfrom common.run.code import read_code\nprint(read_code(globals()).digests)"
+    program = "from losses import own\nfrom common.run.code import read_code\nprint(read_code(globals(), ()).digests)"
     (tmp_path / "paper.py").write_text(program)
     (tmp_path / "common/run/__init__.py").write_text("")  # so that this imports no torch
 
@@ -190,7 +191,7 @@ def test_a_run_that_the_release_began_keeps_its_split(images, tmp_path, launch):
             file, {key: value for key, value in checkpoint.items() if key not in ("config", "best", "log")}
         )
     del config["val_split_by_name"], config["val_fingerprint"]
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "config.json").write_text(json.dumps(config | {"folder_version": 1}))
     for _ in range(2):
         assert "Resuming" in launch(*flags)
     assert config_of(tmp_path)["val_fingerprint"] == old.val.fingerprint()

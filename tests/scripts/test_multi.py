@@ -13,7 +13,8 @@ import trainer_multi
 from common.base.distributed import World
 from common.checkpoint.store import list_checkpoints
 from common.cli.selftest import multi_preset
-from common.data.images import LoaderOptions, open_image_data
+from common.data.image_data import LoaderOptions
+from common.data.images import open_image_data
 from common.data.pipeline.crops import Preprocessing
 from common.data.sources.audio import read_wav, spectrogram
 from common.data.sources.manifests import LABELS, read_utterances
@@ -290,7 +291,7 @@ def test_explicit_flags_win_over_the_recipe():
     def resolved(flags, *names):
         return [getattr(trainer_multi.parse_args(flags.split())[0], name) for name in names]
 
-    assert resolved("", "dataset", "dnn", "momentum", "weight_decay", "epochs") == [
+    assert resolved("", "dataset", "arch", "momentum", "weight_decay", "epochs") == [
         "imagenet",
         "resnet50",
         0.875,
@@ -317,7 +318,7 @@ def test_flags_without_effect_are_named():
     assert warnings("--dataset ptb --optimizer KFAC --damping 0.1 --decay-steps 3 --num-steps 9") == ()
     assert warnings("--recipe mlbfgs --optimizer SLIM --damping=0.5 --dali --decay_steps 3") == (
         "No effect on cifar10: --dali.",
-        "No effect under SLIM: --damping.",
+        "No effect under slim: --damping.",
         "No effect without --lr-schedule step: --decay-steps.",
     )
 

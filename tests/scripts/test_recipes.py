@@ -14,7 +14,8 @@ from torchvision import models, transforms
 import train_imagenet
 from common.base.distributed import World
 from common.checkpoint.store import list_checkpoints
-from common.data.images import LoaderOptions, open_image_data
+from common.data.image_data import LoaderOptions
+from common.data.images import open_image_data
 from common.data.pipeline.crops import Preprocessing
 from common.models.tiny import tiny_net
 from common.run.progress import Step

@@ -34,7 +34,7 @@ def test_help_gives_no_fixed_default_where_the_data_set_chooses_it():
     script = import_module("trainer_multi")
     by_dataset = {name for row in script.DEFAULTS.values() for name in row}
     parser = script.build_parser()
-    used = vars(parser.parse([], script.choose_defaults))
+    used = vars(parser.parse([]))
     wrong = [one for one in parser._actions if one.dest in by_dataset and one.default not in (None, used[one.dest])]
     assert wrong and all("(default: by --dataset)" in one.help for one in wrong)
 

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from common.base.distributed import data_parallel, join_world
-from common.base.errors import UserError
 from common.base.launchers import detect_launch
 from common.cli.sync_methods import ROUND_DEFAULTS
 from common.sync.local import LocalSteps
@@ -52,14 +51,12 @@ def test_dilocos_rule_is_nesterov_sgd():
         optimizer.step()
         sync.before_update()
         model.weight.data -= twin.weight.grad
-        sync.after_update(step)
+        sync.after_update(step, 1.0)
         torch.testing.assert_close(model.weight, twin.weight)
 
 
-def test_slowmo_needs_rates_and_skips_a_round_without_any():
+def test_slowmo_skips_a_round_whose_rates_are_0():
     sync = LocalSteps(model := vector(1.0), "slowmo", 1, 1.0, 0.5)
-    with pytest.raises(UserError, match="learning rate"):
-        sync.after_update(0)
     sync.after_update(0, 0.0)
     assert model.weight.eq(1).all()
 

@@ -29,7 +29,7 @@ class Given(nn.Module):
 def applied(sync, step, *gradients):
     sync.module.zero_grad()
     sync.module(*gradients).backward()
-    sync.after_update(step)
+    sync.after_update(step, 0.1)
     return [parameter.grad.clone() for parameter in sync.module.parameters()]
 
 
@@ -53,7 +53,7 @@ def a_large_model_with_sleeps(world, wrap):
         sync.module(torch.randn(1, 1450)).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-        sync.after_update(step)
+        sync.after_update(step, 0.1)
     sums = [parameter.detach().view(torch.int32).sum().item() for parameter in model.parameters()]
     assert world.gather(sums) == [sums] * world.size
 

@@ -18,7 +18,7 @@ from common.run.config import describe_launch
 from common.tools import escaping, report
 from common.tools.experiments import find_experiments
 from common.tools.naming import name_experiments
-from common.tools.runs import differing_flags, read_runs
+from common.tools.runs import read_runs
 from tests.helpers import events, train
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -53,7 +53,9 @@ def write_run(name, command="train_imagenet", scores=(50, 60, 70), *, pace=10, m
 
 
 def experiments():
-    return {one.name: [run.path.name for run in one.runs] for one in find_experiments(read_runs([Path("runs")]))[0]}
+    return {
+        one.name: [run.path.name for run in one.runs] for one in find_experiments(read_runs([Path("runs")]), {}, ())[0]
+    }
 
 
 def rows():
@@ -299,15 +301,10 @@ def test_other_files_are_not_overwritten(suffix):
     assert [file.read_text() for file in Path().glob("paper.*")] == ["months of work"]
 
 
-def test_the_releases_runs_and_calls(capsys):
+def test_the_first_releases_runs_and_report(capsys):
     pytest.importorskip("matplotlib")
-    runs = read_runs([FIXTURES / "abecfca/runs", FIXTURES / "format1"])
-    assert [flags["sync"] for flags in differing_flags(runs)[:2]] == ["gossip", "allreduce"]
-    groups = report.group_by_flags(runs)
-    found = [row for label, members in groups.items() for row in report.rows_of(label, members)]
-    report.print_table(found)
-    report.write_csv(found, Path("report.csv"))
-    report.draw(groups, Path("report.png"))
+    report.main([str(FIXTURES / "abecfca/runs"), str(FIXTURES / "format1")])
+    assert ["sync=gossip" in row["flags"] for row in rows()[:2]] == [True, False]
     old = "run metric epochs best last seconds samples_per_s data_wait_percent checkpoint_percent flags best_std"
     assert list(rows()[0])[:13] == [*old.split(), "last_std", "classes"]
     assert [(row["last"], row["parameters"]) for row in rows()[2::2]] == [("100.0", "7588"), ("", "")]

@@ -14,8 +14,7 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional
 
 from common.base.seeding import Stream, sample_draws
-from common.data.pipeline.policy import MAGNITUDES as MAGNITUDES
-from common.data.pipeline.policy import Augmentation as Augmentation
+from common.data.pipeline.policy import MAGNITUDES, Augmentation
 
 _ERASED_AREA, _ERASED_RATIO, _ATTEMPTS = (0.02, 0.33), (0.3, 3.3), 10  # as in torchvision's RandomErasing
 

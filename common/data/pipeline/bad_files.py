@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from common.base.console import EVERY_RANK
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
-from common.data.image_data import MAX_BAD_SHARE as MAX_BAD_SHARE
+from common.data.image_data import MAX_BAD_SHARE
 
 log = logging.getLogger(__name__)
 

@@ -17,8 +17,7 @@ from common.base.console import EVERY_RANK
 from common.base.errors import UserError
 from common.data.loader import Batch, map_ahead, threads_on
 from common.data.pipeline.crops import random_crops
-from common.data.pipeline.dali_graph import define_pipeline as define_pipeline
-from common.data.pipeline.dali_graph import gpu_decodes_regions, pipeline_inputs
+from common.data.pipeline.dali_graph import define_pipeline, gpu_decodes_regions, pipeline_inputs
 from common.data.pipeline.feeder import Care, EncodedBatch, Feeder
 
 log = logging.getLogger(__name__)

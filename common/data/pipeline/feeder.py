@@ -15,7 +15,7 @@ from common.data.pipeline.policy import Augmentation
 from common.data.sampler import Sampler
 from common.data.sources.cache import FileCache
 from common.data.sources.encoded import Shape, as_bitmap, decode_with_pillow, plain_image
-from common.data.sources.source import ImageSource as ImageSource
+from common.data.sources.source import ImageSource
 
 if TYPE_CHECKING:
     from common.data.pipeline.augment import AugmentPlan

@@ -13,9 +13,7 @@ from common.data.pipeline.crops import Preprocessing
 from common.data.pipeline.feeder import Care, EncodedBatch, Feeder
 from common.data.sources.encoded import decode_with_pillow
 from common.data.workers import Workers
-from common.data.workers import die_with_parent as die_with_parent
 
-Job = tuple[int, np.ndarray, np.ndarray]  # an epoch, and the samples of one batch with their copy numbers
 Decoded = tuple[torch.Tensor, torch.Tensor, dict[int, str]]  # uint8 images, labels, and the bad files met
 _Result = tuple[Batch, dict[int, str]]  # the same with the images of all views in one tensor, and any indices
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
-from common.data.image_data import Validation as Validation
+from common.data.image_data import Validation
 from common.data.sources.archives import holds_tars
 from common.data.sources.classes import check_classes, labels_by_name
 from common.data.sources.folders import (

@@ -16,10 +16,6 @@ CLASSES = 8
 IMAGES_PER_CLASS = {"train": 80, "val": 10}
 
 
-def generated_image_folders(root: Path, world: World) -> Path:
-    return generated(root, world, write_image_folders)
-
-
 def generated(root: Path, world: World, write: Callable[[Path], None]) -> Path:
     """Write a data set to `root` on each node, unless it is there already."""
     if world.node_leader() == world.rank and not root.exists():

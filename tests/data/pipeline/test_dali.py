@@ -14,7 +14,8 @@ from common.base.errors import UserError
 from common.data.pipeline import dali, dali_graph
 from common.data.pipeline.bad_files import BadFiles
 from common.data.pipeline.crops import Preprocessing
-from common.data.pipeline.dali import DaliLoader, define_pipeline
+from common.data.pipeline.dali import DaliLoader
+from common.data.pipeline.dali_graph import define_pipeline
 from common.data.pipeline.native import NativeLoader
 from tests.data.pipeline.test_loaders import CPU, feeder_for, levels, picture
 from tests.helpers import needs_dali

@@ -16,7 +16,8 @@ from PIL import Image, ImageOps
 
 from common.base.distributed import World
 from common.base.errors import UserError
-from common.data.images import LoaderOptions, open_image_data
+from common.data.image_data import LoaderOptions, Validation
+from common.data.images import open_image_data
 from common.data.pipeline.bad_files import BadFiles
 from common.data.pipeline.crops import Preprocessing
 from common.data.pipeline.dali import DaliLoader
@@ -24,7 +25,6 @@ from common.data.pipeline.stages import Stage
 from common.data.sources.encoded import decode_with_pillow
 from common.data.sources.folders import ImageFolder, find_splits, hold_out, open_val_folder
 from common.data.sources.index import FolderIndex
-from common.data.sources.splits import Validation
 from tests.data.pipeline.test_loaders import CPU, both_loaders, feeder_for, levels, picture
 from tests.helpers import SAVED_FORMS, needs_dali
 
