@@ -216,7 +216,7 @@ class Training:
     def split_layers(self, *, decompose: bool) -> dict[str, float]:
         self.run.wait_for_snapshot()
         energies = factorize(self.model, self.plan, decompose=decompose)
-        cli.place_model(self.args, self.model, self.run.world.device)
+        cli.place_model(self.args, self.run, self.data, self.model, self.args.arch)
         self.stage.is_low_rank = True
         return energies
 

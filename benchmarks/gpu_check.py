@@ -22,7 +22,7 @@ from common.data.sources.synthetic_sets import write_mnist
 
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS_IN_ALL = 570
-LEAST_SECONDS = 40  # that the earlier checks leave for each later one
+LEAST_SECONDS = 30  # that the earlier checks leave for each later one
 
 
 def write_photos(folder: Path) -> None:
@@ -42,7 +42,9 @@ def checks(scratch: Path, is_rehearsal: bool, has_dali: bool) -> dict[str, list[
     step = ["--steps", 2, "--rounds", 1] if is_rehearsal else ["--steps", 40, "--batch-size", 128]
     pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-m"]
     return {
-        "CUDA tests": [*pytest, "cuda and not whole_gpu", *workers],
+        "CUDA tests": [*pytest, "cuda and not whole_gpu and not two_gpus", *workers],
+        **({"--sync-bn, 2 GPUs": [*pytest, "two_gpus"]} if torch.cuda.device_count() > 1 or is_rehearsal else {}),
+        **({"JPEG hardware": ["benchmarks/decoder_share.py", *photos]} if has_dali else {}),
         **({"DALI's GPU memory": [*pytest, "whole_gpu"]} if has_dali else {}),
         "ResNet-50's step": ["benchmarks/train_step.py", "--only", "model", *photos, *step, *["--dali"] * has_dali],
         "loaders": ["benchmarks/loader.py", *photos, "--threads", threads, "--rounds", 1 if is_rehearsal else 3],
@@ -84,6 +86,8 @@ def main() -> None:
     print(
         f"{torch.cuda.device_count()} GPU(s); {'with DALI' if has_dali else 'without DALI, whose checks are left out'}"
     )
+    if torch.cuda.device_count() == 1:
+        print("--sync-bn needs two GPUs, so its check is left out")
     deadline, verdicts = time.monotonic() + SECONDS_IN_ALL, []
     with tempfile.TemporaryDirectory() as scratch:
         planned = checks(Path(scratch), not torch.cuda.is_available(), has_dali)
@@ -91,7 +95,7 @@ def main() -> None:
             started = time.monotonic()
             verdict, output = run_check(arguments, deadline - started - LEAST_SECONDS * (len(planned) - number))
             lines = output.splitlines()
-            rates = [line for line in lines[:-1] if line.endswith("images/s")]
+            rates = [line for line in lines[:-1] if line.endswith("images/s") or line.startswith("The JPEG")]
             shown = "\n    ".join([*lines[-1:], *rates] if verdict == "ok" else lines[-30:])
             print(f"{name:17} {verdict} in {time.monotonic() - started:.0f} s: {shown}", flush=True)
             verdicts.append(verdict)

@@ -1,7 +1,7 @@
 """The loop of train_imagenet.py, against a textbook loop and against the bare model on a resident batch.
 
-On a GPU all three run in mixed precision and channels-last. A model that costs nearly nothing then shows the loop's
-own cost, on one rank and on two.
+Where timm is installed, its model and loader are one more rival. On a GPU all run in mixed precision and
+channels-last. A model that costs nearly nothing then shows the loop's own cost, on one rank and on two.
 """
 
 import sys
@@ -12,8 +12,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import argparse
 import os
 import tempfile
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from functools import partial
+from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import nn
@@ -39,7 +42,8 @@ from common.data.pipeline.feeder import Feeder
 from common.data.sampler import Sampler
 from common.data.sources.folders import open_train_folder
 from common.data.sources.synthetic import write_image_folders
-from common.models.classifiers import build_classifier, place
+from common.models.classifiers import build_classifier
+from common.models.layout import place
 from common.optim.precision import Precision
 from common.sync.all_reduce import AllReduce
 
@@ -58,6 +62,47 @@ def parse_args(on_gpu: bool) -> argparse.Namespace:
     parser.add_argument("--dali", action="store_true")
     parser.add_argument("--only", choices=("model", "tiny"), help="(default: both)")
     return parser.parse_args()
+
+
+def plain_loop(
+    model: nn.Module, loader: Iterable[Any], precision: Precision, device: torch.device
+) -> Callable[[], None]:
+    """An epoch as a careful user writes it."""
+    layout = torch.channels_last if device.type == "cuda" else torch.contiguous_format
+    model = place(model, device, device.type == "cuda")
+    optimizer = torch.optim.SGD(model.parameters(), LR, 0.9, weight_decay=1e-4, fused=True)
+    scaler = torch.amp.GradScaler(device.type, enabled=precision.dtype == torch.float16)
+
+    def epoch() -> None:
+        total_loss = torch.zeros((), device=device)
+        for images, labels in loader:
+            images = images.to(device, non_blocking=True).contiguous(memory_format=layout)
+            with precision.autocast():
+                loss = nn.functional.cross_entropy(model(images), labels.to(device, non_blocking=True))
+            optimizer.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            total_loss += loss.detach()
+
+    return epoch
+
+
+def timms_model_and_loader(args: argparse.Namespace, folder: Path, device: torch.device) -> tuple[nn.Module, Any]:
+    """Its loader sends bytes to the device, and normalises them there. It is set to our augmentation."""
+    import timm
+
+    loader = timm.data.create_loader(
+        timm.data.create_dataset("", root=str(folder), is_training=True),
+        (3, args.image_size, args.image_size),
+        args.batch_size,
+        is_training=True,
+        color_jitter=None,
+        num_workers=args.workers,
+        pin_memory=device.type == "cuda",
+        device=device,
+    )
+    return timm.create_model(args.arch, num_classes=8), loader
 
 
 def model_ratios(args: argparse.Namespace, device: torch.device) -> dict[str, float]:
@@ -83,25 +128,13 @@ def model_ratios(args: argparse.Namespace, device: torch.device) -> dict[str, fl
         optimizer = sgd(model, LR)
         run.register(model=model, optimizer=optimizer, precision=precision)
 
-        plain_model = place(build_classifier(args.arch, 8, args.image_size), device, on_gpu)
-        plain_optimizer = torch.optim.SGD(plain_model.parameters(), LR, 0.9, weight_decay=1e-4, fused=True)
+        plain_model = build_classifier(args.arch, 8, args.image_size)
         plain_loader = stock_loader(folder, args.image_size, args.batch_size, args.workers, device)
-        scaler = torch.amp.GradScaler(device.type, enabled=precision.dtype == torch.float16)
-        layout = torch.channels_last if on_gpu else torch.contiguous_format
-
-        def textbook() -> None:
-            total_loss = torch.zeros((), device=device)
-            for images, labels in plain_loader:
-                images = images.to(device, non_blocking=True).contiguous(memory_format=layout)
-                with precision.autocast():
-                    loss = nn.functional.cross_entropy(plain_model(images), labels.to(device, non_blocking=True))
-                plain_optimizer.zero_grad()
-                scaler.scale(loss).backward()
-                scaler.step(plain_optimizer)
-                scaler.update()
-                total_loss += loss.detach()
-
-        textbook()  # forks its workers before DALI starts its threads
+        rivals = {"textbook": plain_loop(plain_model, plain_loader, precision, device)}
+        if find_spec("timm"):
+            rivals["timm"] = plain_loop(*timms_model_and_loader(args, folder, device), precision, device)
+        for rival in rivals.values():
+            rival()  # forks its workers before DALI starts its threads
         with closing(image_loader(feeder, run.world, options)) as loader:
             with closing(loader.epoch(0)) as batches:
                 resident_images, resident_labels = next(batches)
@@ -117,12 +150,13 @@ def model_ratios(args: argparse.Namespace, device: torch.device) -> dict[str, fl
                 run.progress.position = 0
                 imagenet_epoch(run, loader, AllReduce(model), optimizer, precision, LR)
 
-            loops = {"bare": bare, "ours": ours, "textbook": textbook}
+            loops = {"bare": bare, "ours": ours, **rivals}
             times = interleaved_medians({name: partial(seconds, loop) for name, loop in loops.items()}, args.rounds)
 
     for name, took in times.items():
         print(f"{args.arch} in {precision.dtype}, {name:9} {samples / took:8.2f} images/s")
-    return {"ours_vs_bare": times["bare"] / times["ours"], "ours_vs_textbook": times["textbook"] / times["ours"]}
+    ratios = {f"ours_vs_{name}": times[name] / times["ours"] for name in ("bare", *rivals)}
+    return ratios | {"ours_vs_best_rival": min(times[name] for name in rivals) / times["ours"]}
 
 
 def main() -> None:

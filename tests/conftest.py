@@ -16,6 +16,8 @@ torch.set_num_threads(1)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("two_gpus") and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
     if item.get_closest_marker("slurm") and os.environ.get("TEST_SLURM") != "1":
         pytest.skip("set TEST_SLURM=1 to start a Slurm cluster on loopback")
 

@@ -21,7 +21,8 @@ from common.data.image_data import ImageData
 from common.data.pipeline.policy import Augmentation
 from common.data.pipeline.stages import Stage
 from common.models.by_dataset import build_image_model, is_built_in, is_own_model, torchvision_name
-from common.models.classifiers import Weights, load_initial_weights, place, pretrained_weights, require_image_sizes
+from common.models.classifiers import Weights, load_initial_weights, pretrained_weights, require_image_sizes
+from common.models.layout import keep_channels_first, needs_channels_first, place
 from common.models.size import model_size
 from common.optim.precision import Precision
 from common.run.accuracy import validate
@@ -134,7 +135,7 @@ def new_model(
         from common.models.finetuning import freeze
 
         freeze(model, args.freeze)
-    return place_model(args, model, run.world.device)
+    return place_model(args, run, data, model, name)
 
 
 def transforms_input(args: argparse.Namespace, run: Run, name: str) -> bool:
@@ -142,8 +143,16 @@ def transforms_input(args: argparse.Namespace, run: Run, name: str) -> bool:
     return bool(expected_input(args, run, name).get("transform_input"))
 
 
-def place_model(args: argparse.Namespace, model: nn.Module, device: torch.device) -> nn.Module:
-    return place(model, device, uses_channels_last(args, device))
+def place_model(args: argparse.Namespace, run: Run, data: ImageData, model: nn.Module, name: str) -> nn.Module:
+    """On the device, and in channels-last if the flags ask for that and the model can take it."""
+    device = run.world.device
+    channels_last = uses_channels_last(args, device)
+    if channels_last and not is_built_in(name) and needs_channels_first(model, data.example(device)):
+        run.say(
+            f"{name} fails in channels-last, so it runs channels-first. `reshape` in place of `view` may be faster."
+        )
+        return keep_channels_first(model, device)
+    return place(model, device, channels_last)
 
 
 def build_model(

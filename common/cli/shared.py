@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from common.base.errors import UserError
 from common.base.launchers import detect_launch
 from common.cli.flags import add_common_flags, add_speed_flags, faster_loading, run_settings
@@ -17,7 +19,7 @@ from common.cli.recipe import IMAGE_DATASETS, add_recipe_flags, check_recipe_fla
 from common.cli.sync import add_sync_flags, check_sync_flags
 from common.run.settings import RunSettings
 
-_CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
+_WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 
 def add_shared_flags(
@@ -55,11 +57,8 @@ def checked_settings(
     check_pixel_flags(parser, args)
     check_optimizer_flags(parser, args)
     check_sync_flags(parser, args)
-    if (accumulates or args.accum_steps > 1) and args.compile_mode in _CUDA_GRAPH_MODES:
-        parser.error(
-            f"--compile-mode {args.compile_mode} replays CUDA graphs, which overwrite accumulating gradients: "
-            "take one batch an update, or max-autotune-no-cudagraphs"
-        )
+    if args.compile_mode in _WITHOUT_CUDA_GRAPHS:
+        _check_cuda_graphs(parser, args, accumulates=accumulates or args.accum_steps > 1)
     args.compile = args.compile or args.compile_mode is not None
     tf32 = True if args.tf32 is None and not is_second_order(args) else args.tf32  # too few digits for curvature
     advice = faster_loading(args, has_dali=args.dataset == "imagenet" and not own_data(args.data))
@@ -68,6 +67,22 @@ def checked_settings(
     if args.global_batch:  # only now, so that the run's flags do not change with its ranks
         settings = replace(settings, notes=(_share_global_batch(parser, args),))
     return replace(settings, saving=replace(settings.saving, keep_epochs=True)) if args.keep_checkpoints else settings
+
+
+def _check_cuda_graphs(parser: Parser, args: argparse.Namespace, *, accumulates: bool) -> None:
+    mode, other = f"--compile-mode {args.compile_mode}", f"--compile-mode {_WITHOUT_CUDA_GRAPHS[args.compile_mode]}"
+    if accumulates:
+        parser.error(
+            f"{mode} replays CUDA graphs, which overwrite accumulating gradients: use {other}, or one batch an update"
+        )
+    trains_on_gpu = not args.evaluate and (
+        torch.cuda.is_available() if args.device == "auto" else args.device == "cuda"
+    )
+    # DALI synchronises the whole device when it frees a batch, which breaks a capture on any thread.
+    if trains_on_gpu and args.dali and not args.dali_cpu and args.dataset == "imagenet":
+        parser.error(
+            f"{mode} records CUDA graphs, which DALI's decoding on the GPU would break: use {other}, or --dali-cpu"
+        )
 
 
 def _share_global_batch(parser: Parser, args: argparse.Namespace) -> str:

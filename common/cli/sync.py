@@ -13,10 +13,10 @@ from common.base.distributed import data_parallel
 from common.checkpoint.state import Stateful
 from common.cli.parser import BOOL, Parser, non_negative_int, positive_float, positive_int, probability
 from common.data.loader import Loader
-from common.models.classifiers import synchronise_batch_norm
 from common.optim.precision import DTYPES
 from common.run.loop import Run
 from common.sync.all_reduce import AllReduce, compression_hook
+from common.sync.batch_norm import synchronise_batch_norm
 from common.sync.protocol import Sync
 
 _MIXING = ("push_sum", "overlap", "synch_freq", "graph_type", "peers_per_itr_schedule")
@@ -95,7 +95,8 @@ def build_sync(
     world, dtype = run.world, DTYPES[args.comm_dtype]
     wrapping = {"deterministic": args.deterministic, "compile": args.compile, "compile_mode": args.compile_mode}
     wrap: Any = partial(data_parallel, world=world, **wrapping)
-    model = synchronise_batch_norm(model, world) if args.sync_bn else model
+    if args.sync_bn:
+        synchronise_batch_norm(model, world)
     if _is_plain_ddp(args):
         cap = None if args.buckets == "default" else args.buckets
         return AllReduce(model, wrap(model, buckets=cap, hook=compression_hook(dtype)), dtype)

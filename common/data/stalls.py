@@ -6,9 +6,10 @@ import threading
 from collections.abc import Callable, Generator
 
 import torch
+import torch.distributed as dist
 
 from common.base.console import EVERY_RANK
-from common.base.distributed import World
+from common.base.distributed import World, collective_timeout
 from common.base.errors import RERUN, UserError
 from common.base.signals import BEAT_SECONDS, Stop, StopRequests, requeue_slurm_job
 from common.data.loader import Batch, Loader
@@ -32,7 +33,8 @@ class StallWatch:
         """`loader.epoch`, watched."""
         wait, batches = _Wait(), loader.epoch(epoch, start)
         name = f"The {'training' if loader.sampler.train else 'validation'} loader of rank {self._world.rank}"
-        threading.Thread(target=self._watch, args=(wait, name), daemon=True).start()
+        outlook = self._outlook(is_training=loader.sampler.train)
+        threading.Thread(target=self._watch, args=(wait, name, outlook), daemon=True).start()
         try:
             while True:
                 with wait:
@@ -46,7 +48,19 @@ class StallWatch:
                 batches.close()  # waits for the reads that are under way
             wait.closed.set()
 
-    def _watch(self, wait: "_Wait", name: str) -> None:
+    def _outlook(self, *, is_training: bool) -> str:
+        """How long the run waits. In training the other ranks wait in the step, and in validation always over gloo."""
+        if self._world.size == 1:
+            return "The run waits on."
+        backend = dist.get_backend() if is_training else "gloo"
+        longest, shortest = (collective_timeout(each, self._world.peer_timeout) for each in (backend, "nccl"))
+        limit = f"The other ranks give up after {longest.total_seconds():,.0f} s"
+        if longest == shortest:
+            return f"{limit}, and the run then ends. A larger --peer-timeout makes them wait longer."
+        gossip = f", or under gossip after {shortest.total_seconds():,.0f} s" if is_training else ""
+        return f"{limit}{gossip}, and the run then ends."
+
+    def _watch(self, wait: "_Wait", name: str, outlook: str) -> None:
         limit = min(WARN_SECONDS, self._world.peer_timeout)
         while not wait.closed.wait(BEAT_SECONDS):
             if not wait.lock.acquire(blocking=False):
@@ -59,7 +73,7 @@ class StallWatch:
                 # Other ranks are amid their step, and a loop that closes its loader may have failed amid its own.
                 self._give_up(stuck, may_save=self._world.size == 1 and not wait.is_closing)
             if wait.seconds - BEAT_SECONDS < limit <= wait.seconds:
-                log.warning(f"{stuck} Check the disk that holds the data. The run waits on.", extra=EVERY_RANK)
+                log.warning(f"{stuck} Check the disk that holds the data. {outlook}", extra=EVERY_RANK)
             wait.lock.release()
 
     def _give_up(self, stuck: str, *, may_save: bool) -> None:

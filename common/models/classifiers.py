@@ -145,14 +145,3 @@ def load_initial_weights(
         source = pretrained if "/" in pretrained else f"torchvision's {pretrained}"
         load_weights(model, weights, source, require_head=require_head)
     world.copy_from_main(model.state_dict().values())
-
-
-def place(model: nn.Module, device: torch.device, channels_last: bool) -> nn.Module:
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    return model.to(device, memory_format=layout)  # type: ignore[call-overload]
-
-
-def synchronise_batch_norm(model: nn.Module, world: World) -> nn.Module:
-    if world.size > 1 and world.device.type != "cuda":
-        raise UserError("torch synchronises BatchNorm only on GPUs. Leave out --sync-bn on the CPU.")
-    return nn.SyncBatchNorm.convert_sync_batchnorm(model) if world.size > 1 else model

@@ -86,6 +86,8 @@ def _store_each_setting_once(
     sync = "gossip" if "all_reduce" in restating else "allreduce"
     for name, value in {"recipe": recipe, "dataset": "imagenet", "optimizer": "sgd", "sync": sync}.items():
         flags.setdefault(name, value)  # not every script had these flags at first
+    if "overwrite_checkpoints" in restating and not flags["overwrite_checkpoints"]:
+        flags["keep_checkpoints"] = True
     for stored in (flags, training_flags):
         if "dnn" in restating and "dnn" in stored:
             stored["arch"] = stored["dnn"]

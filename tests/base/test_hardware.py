@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from functools import partial
+from importlib import import_module
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ import trainer_multi
 from common.base import hardware
 from common.base.errors import UserError
 from testbed.jobs import ROOT, Job
-from tests.helpers import assert_same_weights, only_error, require_compiled, start, train
+from tests.helpers import TINY, assert_same_weights, only_error, require_compiled, start, train, weights
 
 needs_cuda_13_without_gpu = pytest.mark.skipif(
     not (shutil.which("gcc") and (torch.version.cuda or "").startswith("13")) or torch.cuda.is_available(),
@@ -80,18 +81,37 @@ def with_bf16(_rank):
     flags.has_bf16 = lambda _: True
 
 
-def test_auto_precision_takes_bf16_where_there_is_one_and_a_run_keeps_its_type(images, tmp_path):
+def test_by_default_a_run_takes_bf16_where_there_is_one_and_keeps_its_type(images, tmp_path):
     flags = ["--epochs", 1, "--iters", 4]
     for name, first, second in (("bf16", with_bf16, None), ("fp32", None, with_bf16)):
-        train(images, tmp_path / name, *flags, "--precision", name)
+        train(images, tmp_path / name, *flags, "--precision", name, "--max-steps", 2)
+        assert f"--precision {name}, as it began" in train(images, tmp_path / name, *flags, prepare=second)
         auto = tmp_path / f"auto-{name}"
-        train(images, auto, *flags, "--precision", "auto", "--max-steps", 2, prepare=first)
+        train(images, auto, *flags, "--max-steps", 2, prepare=first)
+        train(images, auto, *flags, "--max-steps", 1, "--precision", name)
         assert f"this run is in {name}" in train(images, auto, *flags, "--precision", "auto", prepare=second)
         assert_same_weights(auto, tmp_path / name)
         assert json.loads((auto / "config.json").read_text())["precision"] == name
     assert "was auto and is now fp32" in only_error(
         start(images, tmp_path / "auto-bf16", *flags, "--precision", "fp32")
     )
+
+    torch.save(weights(tmp_path / "bf16"), tmp_path / "foreign.pt")
+    for name, source in (("bf16", tmp_path / "auto-bf16"), ("fp32", tmp_path / "foreign.pt")):
+        output = train(images, tmp_path / f"scored-{name}", "-e", "--init-from", source, prepare=with_bf16)
+        assert f"this evaluation is in {name}" in output
+
+
+@pytest.mark.parametrize("script", ["train_imagenet", "train_lowrank", "train_gossip", "trainer_multi"])
+def test_only_the_standard_recipe_defaults_to_auto(script):
+    own, standard = (import_module(script).parse_args(flags)[0].precision for flags in ([], ["--recipe", "standard"]))
+    assert (own, standard) == ("auto" if script == "train_imagenet" else "fp32", "auto")
+
+
+def test_fp32_beside_the_default_gets_its_own_run(images, tmp_path, monkeypatch, launch):
+    monkeypatch.chdir(tmp_path)
+    for flags in (["--precision", "fp32"], []):
+        assert "Resuming" not in launch("--data", images, *TINY, "-b", 8, "--max-steps", 1, *flags)
 
 
 def test_a_later_precision_wins_over_a_recipes():
@@ -145,3 +165,15 @@ def test_cuda_graphs_refuse_accumulation(capsys):
     with pytest.raises(SystemExit):
         trainer_multi.parse_args(["--compile-mode", "max-autotune", "--nsteps-update", "2"])
     assert "max-autotune-no-cudagraphs" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("mode", "other"), [("reduce-overhead", "default"), ("max-autotune", "max-autotune-no-cudagraphs")]
+)
+def test_cuda_graphs_refuse_decoding_on_the_gpu(capsys, mode, other):
+    flags = ["--dali", "--device", "cuda", "--compile-mode", mode]
+    with pytest.raises(SystemExit):
+        train_imagenet.parse_args(flags)
+    assert f"use --compile-mode {other}, or --dali-cpu" in capsys.readouterr().err
+    for way_out in (["--compile-mode", other], ["--dali-cpu"], ["--device", "cpu"]):
+        assert train_imagenet.parse_args([*flags, *way_out])[0].compile

@@ -54,3 +54,18 @@ def test_a_stuck_loader_is_named_and_a_stop_saves(images, tmp_path, split, flags
 def test_a_stop_amid_an_update_ends_the_run_without_a_save(images, tmp_path, flags, ranks):
     codes, output = stuck_and_stopped(images, tmp_path, "train", *flags, ranks=ranks)
     assert all(codes) and "without a new save" in output and "Traceback" not in output, output
+    assert ("The run waits on" if ranks == 1 else "give up after 1,800 s, or under gossip after 305 s") in output
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--sync", "gossip"], "under gossip after 7 s"),
+        pytest.param(["--device", "cuda"], "give up after 7 s", marks=[pytest.mark.cuda, pytest.mark.two_gpus]),
+    ],
+)
+def test_the_other_ranks_give_up_when_the_warning_says(images, tmp_path, flags, words):
+    data = shutil.copytree(images, tmp_path / "data")
+    hang = partial(hang_on, data / "train/hue3/007.jpg")
+    job = start(data, tmp_path / "run", *FLAGS, *flags, "--peer-timeout", 2, ranks=2, prepare=hang)
+    assert all(job.wait(120)) and words in job.output, job.output

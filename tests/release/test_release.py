@@ -13,7 +13,10 @@ from torch.nn.utils import parameters_to_vector
 
 from common.checkpoint.weights import read_weights
 from common.models.trained import load_model
+from common.run.config import read_config
 from common.tools import report
+from common.tools.experiments import find_experiments
+from common.tools.runs import read_runs
 from testbed.jobs import ROOT, Job
 from tests.helpers import enter, events, file_contents, weights
 from tests.release.freeze import write_data
@@ -114,3 +117,27 @@ def test_a_run_from_before_the_modern_recipe_had_repeats_continues_without_them(
         assert [config_in(folder)["flags"]["repeat_augment"] for folder in (old, Path("new"))] == [1, 4]
     assert len(events(old, "resume")) == 2
     assert "--repeat-augment was" in launch(*command, "--repeat-augment=4", "--output-dir", old, fails=True)
+
+
+def test_a_run_from_before_auto_was_the_default_stays_in_fp32(beside, launch, monkeypatch):
+    beside(SECOND / "stopped")
+    monkeypatch.setattr("common.cli.flags.has_bf16", lambda _: True)
+    (run,) = (run for run in RUNS if "kfac" in flags_of(run))
+    for _ in range(2):
+        assert "goes on with --precision fp32" in launch(*flags_of(run), "--max-steps", 1)
+    assert len(events(run, "resume")) == 2 and config_in(run)["precision"] == "fp32"
+    assert "this run is in bf16" in launch(*flags_of(run), "--max-steps", 1, "--fresh")
+
+
+def test_an_old_run_and_todays_have_the_same_flags_and_pool_as_seeds(beside, launch):
+    beside(SECOND / "finished")
+    for run in SCRIPTS_RUNS:
+        flags = [word for word in flags_of(run) if word not in ("--logdir", "runs/logdir")]
+        today = import_module(config_in(run)["script"]).parse_args(flags)[-1].flags
+        old = read_config(run / "config.json")["flags"]
+        assert old.keys() == today.keys()
+        assert {name for name in old if old[name] != today[name]} <= {"precision", "output_dir", "tensorboard"}
+    (run,) = Path("runs/trainer_multi").iterdir()
+    launch(*flags_of(run), "--seed", 1, script=import_module("trainer_multi"))
+    (experiment,), _ = find_experiments(read_runs([run.parent]), {}, ["code"])
+    assert len(experiment.runs) == 2

@@ -168,7 +168,14 @@ def test_prof_writes_a_trace_of_ten_steps(images, tmp_path):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
-    "flags", [[], ["--amp"], ["--precision", "bf16", "--compile"], pytest.param(["--dali"], marks=needs_dali)]
+    "flags",
+    [
+        [],
+        ["--precision", "fp32"],
+        ["--amp"],
+        ["--precision", "bf16", "--compile"],
+        pytest.param(["--dali"], marks=needs_dali),
+    ],
 )
 def test_the_preset_learns_on_gpus(flags):
     job = Job(

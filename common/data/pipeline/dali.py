@@ -46,10 +46,11 @@ class DaliLoader:
         self._device, self._channels_last, self._dtype = device, channels_last, dtype
         self._threads = max(1, threads)
         self._on_gpu = device.type == "cuda" and not decode_on_cpu
+        self._largest_batch = max(largest_batch, self.sampler.batch_size)
         self._define_pipeline = partial(
             define_pipeline,
             feeder.preprocessing,
-            max(largest_batch, self.sampler.batch_size) * feeder.views,
+            self._largest_batch * feeder.views,
             self._threads,
             device_id=device.index if self._on_gpu else None,
             on_gpu=self._on_gpu,
@@ -101,11 +102,12 @@ class DaliLoader:
         """A new pipeline, tried on a sound JPEG. If it fails on that, none of the user's files is at fault."""
         self._drop_pipeline()  # its memory serves the new one
         self._pipeline = self._define_pipeline()
-        probe = _probe(self._feeder)
+        # The decoder fixes from its first batch how many images of each go to the GPU's JPEG hardware.
+        probes = [_probe(self._feeder, size) for size in (self._largest_batch, *[1] * (_IN_PIPELINE - 1))]
         try:
             self._pipeline.build()
             # DALI's first run takes a whole queue of batches, and each later one takes a single batch.
-            for _ in range(_IN_PIPELINE):
+            for probe in probes:
                 self._feed(probe)
             self._pipeline.schedule_run()
             for _ in range(_IN_PIPELINE):
@@ -192,11 +194,11 @@ class DaliLoader:
                 self._build()
 
 
-def _probe(feeder: Feeder) -> EncodedBatch:
-    file, sample = io.BytesIO(), np.zeros(1, np.int64)
+def _probe(feeder: Feeder, size: int) -> EncodedBatch:
+    file, samples, ids = io.BytesIO(), np.arange(size), np.arange(size * feeder.views)
     Image.radial_gradient("L").resize((_PROBE_SIDE, _PROBE_SIDE)).convert("RGB").save(file, "JPEG")
-    plan = random_crops(np.full((1, 2), _PROBE_SIDE), sample, 0, 0, feeder.preprocessing)
-    return EncodedBatch(sample, [file.getvalue()], sample, plan, feeder.plan_augmentation(0, sample))
+    plan = random_crops(np.full((len(ids), 2), _PROBE_SIDE), ids, 0, 0, feeder.preprocessing)
+    return EncodedBatch(samples, [file.getvalue()] * size, samples, plan, feeder.plan_augmentation(0, ids))
 
 
 def pipeline_error(error: Exception, on_gpu: bool) -> UserError:

@@ -106,6 +106,26 @@ def test_the_next_batch_is_in_the_pipeline_before_this_one_is_taken_out(images, 
     assert "".join(calls) == "++-+-+--"
 
 
+@pytest.mark.parametrize(("views", "largest_batch"), [(1, 0), (2, 30)])
+def test_every_pipelines_first_batch_is_a_full_one_also_on_a_resume(images, monkeypatch, views, largest_batch):
+    from nvidia.dali import Pipeline
+
+    sizes, feed = [], Pipeline.feed_input
+
+    def watched(pipeline, name, values):
+        if not hasattr(pipeline, "was_fed"):
+            sizes.append(len(values))
+        pipeline.was_fed = True
+        feed(pipeline, name, values)
+
+    monkeypatch.setattr(Pipeline, "feed_input", watched)
+    feeder = replace(feeder_for(images / "val", 25, 32), views=views)
+    with closing(DaliLoader(feeder, CPU, 1, largest_batch=largest_batch)) as loader:
+        assert [len(batch[-1]) for batch in loader.epoch(0, 75)] == [5]
+        loader._build()  # as after a damaged file
+    assert sizes == [views * max(25, largest_batch)] * 2
+
+
 def damaged_png():
     file = io.BytesIO()
     picture(40, 40).save(file, "PNG")
@@ -132,7 +152,7 @@ def test_a_damaged_file_in_any_batch_costs_only_itself_even_after_an_abandoned_e
 @pytest.mark.parametrize(
     "is_failing",
     [
-        pytest.param(lambda files: len(files) > 1, id="on batches"),
+        pytest.param(lambda files: len({file.tobytes() for file in files}) > 1, id="on batches"),
         pytest.param(lambda files: files[0].tobytes().startswith(b"\xff\xd8") and len(files[0]) < 3000, id="on photos"),
         pytest.param(lambda files: True, id="always"),
     ],
@@ -151,7 +171,7 @@ def test_a_failure_that_no_file_causes_is_shown_and_ends_the_run(images, monkeyp
 def test_running_out_of_memory_says_so(images, monkeypatch):
     def enormous(batch, size):
         inputs = dali_graph.pipeline_inputs(batch, size)
-        return inputs | ({"resized": np.full_like(inputs["resized"], 2**23)} if len(batch.files) > 1 else {})
+        return inputs | ({"resized": np.full_like(inputs["resized"], 2**23)} if len(set(batch.files)) > 1 else {})
 
     monkeypatch.setattr(dali, "pipeline_inputs", enormous)
     with pytest.raises(UserError, match=r"(?s)out of memory.*Lower --batch-size"):
