@@ -21,7 +21,6 @@ import torch
 from common.data.workers import die_with_parent
 
 ROOT = Path(__file__).resolve().parents[1]
-_PRELOADED = ["common.cli", "common.data.pipeline.native", "torch._inductor.config", "nvidia.dali"]
 
 
 def free_port() -> int:
@@ -48,7 +47,7 @@ class Job:
         variables: Callable[[int, int, int], Mapping[str, object]] = launcher_variables,
     ) -> None:
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_PRELOADED)
+        context.set_forkserver_preload(["testbed.preload"])
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         port = free_port()

@@ -1,4 +1,7 @@
+import gc
 import os
+import shutil
+import tempfile
 from contextlib import nullcontext
 
 import pytest
@@ -7,10 +10,15 @@ from hypothesis import settings
 
 import train_imagenet
 from common.data.sources.synthetic import write_image_folders
+from tests.helpers import QUICK_START
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection would walk all that is imported
 
 
 def pytest_runtest_setup(item):
@@ -25,6 +33,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(QUICK_START), prepend=os.pathsep)
+        patch.setenv("OMP_NUM_THREADS", "1")  # idle threads spin, which starves the other tests
+        # Compiled kernels outlast the tests. Compiling needs no pool of processes, nor the probes for vector units.
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/training-scripts-inductor-{os.getuid()}")
+        patch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
+        patch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -49,4 +63,15 @@ def images(tmp_path_factory):
     """640 training and 80 validation JPEGs in 8 classes. Tests that change them work on a copy."""
     root = tmp_path_factory.mktemp("images")
     write_image_folders(root)
+    return root
+
+
+@pytest.fixture(scope="session")
+def few_images(images, tmp_path_factory):
+    """The first 24 training images of each class, and 2 for validation, for tests that need not learn much."""
+    root = tmp_path_factory.mktemp("few-images")
+    for folder in images.glob("*/*"):
+        (copy := root / folder.relative_to(images)).mkdir(parents=True)
+        for file in sorted(folder.iterdir())[: 24 if folder.parent.name == "train" else 2]:
+            shutil.copy(file, copy)
     return root

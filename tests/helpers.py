@@ -15,7 +15,10 @@ from common.run.metrics_file import read_metrics
 from testbed.jobs import ROOT, Job, free_port
 
 needs_dali = pytest.mark.skipif(not (find_spec("nvidia") and find_spec("nvidia.dali")), reason="needs DALI")
+QUICK_START = ROOT / "tests/quick_start"
 TINY = ["-a", "tiny", "--image-size", 32, "-j", 0, "--device", "cpu"]
+# Tests that compile have one type and one batch for each rank, so that they share their kernels.
+COMPILED_TEST = ["--test", "--device", "cpu", "--precision", "bf16", "-b", 32, "-j", 0]
 SAVED_FORMS = {
     "plain": str.encode,
     "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
@@ -106,7 +109,7 @@ class Torchrun:
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         meeting = ["--master-addr", "127.0.0.1", "--master-port", port or free_port()]
         command = [python, "-m", "torch.distributed.run", *meeting, *options, script, *flags]
-        env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        env = os.environ | {"PYTHONPATH": str(QUICK_START)}  # without the checkout, which `Job` adds
         self.process = subprocess.Popen(list(map(str, command)), cwd=cwd, env=env, stdout=self._log, stderr=self._log)
 
     def __enter__(self):

@@ -15,7 +15,7 @@ import pytest
 from testbed.jobs import ROOT, Job
 from tests.helpers import enter, events, needs_dali
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 SMALL = ["--epochs", 1, "-b", 4, "-j", 0, "--device", "cpu"]
 # bash expands loops, variables and quotes. These functions print each command in place of running it.
 RECORDER = """
@@ -76,7 +76,7 @@ def test_the_readmes_commands(images, tmp_path):
 
 
 def test_the_tutorial(images, tmp_path):
-    shutil.copytree(images / "train", tmp_path / "photos")
+    shutil.copytree(images / "val", tmp_path / "photos")
     shutil.copytree(next((images / "val").iterdir()), tmp_path / "new-photos")
     (folder := tmp_path / "checkout").mkdir()
     for kind, block in blocks("docs/tutorial.md", "sh|diff"):

@@ -97,8 +97,10 @@ def label_pictures(args: argparse.Namespace) -> None:
 def predict(trained: Trained, batches: Iterable[Batch], count: int, top: int, device: torch.device) -> Predictions:
     """A batch holds images and their rows. Rows that never come keep the label -1."""
     config = trained.config
-    name = config.get("precision") or config["flags"].get("precision", "fp32")
-    precision = Precision("fp32" if name == "bf16" and device.type == "cuda" and not has_bf16(device) else name, device)
+    asked = config["flags"].get("precision", "fp32")
+    name = config.get("precision", asked)
+    lacks_bf16 = name == "bf16" and not has_bf16(device) and (device.type == "cuda" or asked == "auto")
+    precision = Precision("fp32" if lacks_bf16 else name, device)
     model, top = trained.model.to(device), min(top, config["flags"].get("classes") or len(trained.classes))
     predictions = Predictions(np.full((count, top), -1), np.zeros((count, top), np.float32))
     started, done, shown = time.monotonic(), 0, 0.0

@@ -16,7 +16,7 @@ import trainer_multi
 from common.base import hardware
 from common.base.errors import UserError
 from testbed.jobs import ROOT, Job
-from tests.helpers import TINY, assert_same_weights, only_error, require_compiled, start, train, weights
+from tests.helpers import COMPILED_TEST, TINY, assert_same_weights, only_error, require_compiled, start, train, weights
 
 needs_cuda_13_without_gpu = pytest.mark.skipif(
     not (shutil.which("gcc") and (torch.version.cuda or "").startswith("13")) or torch.cuda.is_available(),
@@ -156,7 +156,7 @@ def require_mode(mode, rank):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_cuda_graphs_mode_compiles_and_learns(device):
-    flags = ["--test", "--compile-mode", "reduce-overhead", "--device", device]
+    flags = [*COMPILED_TEST, "--compile-mode", "reduce-overhead", "--device", device]
     job = Job("train_imagenet.py", flags, prepare=partial(require_mode, "reduce-overhead"))
     assert "The test passed" in job.succeed(timeout=400)
 

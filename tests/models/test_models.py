@@ -7,8 +7,9 @@ from common.base.errors import UserError
 from common.checkpoint.weights import load_weights
 from common.data.sources.audio import output_frames
 from common.models.by_dataset import build_image_model, usual_image_size
-from common.models.classifiers import build_classifier, place
+from common.models.classifiers import build_classifier
 from common.models.deit import deit_tiny, fit_deit_weights
+from common.models.layout import place
 from common.models.recurrent import DeepSpeech, LanguageModel
 from common.models.size import count_parameters
 from common.optim.basic import fused_sgd, parameter_groups

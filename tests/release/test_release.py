@@ -139,5 +139,5 @@ def test_an_old_run_and_todays_have_the_same_flags_and_pool_as_seeds(beside, lau
         assert {name for name in old if old[name] != today[name]} <= {"precision", "output_dir", "tensorboard"}
     (run,) = Path("runs/trainer_multi").iterdir()
     launch(*flags_of(run), "--seed", 1, script=import_module("trainer_multi"))
-    (experiment,), _ = find_experiments(read_runs([run.parent]), {}, ["code"])
+    (experiment,), _ = find_experiments(read_runs([run.parent]), {}, ["code", "data"])  # the data has moved
     assert len(experiment.runs) == 2

@@ -30,11 +30,8 @@ class Killed(BaseException):
 def launch(flags, dice, kill_at=None):
     """A script whose model is the list of its random losses, so that each file tells its own history."""
     parser = cli.Parser("history", None)
-    add = parser.group("length", may_change=True).add_argument
-    for name, default in (("--epochs", 2), ("--workers", 0), ("--print-freq", 1)):
-        add(name, type=int, default=default)
-    cli.add_common_flags(parser)
-    args = parser.parse([*map(str, flags), "--device", "cpu", "--chk-freq", "4"])
+    cli.add_run_flags(parser, epochs=2, batch_size=1)
+    args = parser.parse([*map(str, flags), "--device", "cpu", "--chk-freq", "4", "-p", "1"])
     with start_run(cli.run_settings(parser, args, "list")) as run:
         model = Values(losses=torch.zeros(0))
         run.register(model=model)

@@ -55,7 +55,7 @@ def test_what_cannot_be_done_is_refused_by_name(tmp_path, flags, words):
 
 def test_one_copy_after_the_modern_recipe_is_the_run_that_it_was_without_copies(tmp_path):
     modern = ROOT / "recipes/modern.args"
-    (tmp_path / "old.args").write_text(modern.read_text().replace("--repeat-augment=4", ""))
+    (tmp_path / "old.args").write_text(modern.read_text().replace("--repeat-augment 4", ""))
     commands = [[f"@{tmp_path / 'old.args'}"], [f"@{modern}", "--repeat-augment", "1"], [f"@{modern}"]]
     old, same, new = (parse_args(command)[1] for command in commands)
     assert same.flags == old.flags and new.training_flags == old.training_flags | {"repeat_augment": 4}

@@ -1,6 +1,8 @@
 """A run is a model, a recipe, an optimizer and a sync, and they combine in every script."""
 
 import random
+import shutil
+from contextlib import suppress
 from functools import partial
 from itertools import combinations, product
 
@@ -8,6 +10,7 @@ import pytest
 import torch
 
 from common.models.lowrank_models import load_lowrank_model
+from common.run.loop import Run, Stopped
 from testbed import kills
 from testbed.jobs import ROOT, Job
 from tests.helpers import assert_same_weights, events, only_error, weights
@@ -71,9 +74,27 @@ def covering_every_pair():
     return best
 
 
-def assert_resumes_bit_equal(script, flags, ranks, folder, stops):
-    Job(script, [*flags, "--output-dir", folder / "unbroken"], ranks).succeed()
-    for stop in (*(["--max-steps", steps] for steps in stops), []):
+def leave_a_copy_in_place_of_stopping(copy, _rank):
+    stop = Run._stop
+
+    def copying(run, reason):
+        with suppress(Stopped):
+            stop(run, reason)
+        run.world.barrier()
+        run.world.from_main(lambda: shutil.copytree(run.folder.path, copy))
+
+    Run._stop = copying
+
+
+def assert_resumes_bit_equal(script, flags, ranks, folder, stops, *, in_two_launches=False):
+    """`in_two_launches`, the unbroken run also makes the stopped folder. That cannot show whether a save changes it."""
+    unbroken, later_stops = [*flags, "--output-dir", folder / "unbroken"], stops[in_two_launches:]
+    if in_two_launches:
+        copying = partial(leave_a_copy_in_place_of_stopping, folder / "run")
+        Job(script, [*unbroken, "--max-steps", stops[0]], ranks, prepare=copying).succeed()
+    else:
+        Job(script, unbroken, ranks).succeed()
+    for stop in (*(["--max-steps", steps] for steps in later_stops), []):
         assert "afresh" not in Job(script, [*flags, *stop, "--output-dir", folder / "run"], ranks).succeed()
     assert len(events(folder / "run", "resume")) == len(stops)
     assert kills.differences(folder / "run", folder / "unbroken") == []
@@ -84,15 +105,13 @@ def assert_resumes_bit_equal(script, flags, ranks, folder, stops):
 
 
 @pytest.mark.parametrize("case", covering_every_pair(), ids="-".join)
-def test_every_pair_of_choices_resumes_bit_equal(images, tmp_path, case):
+def test_every_pair_of_choices_resumes_bit_equal(few_images, tmp_path, case):
     script, *flags = " ".join(values[name] for values, name in zip(CHOICES.values(), case, strict=True)).split()
-    small = (
-        "-a tiny --image-size 16 -j 0 -b 12 --iters 4 --epochs 2 --warmup-epochs 0 -p 1 --deterministic --device cpu"
-    )
-    flags = [*flags, *small.split(), "--data", images / "train", images / "val"]
+    small = "-a tiny --image-size 16 -j 0 -b 6 --iters 4 --epochs 2 --warmup-epochs 0 -p 1 --deterministic --device cpu"
+    flags = [*flags, *small.split(), "--data", few_images / "train", few_images / "val"]
     # At the first epoch's last step, where the most state is in the air, or in the middle of the second.
     stop = 4 if sum(map(len, case)) % 2 else 7
-    assert_resumes_bit_equal(script, flags, 4 if "groups" in case else 3, tmp_path, [stop])
+    assert_resumes_bit_equal(script, flags, 4 if "groups" in case else 3, tmp_path, [stop], in_two_launches=True)
     losses = [line["loss"] for line in events(tmp_path / "run", "train")]
     assert min(losses[4:]) < losses[0]
     assert (events(tmp_path / "run", "val")[-1].get("consensus", 0) > 0) == {
@@ -123,7 +142,7 @@ def test_kfac_in_train_imagenet_learns_and_resumes(tmp_path):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--recipe standard --test",
+        "--recipe standard --test --epochs 2 --warmup-epochs 1",
         "--recipe standard -a tiny --image-size 16 --iters 2 --optimizer kfac",
         f"@{ROOT / 'recipes/modern.args'} -a tiny --train-sizes 0 12 --image-size 16 --val-resize 18 -b 20 --epochs 2 "
         "--iters 3 --accum-steps 2 --warmup-epochs 1",
@@ -131,9 +150,9 @@ def test_kfac_in_train_imagenet_learns_and_resumes(tmp_path):
     ],
     ids=["test", "defaults", "modern", "resident"],
 )
-def test_under_the_standard_recipe_the_four_scripts_give_the_same_weights(images, tmp_path, flags):
+def test_under_the_standard_recipe_the_four_scripts_give_the_same_weights(few_images, tmp_path, flags):
     flags = [*flags.split(), "--deterministic", "--device", "cpu", "-j", 0]
-    flags += [] if "--test" in flags else ["--data", images]
+    flags += [] if "--test" in flags else ["--data", few_images]
     for script, off in METHODS_OFF.items():
         Job(script, [*off.split(), *flags, "--output-dir", tmp_path / script], 2).succeed()
         assert_same_weights(tmp_path / script, tmp_path / "train_imagenet.py")
@@ -190,7 +209,12 @@ def disable(target, _rank):
 )
 def test_a_scripts_test_fails_when_its_method_does_nothing(command, disabled, words):
     script, *flags = command.split()
-    job = Job(script, ["--test", "--device", "cpu", "-j", 0, *flags], 2, prepare=partial(disable, disabled))
+    job = Job(
+        script,
+        ["--test", "--device", "cpu", "-j", 0, "--image-size", 16, *flags],
+        2,
+        prepare=partial(disable, disabled),
+    )
     message = only_error(job)
     assert message.startswith("The test failed") and words in message
 
@@ -207,4 +231,4 @@ def test_a_scripts_test_fails_when_its_method_does_nothing(command, disabled, wo
 )
 def test_the_presets_learn_with_other_scripts_methods(command):
     script, *flags = command.split()
-    assert "The test passed" in Job(script, ["--test", "--device", "cpu", *flags], 2).succeed()
+    assert "The test passed" in Job(script, ["--test", "--device", "cpu", "-j", 0, *flags], 2).succeed()

@@ -19,17 +19,17 @@ BRIEF = ["--iters", 5, "--warmup-epochs", 0, "-p", 1, "--deterministic"]
         "diloco --local-steps 3 --comm-dtype bf16",
     ],
 )
-def test_a_stop_at_any_kind_of_step_and_a_save_at_each_change_no_bit(images, tmp_path, sync):
-    flags = [*BRIEF, "--sync", *sync.split()]
-    train(images, tmp_path / "unbroken", *flags, "--chk-freq", 0, ranks=3)
+def test_a_stop_at_any_kind_of_step_and_a_save_at_each_change_no_bit(few_images, tmp_path, sync):
+    flags = [*BRIEF, "-b", 8, "--sync", *sync.split()]
+    train(few_images, tmp_path / "unbroken", *flags, "--chk-freq", 0, ranks=3)
     for steps in (2, 1, 1):  # before the first round or PowerSGD's start, on that step, and after it
-        train(images, tmp_path / "run", *flags, "--max-steps", steps, ranks=3)
-    assert "afresh" not in train(images, tmp_path / "run", *flags, "--chk-freq", 1, ranks=3)
+        train(few_images, tmp_path / "run", *flags, "--max-steps", steps, ranks=3)
+    assert "afresh" not in train(few_images, tmp_path / "run", *flags, "--chk-freq", 1, ranks=3)
     assert kills.differences(tmp_path / "run", tmp_path / "unbroken") == []
     sent = [[line["bytes_sent"] for line in events(tmp_path / run, "train")] for run in ("run", "unbroken")]
     assert sent[0] == sent[1] and len(set(sent[0])) == 2
 
-    output = train(images, tmp_path / "run", *flags, "--epochs", 3, "--channels-last", ranks=2)
+    output = train(few_images, tmp_path / "run", *flags, "--epochs", 3, "--channels-last", ranks=2)
     assert ("starts afresh" if "powersgd" in sync else "All agents start from") in output
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "run").values())
 

@@ -46,7 +46,6 @@ def slowed(script, folder, gate):
 @pytest.mark.parametrize("script", SCRIPTS if os.environ.get("TEST_ELASTIC") else ["train_gossip.py"])
 def test_a_node_joins_and_rank_0s_is_lost(images, tmp_path, monkeypatch, script):
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as in the run by hand; torchrun sets it only for several local ranks
     folder, gate, port = tmp_path / "run", tmp_path / "hurry", free_port()
     flags = flags_of(script, images, folder, "--epochs", 4, "--keep-checkpoints", "--peer-timeout", 20)
     options = ["--nnodes=2:3", "--max-restarts=3", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
@@ -88,9 +87,9 @@ def test_a_node_joins_and_rank_0s_is_lost(images, tmp_path, monkeypatch, script)
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_the_same_job_on_other_ranks_goes_on_in_spite_of_fresh(images, tmp_path, script):
+def test_the_same_job_on_other_ranks_goes_on_in_spite_of_fresh(few_images, tmp_path, script):
     def launch(ranks, *more, job="job7"):
-        flags = flags_of(script, images, tmp_path, "--iters", 3, *more)
+        flags = flags_of(script, few_images, tmp_path, "--iters", 3, *more)
         return Job(script, flags, ranks, variables=partial(of_the_job, job)).succeed()
 
     launch(2, "--max-steps", 2)

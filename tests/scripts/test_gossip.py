@@ -13,7 +13,8 @@ from common.models.tiny import tiny_net
 from common.run.progress import Step
 from testbed import kills
 from testbed.jobs import Job
-from tests.helpers import TINY, Torchrun, events, needs_dali, only_error, weights
+from tests.helpers import TINY, events, needs_dali, only_error, weights
+from tests.scripts.test_elastic import of_the_job
 from tests.scripts.test_imagenet import slurm_variables
 from tests.scripts.test_resume import signal_self
 from train_gossip import learning_rate, parse_args
@@ -39,7 +40,7 @@ def rows(path):
 
 def test_sigkill_with_a_message_in_flight(images, tmp_path):
     flags = flags_for(images, "--deterministic", "--overlap", "--comm-dtype", "bf16", "--fp16", "--chk-freq", 2)
-    flags += ["--num_epochs", 4, "--peers_per_itr_schedule", 0, 1, 2, 2]
+    flags += ["--image-size", 16, "--num_epochs", 4, "--peers_per_itr_schedule", 0, 1, 2, 2]
     Job(SCRIPT, [*flags, "--output-dir", tmp_path / "unbroken"], 3).succeed()
     assert kills.run_with_kills(SCRIPT, flags, tmp_path / "killed", random.Random(3), most=3)
     assert kills.differences(tmp_path / "killed", tmp_path / "unbroken") == []
@@ -65,7 +66,7 @@ def test_sigkill_with_a_message_in_flight(images, tmp_path):
     ],
 )
 def test_every_mode_stops_on_a_signal_and_goes_on_to_learn(images, tmp_path, mode):
-    flags = [*mode, "-b", 8, "--deterministic"]
+    flags = [*mode, "-b", 8, "--deterministic", "-p", 10, "--train_fast"]
     stop = partial(signal_self, signal.SIGTERM, 3, "end_step", 2)
     assert "Stopped by SIGTERM and saved" in start(images, tmp_path, *flags, ranks=4, prepare=stop).succeed()
     assert "averaged model" not in start(images, tmp_path, *flags, ranks=4).succeed()
@@ -161,14 +162,13 @@ def test_the_published_schedule(target, epoch, index, expected):
     assert learning_rate(args, target, Step(epoch, index, 100, 1, 1.0)) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "srun"])
-def test_sgps_published_command(images, tmp_path, launcher):
-    flags = [*PUBLISHED.split(), "--dataset_dir", images, "--output-dir", tmp_path, "--device", "cpu"]
-    flags += ["--num_epochs", 1, "--image-size", 8, "-j", 1]
-    if launcher == "torchrun":
-        output = Torchrun(["--nproc-per-node", 2], SCRIPT, flags).succeed()
-    else:
-        output = Job(SCRIPT, flags, 2, variables=slurm_variables).succeed()
+@pytest.mark.parametrize(
+    ("launcher", "variables"), [("torchrun", partial(of_the_job, "none")), ("srun", slurm_variables)]
+)
+def test_sgps_published_command(images, tmp_path, launcher, variables):
+    assert parse_args(PUBLISHED.split())[0].arch == "resnet50"
+    flags = [*PUBLISHED.split(), "--dataset_dir", images, "--output-dir", tmp_path, *TINY, "--num_epochs", 1]
+    output = Job(SCRIPT, flags, 2, variables=variables).succeed()
     assert f"started by {launcher}" in output and len(rows(tmp_path / "SGP_ETHout_r1_n2.csv")) == 3
 
 

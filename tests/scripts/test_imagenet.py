@@ -13,7 +13,17 @@ from torchvision import datasets, models, transforms
 from common.data.pipeline.crops import IMAGENET_MEAN, IMAGENET_STD
 from common.models.tiny import tiny_net
 from testbed.jobs import Job, free_port
-from tests.helpers import Torchrun, events, imagenet_flags, needs_dali, require_compiled, start, train, weights
+from tests.helpers import (
+    COMPILED_TEST,
+    Torchrun,
+    events,
+    imagenet_flags,
+    needs_dali,
+    require_compiled,
+    start,
+    train,
+    weights,
+)
 
 RECORDING = "tests/scripts/recording_train.py"
 
@@ -120,7 +130,7 @@ def test_the_preset_fails_if_nothing_is_learnt():
 
 
 def test_compile(tmp_path):
-    flags = ["--test", "--compile", "--device", "cpu", "--output-dir", tmp_path]
+    flags = [*COMPILED_TEST, "--compile", "--output-dir", tmp_path]
     assert "The test passed" in Job("train_imagenet.py", flags, 2, prepare=require_compiled).succeed(timeout=400)
     tiny_net(8).load_state_dict(weights(tmp_path))
 

@@ -1,8 +1,6 @@
 """train_lowrank.py as a whole."""
 
 import math
-import subprocess
-import sys
 import weakref
 from functools import partial
 
@@ -13,8 +11,8 @@ from common.models.lowrank import merge_factors
 from common.models.lowrank_models import load_lowrank_model
 from common.models.tiny import tiny_net
 from testbed import kills
-from testbed.jobs import ROOT, Job, free_port
-from tests.helpers import TINY, events, needs_dali, only_error, require_compiled, weights
+from testbed.jobs import Job, free_port
+from tests.helpers import COMPILED_TEST, TINY, events, needs_dali, only_error, require_compiled, weights
 from train_lowrank import learning_rate, parse_args, smoothed_cross_entropy
 
 SCRIPT = "train_lowrank.py"
@@ -128,7 +126,7 @@ def check_that_the_full_model_is_freed(is_compiled, rank):
     "flags",
     [
         pytest.param(["--device", "cpu", "--dali", "--precision", "fp16"], marks=needs_dali),
-        ["--device", "cpu", "--compile", "--precision", "bf16"],
+        [*COMPILED_TEST, "-b", 64, "--compile", "--factorize", 6],
         pytest.param(["--device", "cuda", "--compile", "--precision", "fp16"], marks=pytest.mark.cuda),
     ],
 )
@@ -154,18 +152,19 @@ def test_mistakes_are_reported_before_training(images, tmp_path, flags, words):
     assert not events(tmp_path, "train")
 
 
-def test_pufferfishs_published_command(images, tmp_path):
-    published = f"""-a hybrid_resnet50 --vanilla-arch resnet50 {images} --lr 0.1 --model-save-dir {tmp_path}
+def test_pufferfishs_published_command(few_images, tmp_path):
+    published = f"""-a hybrid_resnet50 --vanilla-arch resnet50 {few_images} --lr 0.1 --model-save-dir {tmp_path}
         --lr-decay-period 30 60 80 --lr-decay-factor 0.1 --mode=lowrank --full-rank-warmup=True --re-warmup=True
         --fr-warmup-epoch=15 --lr-warmup= --warmup-epoch=5 -j 8 -p 40 --multiplier=16 -b 256"""
-    Job(SCRIPT, [*published.split(), "--epochs", 2, "--fr-warmup-epoch", 1, "--image-size", 8]).succeed(timeout=300)
+    small = ["--image-size", 8, "--iters", 1, "-b", 8, "-j", 0]
+    Job(SCRIPT, [*published.split(), "--epochs", 2, "--fr-warmup-epoch", 1, *small]).succeed()
     assert events(tmp_path, "switch")[0]["parameters_after"] == 15_202_344 - 992 * 2049  # with 8 classes
 
 
 @pytest.mark.smoke
 def test_nodes_started_without_torchrun():
     meeting = ["--multiprocessing-distributed", "--world-size", "2", "--dist-url", f"tcp://127.0.0.1:{free_port()}"]
-    command = [sys.executable, ROOT / SCRIPT, "--test", "--device", "cpu", *meeting, "--rank"]
-    with subprocess.Popen([*command, "1"]) as second:
-        output = subprocess.run([*command, "0"], capture_output=True, text=True, timeout=200).stdout
-    assert second.returncode == 0 and "2 ranks over gloo" in output and "The test passed" in output
+    flags = ["--test", "--device", "cpu", *meeting, "--rank"]
+    first, second = (Job(SCRIPT, [*flags, rank], variables=lambda *_: {}) for rank in (0, 1))
+    output = first.succeed(timeout=200)
+    assert second.wait() == [0] and "2 ranks over gloo" in output and "The test passed" in output

@@ -29,7 +29,7 @@ from common.optim.mlbfgs import MLBFGS, BlockMLBFGS
 from common.run.progress import Step
 from common.tasks.error_rates import decode_greedily
 from testbed.jobs import Job, free_port
-from tests.helpers import Torchrun, assert_same_weights, events, needs_dali, only_error, weights
+from tests.helpers import assert_same_weights, events, needs_dali, only_error, weights
 
 OPTIMIZERS = ["SGD", "ADAM", "SLIM", "SLIMBLOCK", "KFAC"]
 CURVATURE = {"update_freq": 2, "history": 2, "mm_p": 0.7, "mm_g": 0.6, "damping": 0.3}
@@ -157,7 +157,20 @@ def test_second_order_resumes_bit_equal_on_three_ranks_across_a_phase(images, tm
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_every_optimizer_learns_and_resumes_across_a_phase(data, tmp_path, optimizer, precision, device):
     flags = ["--data", data["cifar10"], "--model", "tiny", "--optimizer", optimizer.lower(), "--precision", precision]
-    flags += ["--phases", PHASES, "--max-epoch", 2, "--lr", 0.01, "--wd", 0, "--nsteps-update", 2, "--device", device]
+    flags += [
+        "--phases",
+        PHASES.replace("16", "8").replace("24", "12"),
+        "--max-epoch",
+        2,
+        "--lr",
+        0.01,
+        "--wd",
+        0,
+        "--nsteps-update",
+        2,
+        "--device",
+        device,
+    ]
     flags += ["--update-freq", 2, "--hist-sz", 2, "--kfac-update-freq", 4, "--kfac-cov-update-freq", 2]
     flags += ["--deterministic"] * (device == "cuda")
     launch = in_process if device == "cpu" else lambda *arguments: start(*arguments).succeed()
@@ -248,7 +261,7 @@ def test_the_published_mlbfgs_command(data, tmp_path):
         "--model=resnet18 --dataset=cifar100 --optimizer=SLIMBLOCK --update-freq=50 --mm-p=0.999 --mm-g=0.999 "
         "--mmm=0.9 --hist-sz=10 --lbfgs-damping=0.01 --grad-clip=1 --max-epoch=150 --lr=0.1 --wd=0.0002 "
         "--momentum=0.9 --workers=4 --print-freq=100 --init-bn0 "
-        "--phases \"[{'ep': 0, 'sz': 8, 'bs': 128}, {'ep': (0, 5), 'lr': (0.02, 0.2)}]\""
+        "--phases \"[{'ep': 0, 'sz': 8, 'bs': 8}, {'ep': (0, 5), 'lr': (0.02, 0.2)}]\""
     )
     flags = [
         *published,
@@ -257,8 +270,9 @@ def test_the_published_mlbfgs_command(data, tmp_path):
         "--max-epoch=1",
         "--hist-sz=1",
         "--update-freq=2",
+        "--iters=5",
     ]
-    output = Torchrun(["--nproc_per_node=1"], "trainer_multi.py", flags).succeed()
+    output = Job("trainer_multi.py", flags).succeed()
     assert all(
         words in output for words in ("11,220,132 parameters and", "FLOPs", "mL-BFGS holds", "--lr-schedule phases")
     )

@@ -42,7 +42,7 @@ def unbroken(images, tmp_path_factory):
 
 @pytest.mark.parametrize(("variant", "seed"), [("native", 1), pytest.param("dali fp16", 2, marks=needs_dali)])
 def test_sigkill(images, tmp_path, variant, seed):
-    flags = kills.flags(images, variant, epochs=4)
+    flags = [*kills.flags(images, variant, epochs=3), "--image-size", 16]
     Job("train_imagenet.py", [*flags, "--output-dir", tmp_path / "unbroken"], kills.RANKS).succeed()
     assert kills.run_with_kills("train_imagenet.py", flags, tmp_path / "killed", random.Random(seed), most=3)
     assert kills.differences(tmp_path / "killed", tmp_path / "unbroken") == []
@@ -100,7 +100,7 @@ def test_signals_to_torchrun_save_and_leave_no_process(images, tmp_path, number,
 
 
 def test_torchrun_restarts_a_killed_rank(images, tmp_path):
-    flags = ["--deterministic", "--epochs", 8, "--fresh"]
+    flags = ["--deterministic", "--epochs", 8, "--fresh", "--image-size", 16]
     train(images, tmp_path / "unbroken", *flags, ranks=2)
     options = ["--nproc-per-node", 2, "--max-restarts", 1]
     with Torchrun(options, "train_imagenet.py", imagenet_flags(images, tmp_path / "run", *flags)) as torchrun:

@@ -14,7 +14,7 @@ import torch
 
 from common.checkpoint.store import list_checkpoints
 from testbed.jobs import ROOT, Job
-from tests.helpers import Torchrun, assert_same_weights, file_contents, imagenet_flags, train, weights
+from tests.helpers import QUICK_START, Torchrun, assert_same_weights, file_contents, imagenet_flags, train, weights
 
 SCRIPTS = sorted(path.name for path in ROOT.glob("train*.py"))
 
@@ -31,8 +31,9 @@ def files_of(folder):
 
 
 @pytest.fixture
-def python(tmp_path):
+def python(tmp_path, monkeypatch):
     """An interpreter that has this one's packages, but not the checkout that may be installed among them."""
+    monkeypatch.setenv("PYTHONPATH", str(QUICK_START))
     venv.create(tmp_path / "venv", symlinks=True)
     (packages,) = (tmp_path / "venv").glob("lib/*/site-packages")
     (packages / "outer.pth").write_text("\n".join(site.getsitepackages()))
@@ -67,7 +68,9 @@ def test_installed(tmp_path, python, source):
         output = Torchrun(["-m"], "train_imagenet", flags, cwd=tmp_path, python=python).succeed()
     else:
         subprocess.run([python, "-m", "pip", "uninstall", "-qy", "training-scripts"], cwd=tmp_path, check=True)
-        output = Torchrun([], "train_paper.py", flags, cwd=tmp_path / "paper", python=python).succeed()
+        output = subprocess.check_output(
+            [python, "train_paper.py", *map(str, flags)], cwd=tmp_path / "paper", text=True
+        )
     assert "The test passed" in output
     assert json.loads((tmp_path / "run/config.json").read_text())["flags"]["optimizer"] == "adamw"
 

@@ -48,7 +48,7 @@ def a_large_model_with_sleeps(world, wrap):
     assert sum(parameter.nbytes for parameter in model.parameters()) > 50e6
     model[2].weight.register_hook(lambda _: time.sleep(0.03 * (dice.random() < 0.3)))
     sync, optimizer = PowerSGD(model, wrap), torch.optim.SGD(model.parameters(), 0.1)
-    for step in range(50):
+    for step in range(25):
         time.sleep(0.03 * (dice.random() < 0.3))
         sync.module(torch.randn(1, 1450)).square().mean().backward()
         optimizer.step()

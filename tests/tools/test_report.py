@@ -19,6 +19,7 @@ from common.tools import escaping, report
 from common.tools.experiments import find_experiments
 from common.tools.naming import name_experiments
 from common.tools.runs import read_runs
+from testbed.jobs import Job
 from tests.helpers import events, train
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -314,11 +315,15 @@ def test_the_first_releases_runs_and_report(capsys):
     assert "Wrote report.csv, report.md, report.tex, report.png, report.pdf" in capsys.readouterr().out
 
 
+def report_without_matplotlib(*flags):
+    sys.modules["matplotlib"] = None
+    report.main(list(map(str, flags)))
+
+
 def test_without_matplotlib():
     write_run("a")
-    program = "import sys; sys.modules['matplotlib'] = None; from common.tools.report import main; main(sys.argv[1:])"
-    command = [sys.executable, "-c", program, Path("runs").resolve(), "--out", Path("out/r").resolve()]
-    assert "pip install matplotlib" in subprocess.check_output(command, cwd=FIXTURES.parents[1], text=True)
+    job = Job(report_without_matplotlib, [Path("runs").resolve(), "--out", Path("out/r").resolve()])
+    assert "pip install matplotlib" in job.succeed()
     assert sorted(file.name for file in Path("out").iterdir()) == ["r.csv", "r.md", "r.tex"]
 
 

@@ -1,0 +1,33 @@
+"""Imported once by the process from which `Job` forks its ranks, so that no rank pays for any of this."""
+
+import gc
+import pkgutil
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from PIL import Image
+
+import common
+from common.base.errors import UserError
+from common.data.pipeline.crops import Preprocessing
+from common.data.pipeline.dali_graph import define_pipeline
+from common.data.pipeline.policy import Augmentation
+
+# What torch imports only on first use, and optional packages.
+_OTHERS = (
+    *("torch._inductor.compile_fx", "torch.distributed.run", "torch.utils.serialization", "numpy.ma"),
+    *("timm", "pytest", "hypothesis"),
+)
+
+for module in pkgutil.walk_packages(common.__path__, "common."):
+    if not module.name.startswith("common.tools."):  # those are run as `__main__`
+        import_module(module.name)
+for name in _OTHERS:
+    with suppress(ImportError):
+        import_module(name)
+with suppress(UserError):  # DALI takes seconds to translate TrivialAugment's branches, and remembers the result
+    options: dict[str, Any] = {"device_id": None, "on_gpu": False, "channels_last": False}
+    define_pipeline(Preprocessing(), 1, 1, augmentation=Augmentation(trivial_augment=True), **options)
+Image.preinit()
+gc.freeze()  # a collection would walk all that is imported, and so copy its pages into every rank
