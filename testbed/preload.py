@@ -2,6 +2,7 @@
 
 import gc
 import pkgutil
+import warnings
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
@@ -26,7 +27,9 @@ for module in pkgutil.walk_packages(common.__path__, "common."):
 for name in _OTHERS:
     with suppress(ImportError):
         import_module(name)
-with suppress(UserError):  # DALI takes seconds to translate TrivialAugment's branches, and remembers the result
+# DALI takes seconds to translate TrivialAugment's branches, and remembers the result.
+with suppress(UserError), warnings.catch_warnings():
+    warnings.simplefilter("ignore", DeprecationWarning)
     options: dict[str, Any] = {"device_id": None, "on_gpu": False, "channels_last": False}
     define_pipeline(Preprocessing(), 1, 1, augmentation=Augmentation(trivial_augment=True), **options)
 Image.preinit()

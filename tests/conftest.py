@@ -68,10 +68,10 @@ def images(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def few_images(images, tmp_path_factory):
-    """The first 24 training images of each class, and 2 for validation, for tests that need not learn much."""
+    """The first 48 training images of each class, and 2 for validation, for tests that need not learn much."""
     root = tmp_path_factory.mktemp("few-images")
     for folder in images.glob("*/*"):
         (copy := root / folder.relative_to(images)).mkdir(parents=True)
-        for file in sorted(folder.iterdir())[: 24 if folder.parent.name == "train" else 2]:
+        for file in sorted(folder.iterdir())[: 48 if folder.parent.name == "train" else 2]:
             shutil.copy(file, copy)
     return root

@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from multiprocessing import connection, util
 from typing import Any
@@ -53,7 +53,7 @@ class Workers:
             # Before Python's own way to end workers at exit, which is a SIGTERM that these block.
             self._at_exit = util.Finalize(None, self.close, exitpriority=100)
         try:
-            with _forking_workers():
+            with _forking_workers() if self._loader.num_workers else nullcontext():
                 results = iter(self._loader)
             for result in results:
                 if isinstance(result, UserError):

@@ -107,7 +107,9 @@ def assert_resumes_bit_equal(script, flags, ranks, folder, stops, *, in_two_laun
 @pytest.mark.parametrize("case", covering_every_pair(), ids="-".join)
 def test_every_pair_of_choices_resumes_bit_equal(few_images, tmp_path, case):
     script, *flags = " ".join(values[name] for values, name in zip(CHOICES.values(), case, strict=True)).split()
-    small = "-a tiny --image-size 16 -j 0 -b 6 --iters 4 --epochs 2 --warmup-epochs 0 -p 1 --deterministic --device cpu"
+    small = (
+        "-a tiny --image-size 16 -j 0 -b 12 --iters 4 --epochs 2 --warmup-epochs 0 -p 1 --deterministic --device cpu"
+    )
     flags = [*flags, *small.split(), "--data", few_images / "train", few_images / "val"]
     # At the first epoch's last step, where the most state is in the air, or in the middle of the second.
     stop = 4 if sum(map(len, case)) % 2 else 7

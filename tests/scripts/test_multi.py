@@ -159,7 +159,7 @@ def test_every_optimizer_learns_and_resumes_across_a_phase(data, tmp_path, optim
     flags = ["--data", data["cifar10"], "--model", "tiny", "--optimizer", optimizer.lower(), "--precision", precision]
     flags += [
         "--phases",
-        PHASES.replace("16", "8").replace("24", "12"),
+        PHASES,
         "--max-epoch",
         2,
         "--lr",
