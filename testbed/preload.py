@@ -28,8 +28,7 @@ for name in _OTHERS:
     with suppress(ImportError):
         import_module(name)
 # DALI takes seconds to translate TrivialAugment's branches, and remembers the result.
-with suppress(UserError), warnings.catch_warnings():
-    warnings.simplefilter("ignore", DeprecationWarning)
+with suppress(UserError), warnings.catch_warnings(record=True):
     options: dict[str, Any] = {"device_id": None, "on_gpu": False, "channels_last": False}
     define_pipeline(Preprocessing(), 1, 1, augmentation=Augmentation(trivial_augment=True), **options)
 Image.preinit()
