@@ -14,7 +14,7 @@ FOLDER_VERSION = 2
 
 # Of each script in version 1: flags by which a renamed copy is known too, its recipe, and flags that restated others.
 _SCRIPTS_OF_VERSION_1 = [
-    ({"amp", "opt_level"}, "standard", ("amp", "opt_level")),
+    ({"amp", "opt_level", "chk_mode_baseline"}, "standard", ("amp", "opt_level")),
     ({"dir", "vanilla_arch"}, "pufferfish", ("dir",)),
     ({"all_reduce", "mixing_strategy"}, "sgp", ("all_reduce", "fp16", "overwrite_checkpoints")),
     ({"dnn", "nsteps_update"}, "mgwfbp", ("dnn", "fp16", "logdir")),
@@ -67,7 +67,7 @@ def _from_version_1(config: dict[str, Any]) -> dict[str, Any]:
         if marks <= flags.keys():
             _store_each_setting_once(flags, config["training_flags"], recipe, restating)
     config = unrecorded_choices(flags) | config
-    if flags.pop("auto_precision", False):  # it stood beside a `precision` of fp32
+    if flags.pop("auto_precision", False) and flags["precision"] == "fp32":  # else --amp has overruled it
         flags["precision"] = config["training_flags"]["precision"] = "auto"
     if flags.get("recipe") == "standard" and flags.get("precision") == "fp32":
         changed["precision"] = "auto"

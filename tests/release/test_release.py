@@ -14,6 +14,7 @@ from torch.nn.utils import parameters_to_vector
 from common.checkpoint.weights import read_weights
 from common.models.trained import load_model
 from common.run.config import read_config
+from common.run.upgrade import upgraded
 from common.tools import report
 from common.tools.experiments import find_experiments
 from common.tools.runs import read_runs
@@ -141,3 +142,15 @@ def test_an_old_run_and_todays_have_the_same_flags_and_pool_as_seeds(beside, lau
     launch(*flags_of(run), "--seed", 1, script=import_module("trainer_multi"))
     (experiment,), _ = find_experiments(read_runs([run.parent]), {}, ["code", "data"])  # the data has moved
     assert len(experiment.runs) == 2
+
+
+def test_amp_after_a_recipes_auto_stays_fp16():
+    config = config_in(SECOND / "stopped/runs/amp")
+    config["flags"]["auto_precision"] = True  # as `@recipes/classic.args --amp` left it
+    assert upgraded(config, "the test")["flags"]["precision"] == "fp16"
+
+
+def test_an_own_scripts_flags_are_left_alone():
+    config = config_in(next(SECOND.glob("stopped/runs/minimal/*")))
+    config["flags"] |= {"amp": True, "opt_level": "O1", "dnn": "mine", "optimizer": "ADAM"}
+    assert upgraded(config, "the test")["flags"] == config["flags"]

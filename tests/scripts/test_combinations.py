@@ -1,8 +1,6 @@
 """A run is a model, a recipe, an optimizer and a sync, and they combine in every script."""
 
 import random
-import shutil
-from contextlib import suppress
 from functools import partial
 from itertools import combinations, product
 
@@ -10,10 +8,10 @@ import pytest
 import torch
 
 from common.models.lowrank_models import load_lowrank_model
-from common.run.loop import Run, Stopped
 from testbed import kills
 from testbed.jobs import ROOT, Job
 from tests.helpers import assert_same_weights, events, only_error, weights
+from tests.scripts.patches import disable, leave_a_copy_in_place_of_stopping
 
 METHODS_OFF = {
     "train_imagenet.py": "",
@@ -72,18 +70,6 @@ def covering_every_pair():
             missing -= pairs[cases[-1]]
         best = min(best or cases, cases, key=len)
     return best
-
-
-def leave_a_copy_in_place_of_stopping(copy, _rank):
-    stop = Run._stop
-
-    def copying(run, reason):
-        with suppress(Stopped):
-            stop(run, reason)
-        run.world.barrier()
-        run.world.from_main(lambda: shutil.copytree(run.folder.path, copy))
-
-    Run._stop = copying
 
 
 def assert_resumes_bit_equal(script, flags, ranks, folder, stops, *, in_two_launches=False):
@@ -187,15 +173,6 @@ def test_text_and_speech_take_gossip_and_a_moving_average(tmp_path, dataset):
         output = Job("trainer_multi.py", [*flags, *stop, "--device", "cpu", "--output-dir", tmp_path], 2).succeed()
     last = events(tmp_path, "val")[-1]
     assert "The test passed" in output and last["consensus"] > 0 and last["ema_loss"] != last["loss"]
-
-
-def disable(target, _rank):
-    from importlib import import_module
-
-    module, _, attribute = target.partition(":")
-    owner, _, name = attribute.rpartition(".")
-    owner = getattr(import_module(module), owner) if owner else import_module(module)
-    setattr(owner, name, lambda *_, **__: {})
 
 
 @pytest.mark.parametrize(
