@@ -2,13 +2,17 @@ PYTHON ?= python3
 FLOOR_PYTHON ?= python3.10
 BIN := .venv/bin
 
-.PHONY: demo test test-floor lint gpu-check
+.PHONY: demo test pytest test-floor lint gpu-check
 
 demo: .venv/installed
 	$(BIN)/torchrun --standalone --local-addr=127.0.0.1 --nproc_per_node=2 train_imagenet.py --dali --test
 
-test: lint
-	$(BIN)/pytest -q -n 2 --dist worksteal
+# Many tests wait for a timeout or for a rank, so a third worker and the linters fill two cores.
+test: .venv/installed-dev
+	$(MAKE) -j 2 lint pytest
+
+pytest: .venv/installed-dev
+	$(BIN)/pytest -q -n 3 --dist worksteal
 
 test-floor: .venv-floor/installed
 	.venv-floor/bin/pytest -q -n 2 --dist worksteal -m smoke

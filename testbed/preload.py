@@ -7,6 +7,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
+import torch
 from PIL import Image
 
 import common
@@ -24,12 +25,13 @@ _OTHERS = (
 for module in pkgutil.walk_packages(common.__path__, "common."):
     if not module.name.startswith("common.tools."):  # those are run as `__main__`
         import_module(module.name)
-for name in _OTHERS:
-    with suppress(ImportError):
-        import_module(name)
-# DALI takes seconds to translate TrivialAugment's branches, and remembers the result.
-with suppress(UserError), warnings.catch_warnings(record=True):
-    options: dict[str, Any] = {"device_id": None, "on_gpu": False, "channels_last": False}
-    define_pipeline(Preprocessing(), 1, 1, augmentation=Augmentation(trivial_augment=True), **options)
+if not torch.cuda.device_count():  # any of this might start CUDA, which a fork could then not use
+    for name in _OTHERS:
+        with suppress(ImportError):
+            import_module(name)
+    # DALI takes seconds to translate TrivialAugment's branches, and remembers the result.
+    with suppress(UserError), warnings.catch_warnings(record=True):
+        options: dict[str, Any] = {"device_id": None, "on_gpu": False, "channels_last": False}
+        define_pipeline(Preprocessing(), 1, 1, augmentation=Augmentation(trivial_augment=True), **options)
 Image.preinit()
 gc.freeze()  # a collection would walk all that is imported, and so copy its pages into every rank

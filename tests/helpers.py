@@ -1,15 +1,15 @@
 """Starting the real scripts, and reading what they leave behind."""
 
 import os
-import subprocess
 import sys
-import tempfile
 import time
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed import run as torchrun
 
 from common.run.metrics_file import read_metrics
 from testbed.jobs import ROOT, Job, free_port
@@ -18,7 +18,7 @@ needs_dali = pytest.mark.skipif(not (find_spec("nvidia") and find_spec("nvidia.d
 QUICK_START = ROOT / "tests/quick_start"
 TINY = ["-a", "tiny", "--image-size", 32, "-j", 0, "--device", "cpu"]
 # Tests that compile have one type and one batch for each rank, so that they share their kernels.
-COMPILED_TEST = ["--test", "--device", "cpu", "--precision", "bf16", "-b", 32, "-j", 0]
+COMPILED_TEST = ["--test", "--device", "cpu", "--precision", "bf16", "-b", 32, "-j", 0, "--image-size", 16]
 SAVED_FORMS = {
     "plain": str.encode,
     "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
@@ -102,32 +102,27 @@ def wait_for(condition, timeout=120, explain=lambda: ""):
         time.sleep(0.02)
 
 
-class Torchrun:
-    """The real launcher, on loopback."""
+def run_torchrun(words):
+    torchrun.main(words)
 
-    def __init__(self, options, script, flags, *, port=None, cwd=ROOT, python=sys.executable):
-        self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
+
+class Torchrun(Job):
+    """The real launcher, on loopback. With `forks` it forks its ranks, which spares each the import of torch."""
+
+    def __init__(self, options, script, flags, *, port=None, cwd=ROOT, python=sys.executable, forks=False):
         meeting = ["--master-addr", "127.0.0.1", "--master-port", port or free_port()]
-        command = [python, "-m", "torch.distributed.run", *meeting, *options, script, *flags]
-        env = os.environ | {"PYTHONPATH": str(QUICK_START)}  # without the checkout, which `Job` adds
-        self.process = subprocess.Popen(list(map(str, command)), cwd=cwd, env=env, stdout=self._log, stderr=self._log)
+        forking = ["--run-path", "--start-method", "fork"] * forks
+        words = list(map(str, [*meeting, *forking, *options, script, *flags]))
+        env = {"PYTHONPATH": QUICK_START, "PYTHON_EXEC": python}  # without the checkout, which `Job` adds
+        super().__init__(run_torchrun, [words], prepare=partial(enter, cwd), variables=lambda *_: env)
+        self.pid = self.processes[0].pid
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.process.terminate()
-        self.process.wait()
-
-    @property
-    def output(self):
-        return Path(self._log.name).read_text()
+        self.processes[0].terminate()
+        self.wait()
 
     def wait_for(self, text):
-        wait_for(lambda: text in self.output or self.process.poll() is not None, explain=lambda: self.output)
-        assert text in self.output, self.output
-
-    def succeed(self):
-        with self:
-            assert self.process.wait(timeout=240) == 0, self.output
-        return self.output
+        assert self.wait_until(lambda: text in self.output), self.output

@@ -64,9 +64,9 @@ def apply_diff(change, script):
 
 
 @needs_dali
-def test_the_readmes_commands(images, tmp_path):
-    (tmp_path / "DIR").symlink_to(images)
-    (tmp_path / "FULL_CIFAR").symlink_to(images)
+def test_the_readmes_commands(few_images, tmp_path):
+    (tmp_path / "DIR").symlink_to(few_images)
+    (tmp_path / "FULL_CIFAR").symlink_to(few_images)
     outputs = [
         run_small(each, tmp_path) for _, block in blocks("README.md", "sh") for each in commands(block, tmp_path)
     ]
@@ -75,9 +75,9 @@ def test_the_readmes_commands(images, tmp_path):
     assert all("Finished in" in output for output in outputs)
 
 
-def test_the_tutorial(images, tmp_path):
-    shutil.copytree(images / "val", tmp_path / "photos")
-    shutil.copytree(next((images / "val").iterdir()), tmp_path / "new-photos")
+def test_the_tutorial(few_images, tmp_path):
+    shutil.copytree(few_images / "val", tmp_path / "photos")
+    shutil.copytree(next((few_images / "val").iterdir()), tmp_path / "new-photos")
     (folder := tmp_path / "checkout").mkdir()
     for kind, block in blocks("docs/tutorial.md", "sh|diff"):
         if kind == "diff":

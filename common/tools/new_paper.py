@@ -12,7 +12,6 @@ from pathlib import Path
 from common.base.console import printable, printable_lines
 from common.base.errors import UserError
 from common.base.shipped import COMMON, shipped_files
-from common.cli.parser import path
 
 _PARSER_NAME = re.compile(r'(?<=cli\.Parser\(")\w+')
 # An example finds the checkout's common/ by these lines.
@@ -23,7 +22,7 @@ _GITIGNORE = "/runs/\n__pycache__/\n.venv/\nslurm-*.out\n"
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m common.tools.new_paper", description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("folder", type=path, metavar="DIR", help="a folder that is new or empty")
+    add("folder", type=lambda text: Path(text).expanduser(), metavar="DIR", help="a folder that is new or empty")
     add("--script", default="train_imagenet.py", help="the script or example to copy (default: %(default)s)")
     add("--name", default="train_paper.py", help="the copy's name (default: %(default)s)")
     args = parser.parse_args(argv)

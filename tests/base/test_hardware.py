@@ -81,24 +81,24 @@ def with_bf16(_rank):
     flags.has_bf16 = lambda _: True
 
 
-def test_by_default_a_run_takes_bf16_where_there_is_one_and_keeps_its_type(images, tmp_path):
+def test_by_default_a_run_takes_bf16_where_there_is_one_and_keeps_its_type(few_images, tmp_path):
     flags = ["--epochs", 1, "--iters", 4]
     for name, first, second in (("bf16", with_bf16, None), ("fp32", None, with_bf16)):
-        train(images, tmp_path / name, *flags, "--precision", name, "--max-steps", 2)
-        assert f"--precision {name}, as it began" in train(images, tmp_path / name, *flags, prepare=second)
+        train(few_images, tmp_path / name, *flags, "--precision", name, "--max-steps", 2)
+        assert f"--precision {name}, as it began" in train(few_images, tmp_path / name, *flags, prepare=second)
         auto = tmp_path / f"auto-{name}"
-        train(images, auto, *flags, "--max-steps", 2, prepare=first)
-        train(images, auto, *flags, "--max-steps", 1, "--precision", name)
-        assert f"this run is in {name}" in train(images, auto, *flags, "--precision", "auto", prepare=second)
+        train(few_images, auto, *flags, "--max-steps", 2, prepare=first)
+        train(few_images, auto, *flags, "--max-steps", 1, "--precision", name)
+        assert f"this run is in {name}" in train(few_images, auto, *flags, "--precision", "auto", prepare=second)
         assert_same_weights(auto, tmp_path / name)
         assert json.loads((auto / "config.json").read_text())["precision"] == name
     assert "was auto and is now fp32" in only_error(
-        start(images, tmp_path / "auto-bf16", *flags, "--precision", "fp32")
+        start(few_images, tmp_path / "auto-bf16", *flags, "--precision", "fp32")
     )
 
     torch.save(weights(tmp_path / "bf16"), tmp_path / "foreign.pt")
     for name, source in (("bf16", tmp_path / "auto-bf16"), ("fp32", tmp_path / "foreign.pt")):
-        output = train(images, tmp_path / f"scored-{name}", "-e", "--init-from", source, prepare=with_bf16)
+        output = train(few_images, tmp_path / f"scored-{name}", "-e", "--init-from", source, prepare=with_bf16)
         assert f"this evaluation is in {name}" in output
 
 

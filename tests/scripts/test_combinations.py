@@ -113,7 +113,7 @@ def test_every_pair_of_choices_resumes_bit_equal(few_images, tmp_path, case):
 def test_low_rank_with_gossip_adamw_mixup_and_ema_learns_and_resumes_across_the_switch(tmp_path):
     flags = "--test --sync gossip --overlap --optimizer adamw --lr 0.01 --mixup-alpha 0.2 --ema-decay 0.8 -p 1"
     # An epoch has 11 steps, and the switch follows the second.
-    flags = [*flags.split(), "--deterministic", "--device", "cpu", "-j", 0]
+    flags = [*flags.split(), "--deterministic", "--device", "cpu", "-j", 0, "--image-size", 16]
     assert_resumes_bit_equal("train_lowrank.py", flags, 3, tmp_path, [21, 1, 1])
     assert [line["global_step"] for line in events(tmp_path / "run", "switch")] == [22]
     last = events(tmp_path / "run", "val")[-1]
@@ -122,7 +122,20 @@ def test_low_rank_with_gossip_adamw_mixup_and_ema_learns_and_resumes_across_the_
 
 
 def test_kfac_in_train_imagenet_learns_and_resumes(tmp_path):
-    flags = ["--test", "--optimizer", "kfac", "--deterministic", "--device", "cpu", "-j", 0, "-p", 1]
+    flags = [
+        "--test",
+        "--optimizer",
+        "kfac",
+        "--deterministic",
+        "--device",
+        "cpu",
+        "-j",
+        0,
+        "-p",
+        1,
+        "--image-size",
+        16,
+    ]
     assert_resumes_bit_equal("train_imagenet.py", flags, 3, tmp_path, [15])
     assert events(tmp_path / "run", "val")[-1]["top1"] > 75
 
@@ -130,7 +143,7 @@ def test_kfac_in_train_imagenet_learns_and_resumes(tmp_path):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--recipe standard --test --epochs 2 --warmup-epochs 1",
+        "--recipe standard --test --epochs 2 --warmup-epochs 1 --image-size 16",
         "--recipe standard -a tiny --image-size 16 --iters 2 --optimizer kfac",
         f"@{ROOT / 'recipes/modern.args'} -a tiny --train-sizes 0 12 --image-size 16 --val-resize 18 -b 20 --epochs 2 "
         "--iters 3 --accum-steps 2 --warmup-epochs 1",
@@ -204,7 +217,7 @@ def test_a_scripts_test_fails_when_its_method_does_nothing(command, disabled, wo
         "train_gossip.py --dataset mnist --optimizer slimblock --synch-freq 2",
         "train_lowrank.py --recipe standard --dataset cifar100 --optimizer slim",
         "train_imagenet.py --dataset mnist --sync gossip --optimizer adamw",
-        "train_imagenet.py --optimizer muon --precision fp16",
+        "train_imagenet.py --optimizer muon --precision fp16 --image-size 16",
         "trainer_multi.py --dataset ptb --optimizer muon",
     ],
 )

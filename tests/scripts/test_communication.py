@@ -34,9 +34,9 @@ def test_a_stop_at_any_kind_of_step_and_a_save_at_each_change_no_bit(few_images,
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "run").values())
 
 
-def test_sixteen_bits_halve_the_bytes_and_change_the_weights_a_little(images, tmp_path):
+def test_sixteen_bits_halve_the_bytes_and_change_the_weights_a_little(few_images, tmp_path):
     for dtype in ("fp32", "fp16", "bf16"):
-        train(images, tmp_path / dtype, *BRIEF, "--comm-dtype", dtype, "--buckets", 0.001, ranks=2)
+        train(few_images, tmp_path / dtype, *BRIEF, "--comm-dtype", dtype, "--buckets", 0.001, ranks=2)
     exact = weights(tmp_path / "fp32")
     numbers = sum(value.numel() for name, value in exact.items() if name.endswith(("weight", "bias")))
     for dtype, size in {"fp32": 4, "fp16": 2, "bf16": 2}.items():
@@ -46,7 +46,7 @@ def test_sixteen_bits_halve_the_bytes_and_change_the_weights_a_little(images, tm
 
     # In the release --all-reduce sent fp32 whatever --comm-dtype said.
     for flags, size in {"--all-reduce": 4, "--sync=allreduce": 2}.items():
-        arguments = imagenet_flags(images, tmp_path / flags, *BRIEF, flags, "--comm-dtype", "bf16")
+        arguments = imagenet_flags(few_images, tmp_path / flags, *BRIEF, flags, "--comm-dtype", "bf16")
         Job("train_gossip.py", arguments, 2).succeed()
         assert events(tmp_path / flags, "train")[0]["bytes_sent"] == size * numbers
 

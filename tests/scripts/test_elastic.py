@@ -44,10 +44,10 @@ def slowed(script, folder, gate):
 
 
 @pytest.mark.parametrize("script", SCRIPTS if os.environ.get("TEST_ELASTIC") else ["train_gossip.py"])
-def test_a_node_joins_and_rank_0s_is_lost(images, tmp_path, monkeypatch, script):
+def test_a_node_joins_and_rank_0s_is_lost(few_images, tmp_path, monkeypatch, script):
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     folder, gate, port = tmp_path / "run", tmp_path / "hurry", free_port()
-    flags = flags_of(script, images, folder, "--epochs", 4, "--keep-checkpoints", "--peer-timeout", 20)
+    flags = flags_of(script, few_images, folder, "--epochs", 4, "--keep-checkpoints", "--peer-timeout", 20)
     options = ["--nnodes=2:3", "--max-restarts=3", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
     options += ["--rdzv-id=job7", "--monitor-interval=0.2", "--rdzv-conf"]
     timing = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=6"
@@ -57,7 +57,7 @@ def test_a_node_joins_and_rank_0s_is_lost(images, tmp_path, monkeypatch, script)
         def node(address, is_host=False):
             """Ranks follow the order of the addresses."""
             own = [*options, f"{timing},is_host={is_host}", f"--local-addr={address}"]
-            return stack.enter_context(Torchrun(own, slowed(script, tmp_path, gate), flags))
+            return stack.enter_context(Torchrun(own, slowed(script, tmp_path, gate), flags, forks=True))
 
         def wait_for_a_checkpoint(launches):
             def has_saved():
@@ -73,12 +73,12 @@ def test_a_node_joins_and_rank_0s_is_lost(images, tmp_path, monkeypatch, script)
         wait_for_a_checkpoint(2)
         lost = nodes.pop()
         assert "3 rank(s) take 8 each" in lost.output and "--fresh is ignored" in lost.output
-        for process in [*children(lost.process.pid), lost.process.pid]:
+        for process in [*children(lost.pid), lost.pid]:
             os.kill(process, signal.SIGKILL)
         shutil.copytree(folder, tmp_path / "by hand")
         gate.touch()
         for survivor in nodes:
-            assert survivor.process.wait(timeout=120) == 0, survivor.output
+            survivor.succeed()
 
     assert [line["world_size"] for line in events(folder, "resume")] == [3, 2] and not [*folder.glob("previous-*")]
     by_hand = [flag for flag in flags if flag != "--fresh"]

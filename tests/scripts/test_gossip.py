@@ -38,8 +38,8 @@ def rows(path):
         return [{name: float(value) for name, value in row.items()} for row in csv.DictReader(file.readlines()[4:])]
 
 
-def test_sigkill_with_a_message_in_flight(images, tmp_path):
-    flags = flags_for(images, "--deterministic", "--overlap", "--comm-dtype", "bf16", "--fp16", "--chk-freq", 2)
+def test_sigkill_with_a_message_in_flight(few_images, tmp_path):
+    flags = flags_for(few_images, "--deterministic", "--overlap", "--comm-dtype", "bf16", "--fp16", "--chk-freq", 2)
     flags += ["--image-size", 16, "--num_epochs", 4, "--peers_per_itr_schedule", 0, 1, 2, 2]
     Job(SCRIPT, [*flags, "--output-dir", tmp_path / "unbroken"], 3).succeed()
     assert kills.run_with_kills(SCRIPT, flags, tmp_path / "killed", random.Random(3), most=3)
@@ -66,7 +66,7 @@ def test_sigkill_with_a_message_in_flight(images, tmp_path):
     ],
 )
 def test_every_mode_stops_on_a_signal_and_goes_on_to_learn(images, tmp_path, mode):
-    flags = [*mode, "-b", 8, "--deterministic", "-p", 10, "--train_fast"]
+    flags = [*mode, "-b", 8, "--deterministic", "-p", 10, "--train_fast", "--image-size", 16]
     stop = partial(signal_self, signal.SIGTERM, 3, "end_step", 2)
     assert "Stopped by SIGTERM and saved" in start(images, tmp_path, *flags, ranks=4, prepare=stop).succeed()
     assert "averaged model" not in start(images, tmp_path, *flags, ranks=4).succeed()
@@ -121,14 +121,14 @@ def test_the_files_of_a_run(images, tmp_path):
 @pytest.mark.parametrize(
     ("number", "words"), [(signal.SIGKILL, "with rank 2"), (signal.SIGSTOP, "from rank 2 for 4 s")]
 )
-def test_a_dead_or_silent_peer_is_named_and_a_rerun_continues(images, tmp_path, number, words):
-    job = start(images, tmp_path, "--overlap", "--num_epochs", 1000, "--peer-timeout", 4)
+def test_a_dead_or_silent_peer_is_named_and_a_rerun_continues(few_images, tmp_path, number, words):
+    job = start(few_images, tmp_path, "--overlap", "--num_epochs", 1000, "--peer-timeout", 4)
     assert job.wait_until(lambda: "Epoch 3" in job.output)
     job.send(number, 2)
     job.wait_until(lambda: not any(process.is_alive() for process in job.processes[:2]), timeout=20)
     job.send(signal.SIGKILL)
     assert words in only_error(job)
-    assert "Resuming" in start(images, tmp_path, "--overlap", "--num_epochs", 1000, "--max-steps", 1).succeed()
+    assert "Resuming" in start(few_images, tmp_path, "--overlap", "--num_epochs", 1000, "--max-steps", 1).succeed()
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_sgps_published_command(images, tmp_path, launcher, variables):
     ("ranks", "flags"),
     [
         (1, ["--device", "cpu"]),
-        (8, ["--device", "cpu", "--overlap"]),
+        (8, ["--device", "cpu", "--overlap", "-j", 0, "--image-size", 16]),
         pytest.param(3, ["--device", "cpu", "--dali", "--precision", "bf16", "--channels-last"], marks=needs_dali),
         pytest.param(torch.cuda.device_count(), ["--overlap", "--comm-dtype", "bf16", "--amp"], marks=pytest.mark.cuda),
     ],

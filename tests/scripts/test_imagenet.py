@@ -40,7 +40,9 @@ def recorded(tmp_path, monkeypatch):
 @pytest.mark.smoke
 def test_two_torchrun_nodes_see_each_sample_once_an_epoch(images, tmp_path, recorded):
     port, flags = free_port(), imagenet_flags(images, tmp_path / "run", "--dali", "-b", 25)
-    first, second = (Torchrun(["--nnodes", 2, "--node-rank", node], RECORDING, flags, port=port) for node in (0, 1))
+    first, second = (
+        Torchrun(["--nnodes", 2, "--node-rank", node], RECORDING, flags, port=port, forks=True) for node in (0, 1)
+    )
     with first, second:
         assert "2 ranks over gloo, started by torchrun" in first.succeed()
         second.succeed()
@@ -114,7 +116,7 @@ def test_the_run_folder(images, tmp_path):
 @pytest.mark.parametrize(
     ("ranks", "flags"),
     [
-        (8, []),
+        (8, ["-j", 0, "--image-size", 16]),
         (1, ["--precision", "bf16", "--channels-last"]),
         pytest.param(2, ["--dali_cpu", "--amp"], marks=needs_dali),
     ],

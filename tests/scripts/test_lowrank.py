@@ -125,7 +125,7 @@ def check_that_the_full_model_is_freed(is_compiled, rank):
 @pytest.mark.parametrize(
     "flags",
     [
-        pytest.param(["--device", "cpu", "--dali", "--precision", "fp16"], marks=needs_dali),
+        pytest.param(["--device", "cpu", "--dali", "--precision", "fp16", "--image-size", 16], marks=needs_dali),
         [*COMPILED_TEST, "-b", 64, "--compile", "--factorize", 6],
         pytest.param(["--device", "cuda", "--compile", "--precision", "fp16"], marks=pytest.mark.cuda),
     ],
@@ -164,7 +164,7 @@ def test_pufferfishs_published_command(few_images, tmp_path):
 @pytest.mark.smoke
 def test_nodes_started_without_torchrun():
     meeting = ["--multiprocessing-distributed", "--world-size", "2", "--dist-url", f"tcp://127.0.0.1:{free_port()}"]
-    flags = ["--test", "--device", "cpu", *meeting, "--rank"]
+    flags = ["--test", "--device", "cpu", "-j", 0, "--image-size", 16, *meeting, "--rank"]
     first, second = (Job(SCRIPT, [*flags, rank], variables=lambda *_: {}) for rank in (0, 1))
     output = first.succeed(timeout=200)
     assert second.wait() == [0] and "2 ranks over gloo" in output and "The test passed" in output

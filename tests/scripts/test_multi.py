@@ -33,7 +33,7 @@ from tests.helpers import assert_same_weights, events, needs_dali, only_error, w
 
 OPTIMIZERS = ["SGD", "ADAM", "SLIM", "SLIMBLOCK", "KFAC"]
 CURVATURE = {"update_freq": 2, "history": 2, "mm_p": 0.7, "mm_g": 0.6, "damping": 0.3}
-PHASES = "[{'ep': 0, 'sz': 16, 'bs': 40}, {'ep': 1, 'sz': 24, 'bs': 64}, {'ep': (0, 2), 'lr': (0.01, 0.03)}]"
+PHASES = "[{'ep': 0, 'sz': 12, 'bs': 40}, {'ep': 1, 'sz': 16, 'bs': 64}, {'ep': (0, 2), 'lr': (0.01, 0.03)}]"
 
 
 @pytest.fixture(scope="module")

@@ -41,8 +41,8 @@ def unbroken(images, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("variant", "seed"), [("native", 1), pytest.param("dali fp16", 2, marks=needs_dali)])
-def test_sigkill(images, tmp_path, variant, seed):
-    flags = [*kills.flags(images, variant, epochs=3), "--image-size", 16]
+def test_sigkill(few_images, tmp_path, variant, seed):
+    flags = [*kills.flags(few_images, variant, epochs=3), "--image-size", 16]
     Job("train_imagenet.py", [*flags, "--output-dir", tmp_path / "unbroken"], kills.RANKS).succeed()
     assert kills.run_with_kills("train_imagenet.py", flags, tmp_path / "killed", random.Random(seed), most=3)
     assert kills.differences(tmp_path / "killed", tmp_path / "unbroken") == []
@@ -90,22 +90,23 @@ def test_signals_to_torchrun_save_and_leave_no_process(images, tmp_path, number,
     flags = imagenet_flags(images, tmp_path, *ENDLESS, "-j", 1)
     with Torchrun(["--nproc-per-node", 2], "train_imagenet.py", flags) as torchrun:
         torchrun.wait_for("Validation")
-        ranks = children(torchrun.process.pid)
+        ranks = children(torchrun.pid)
         processes = ranks + [worker for rank in ranks for worker in children(rank)]
         assert len(processes) >= 6
-        torchrun.process.send_signal(number)  # torchrun does not handle SIGUSR1, and dies of it
+        os.kill(torchrun.pid, number)  # torchrun does not handle SIGUSR1, and dies of it
         wait_for(lambda: not any(map(is_alive, processes)), timeout=25, explain=lambda: torchrun.output)
     step = events(tmp_path, "train")[-1]["global_step"]
     assert f"Stopped by {cause} and saved at step {step}." in torchrun.output
 
 
-def test_torchrun_restarts_a_killed_rank(images, tmp_path):
+def test_torchrun_restarts_a_killed_rank(few_images, tmp_path):
     flags = ["--deterministic", "--epochs", 8, "--fresh", "--image-size", 16]
-    train(images, tmp_path / "unbroken", *flags, ranks=2)
+    train(few_images, tmp_path / "unbroken", *flags, ranks=2)
     options = ["--nproc-per-node", 2, "--max-restarts", 1]
-    with Torchrun(options, "train_imagenet.py", imagenet_flags(images, tmp_path / "run", *flags)) as torchrun:
+    flags = imagenet_flags(few_images, tmp_path / "run", *flags)
+    with Torchrun(options, "train_imagenet.py", flags, forks=True) as torchrun:
         torchrun.wait_for("Epoch 3/8")
-        os.kill(children(torchrun.process.pid)[-1], signal.SIGKILL)
+        os.kill(children(torchrun.pid)[-1], signal.SIGKILL)
         assert "Resuming from" in torchrun.succeed()
     assert kills.differences(tmp_path / "run", tmp_path / "unbroken") == []
 

@@ -66,8 +66,8 @@ def test_each_epoch_leaves_its_loss_and_deterministic_warns_of_nothing(images, t
 @pytest.mark.parametrize(("flags", "words"), [(["--lrr", 1], "did you mean --lr"), (["-a", "resnet19"], "resnet19")])
 def test_torchrun_ends_with_our_error(images, tmp_path, flags, words):
     with Torchrun(["--nproc-per-node", 2], "train_imagenet.py", imagenet_flags(images, tmp_path, *flags)) as torchrun:
-        assert torchrun.process.wait(timeout=120)
-    *_, last, rule = torchrun.output.splitlines()
+        assert all(torchrun.wait())
+    *_, last, rule = torchrun.output.rstrip().splitlines()
     assert set(rule) == {"="}
     assert last.startswith("error: ")
     assert words in last

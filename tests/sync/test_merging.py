@@ -136,10 +136,10 @@ def test_measuring_leaves_no_trace_in_the_weights(tmp_path, flags):
 
 
 @needs_lists
-def test_a_plan_outlives_stops_and_repeats_a_run_across_the_switch_to_low_rank(images, tmp_path):
+def test_a_plan_outlives_stops_and_repeats_a_run_across_the_switch_to_low_rank(few_images, tmp_path):
     def launch(folder, *flags, ranks=3):
         same = ["--recipe", "standard", "--deterministic", "--iters", 4, "--factorize", 3, 6, "--fr-warmup-epoch", 1]
-        arguments = imagenet_flags(images, tmp_path / folder, *same, "-p", 1, *flags)
+        arguments = imagenet_flags(few_images, tmp_path / folder, *same, "-p", 1, "-b", 8, *flags)
         return Job("train_lowrank.py", arguments, ranks, prepare=always_merge)
 
     for stop in (["--max-steps", 2], ["--max-steps", 4], []):
