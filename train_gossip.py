@@ -58,6 +58,7 @@ def build_parser() -> cli.Parser:
         help="0 mixes with uniform weights; -1 goes with --all-reduce")
     add("--num-iterations-per-training-epoch", type=batch_limit, metavar="N",
         help="end each epoch after N batches; -1 is all")
+    add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="the epoch at which the run starts")
     add("--tag", default="", help="prefix of the names of CSV files and checkpoints")
 
     # SGD at 0.1 for a batch of 256, momentum 0.9, and decay 1e-4 on all parameters.
@@ -66,7 +67,6 @@ def build_parser() -> cli.Parser:
     parser.alias("--checkpoint-dir", "--output-dir")
 
     add = parser.group("more flags of SGP", may_change=True, rare=True).add_argument
-    add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="the epoch at which a new run starts")
     add("-p", "--print-freq", type=cli.positive_int, default=10, metavar="N", help="log every N steps")
     add("--fp16", "--amp", **BOOL, action=cli.Spelling, means=lambda on: {"precision": "fp16"} if on else {},
         help="the same as --precision fp16")
@@ -107,10 +107,10 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, RunSetti
     parser = build_parser()
     args = parser.parse(argv)
     if "all_reduce" in parser.given and "sync" not in parser.given:
-        parser.warn_if_given(["comm_dtype"], "with --all-reduce, unlike with --sync allreduce")
+        parser.drop_if_given(["comm_dtype"], "with --all-reduce, unlike with --sync allreduce")
         args.comm_dtype = "fp32"
     if args.sync == "allreduce":
-        parser.warn_if_given(["overlap", "synch_freq"], "with all-reduce")
+        parser.drop_if_given(["overlap", "synch_freq"], "with all-reduce")
         parser.given -= {*cli.GOSSIP_FLAGS}  # the original's commands give them anyway
     elif args.mixing_strategy == -1:
         parser.error("a --mixing-strategy of -1 goes only with --all-reduce True")

@@ -46,11 +46,12 @@ def build_parser() -> cli.Parser:
     parser.alias("--steps-per-run", "--max-steps")
     parser.alias("--cf-iterator", "--checkfreq")
 
+    add = parser.group("where the schedule starts", rare=True).add_argument
+    add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="the epoch at which the run starts")
     add = parser.group("more flags of CheckFreq", may_change=True, rare=True).add_argument
-    add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="the epoch at which a new run starts")
     add("-p", "--print-freq", type=cli.positive_int, default=10, metavar="N", help="log every N steps")
     add("--chk-mode-baseline", "--synchronous", action="store_true",
-        help="block training during saves, which come every --chk-freq steps")
+        help="block training during saves, which come by --chk-freq or --checkfreq, or else at epoch ends")
     add("--mint", action="store_true", help="keep the first --cache-size files that are read in memory")
     add("--cache-size", type=cli.non_negative_int, metavar="N", help="number of files that --mint keeps on each node")
     add("--noeval", action="store_true", help="do not validate")
@@ -89,17 +90,13 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, RunSetti
         parser.error("--evaluate and --noeval leave nothing to do: give one")
     if args.dataset != "imagenet":
         parser.warn_if_given(["mint", "cache_size", "nopin"], f"on {args.dataset}, which is held on the device")
-    if args.chk_mode_baseline and args.checkfreq and args.chk_freq is None:
-        parser.warnings.append(
-            "--synchronous and --chk-mode-baseline turn --checkfreq off, so nothing is saved within an epoch. "
-            "CheckFreq's own code ignores --synchronous: leave it out to repeat that, or give --chk-freq N."
-        )
 
     settings = cli.checked_settings(parser, args, args.arch, start_epoch=args.start_epoch)
     if args.dataset == "imagenet" and not (args.mint or cli.own_data(args.data)):
         settings = replace(settings, faster_loading=cli.faster_loading(args, "--mint --cache-size N"))
     if args.chk_mode_baseline:
-        settings = replace(settings, saving=replace(settings.saving, blocking=True, every=args.chk_freq or 0))
+        every = args.chk_freq if args.checkfreq else args.chk_freq or 0
+        settings = replace(settings, saving=replace(settings.saving, blocking=True, every=every))
     if args.prof:
         settings = replace(settings, profile=True, max_steps=args.max_steps or PROFILED_STEPS)
     return args, settings

@@ -55,13 +55,13 @@ def build_parser() -> cli.Parser:
     add = parser.group("more flags of Pufferfish", may_change=True, rare=True).add_argument
     add("dir", action=cli.Spelling, nargs="?", means=lambda text: {"data": [cli.path(text)]}, metavar="DIR",
         help="the same as --data")
-    add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="the epoch at which a new run starts")
     add("-p", "--print-freq", type=cli.positive_int, default=10, metavar="N", help="log every N steps")
     add("--end-epoch-validation", type=cli.boolean, default=True, metavar="BOOL",
         help="validate after every epoch; False: only after the last")
     add("--est-rank", type=cli.boolean, default=False, metavar="BOOL", help="log the layers' stable ranks every epoch")
 
     add = parser.group("stages and schedule of Pufferfish", rare=True).add_argument
+    add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="the epoch at which the run starts")
     add("--vanilla-arch", metavar="NAME", help=f"the full-rank model, which follows from these --arch: {lowrank.NAMES}")
     add("--mode", choices=("vanilla", "lowrank"),
         help="vanilla trains at full rank (default: lowrank if --arch or --factorize picks layers)")
@@ -102,7 +102,7 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, lowrank.
             own, "with --recipe standard or --lr-schedule cosine", "use --warmup-epochs, --lr-schedule"
         )
     elif not args.lr_warmup:
-        parser.warn_if_given(["warmup_epoch", "multiplier"], "without --lr-warmup True")
+        parser.drop_if_given(["warmup_epoch", "multiplier"], "without --lr-warmup True")
     elif args.warmup_epochs:
         parser.error("--lr-warmup and --warmup-epochs would warm up twice over: give one")
     spawn.spawn_if_asked(__file__, parser, args)
@@ -232,7 +232,7 @@ class Training:
             self.kfac.close()
         lowrank.require_finite_weights(model)
         energies = self.split_layers(decompose=run.world.is_main)
-        run.world.copy_from_main(model.state_dict().values())
+        run.world.copy_from_main(filter(torch.is_tensor, model.state_dict().values()))
         optimizer = self.new_optimizer()
         run.progress.best_val = None
         lowrank.free_the_full_model()  # and the old DDP, which must let go of the layers that stay
@@ -245,7 +245,8 @@ class Training:
 def load_first_weights(training: Training, base: str) -> bool:
     """Returns whether there are any. Low-rank ones start the second stage."""
     split = partial(training.split_layers, decompose=False)
-    return lowrank.load_first_weights(training.args, training.run.world, training.data, training.model, base, split)
+    prepare = partial(lowrank.prepare_weights, training.run.world, split)
+    return cli.load_first_weights(training.args, training.run.world, training.model, base, training.data, prepare)
 
 
 def switch_epoch(training: Training, has_weights: bool) -> int:

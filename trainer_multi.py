@@ -39,9 +39,9 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "cifar100": {"warmup_epochs": 5, "decay_steps": [81, 122, 155]},
     "imagenet": {"warmup_epochs": 5, "decay_steps": [30, 60, 80], "momentum": 0.875, "weight_decay": 2**-14},
     "ptb":      {"decay_steps": [24, 60, 80], "momentum": 0.0, "weight_decay": 0.0, "clip_grad_norm": 0.25,
-                 "arch": "lstm", "hidden_size": 1500, "hidden_layers": 2},
+                 "lr": 22.0, "arch": "lstm", "hidden_size": 1500, "hidden_layers": 2},
     "an4":      {"decay_period": 1, "lr_decay": 1 / 1.01, "clip_grad_norm": 400.0,
-                 "arch": "lstman4", "hidden_size": 800, "hidden_layers": 5},
+                 "lr": 0.0002, "arch": "lstman4", "hidden_size": 800, "hidden_layers": 5},
     "mlbfgs":   {"epochs": 100, "momentum": 0.9, "weight_decay": 1e-4, "lr_schedule": "cosine", "warmup_epochs": 0},
 }
 
@@ -58,7 +58,6 @@ def build_parser() -> cli.Parser:
     add("-j", "--workers", type=cli.non_negative_int, default=4, metavar="N", help="loader workers on each rank")
 
     add = parser.group("more flags of the originals", may_change=True, rare=True).add_argument
-    add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="the epoch at which a new run starts")
     add("-p", "--print-freq", type=cli.positive_int, default=20, metavar="N", help="log every N steps")
     add("--logdir", action=cli.Spelling, type=cli.path, metavar="DIR",
         means=lambda folder: {"output_dir": folder} | ({"tensorboard": True} if find_spec("tensorboard") else {}),
@@ -74,6 +73,7 @@ def build_parser() -> cli.Parser:
     add("--hidden-layers", type=cli.positive_int, metavar="N", help="LSTM layers of the text or speech model")
 
     add = parser.group("the mgwfbp and mlbfgs recipes; the script's DEFAULTS change some", rare=True).add_argument
+    add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="the epoch at which the run starts")
     add("--num-steps", type=cli.positive_int, default=35, metavar="N", help="tokens in a window of text")
     add("--init-bn0", action="store_true", help="start each ResNet block's last BatchNorm scale at 0")
     add("--phases", metavar="LIST", help="image size, batch size and rate by epoch, as Python or JSON")
@@ -93,13 +93,16 @@ def build_parser() -> cli.Parser:
     cli.add_shared_flags(parser, papers=papers, datasets=datasets, schedules=["phases"])
     parser.set_defaults(recipe=None, dataset=None, warmup_epochs=0, clip_grad_norm=0.0, damping=0.001)
     parser.describe_default("--recipe", "mgwfbp; mlbfgs with --phases")
+    parser.describe_default("--lr", "22 on ptb and 0.0002 on an4")
     parser.describe_default("--dataset", "imagenet; cifar10 under mlbfgs")
     for flag in ("--warmup-epochs", "--momentum", "--weight-decay", "--clip-grad-norm"):
         parser.describe_default(flag, "by --dataset")
     parser.alias("--pretrain", "--init-from")
     parser.ignore("--distributed", "--dist-url", "--nwpernode", because="torchrun starts and connects the ranks")
     parser.ignore("--saved-dir", because="--output-dir names the run folder")
-    parser.ignore("--threshold", "--compressor", "--density", because="see --sync and --buckets")
+    parser.ignore("--threshold", because="see --buckets")
+    parser.ignore("--compressor", only=["none"], because="--sync powersgd and --comm-dtype compress gradients")
+    parser.ignore("--density", only=["1", "1.0"], because="--sync powersgd and --comm-dtype compress gradients")
     parser.ignore("--coallocate-layer-factors", because="one rank always decomposes both factors of a layer")
     return parser
 # fmt: on
@@ -113,7 +116,9 @@ def choose_defaults(given: argparse.Namespace) -> dict[str, Any]:
     chosen = {"recipe": recipe, "dataset": dataset, **DEFAULTS[dataset], **DEFAULTS.get(recipe, {})}
     if given.decay_period:
         chosen["decay_steps"] = None
-    if given.optimizer == "muon":
+    if recipe == "mlbfgs" and dataset == "ptb":
+        chosen["lr"] = 2.0  # this recipe's momentum makes ten times the step
+    if given.optimizer in ("adamw", "muon"):
         chosen["lr"] = cli.ADAMW_LR
     if recipe == "mlbfgs":
         chosen["normalize_grad"] = given.optimizer == "sgd"
@@ -146,20 +151,23 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Phases, 
         parser.error(f"the sizes in --phases are for images: leave them out, and give {args.dataset} a --batch-size")
     if {"logdir", "output_dir"} <= parser.given:
         parser.error("--logdir and --output-dir both name the run folder: give one")
-    warn_of_unused_flags(parser, args, phases)
+    drop_unused_flags(parser, args, phases)
     warn_of_other_experiments(parser, args)
     changes = {"start_epoch": args.start_epoch, "backend": args.dist_backend, "accumulates": args.nsteps_update > 1}
     return args, phases, cli.checked_settings(parser, args, args.arch, **changes)
 
 
-def warn_of_unused_flags(parser: cli.Parser, args: argparse.Namespace, phases: Phases) -> None:
-    cli.warn_of_unused_flags(parser, args)
+def drop_unused_flags(parser: cli.Parser, args: argparse.Namespace, phases: Phases) -> None:
+    fix = None if args.recipe == "mlbfgs" else "leave it out"  # its published commands give such flags
     if args.lr_schedule != "step":
-        parser.warn_if_given(["lr_decay", "decay_steps", "decay_period"], "without --lr-schedule step")
-    if phases.stages:
-        parser.warn_if_given(["image_size", "batch_size", "global_batch"], "where --phases sets that size")
+        parser.drop_if_given(["lr_decay", "decay_steps", "decay_period"], "without --lr-schedule step", fix)
+    if first := next((stage for stage in phases.stages if stage.epoch == 0), None):
+        sizes = ["image_size"] * bool(first.size) + ["batch_size", "global_batch"] * bool(first.batch_size)
+        parser.drop_if_given(sizes, "where --phases sets that size", fix)
     if phases.ramps and args.lr_schedule != "phases":
-        parser.warnings.append(f"The rates in --phases need --lr-schedule phases; this run's is {args.lr_schedule}.")
+        problem = f"The rates in --phases need --lr-schedule phases; this run's is {args.lr_schedule}."
+        (parser.objections if fix else parser.warnings).append(problem)
+        parser.dropped.append("the rates in --phases")
     if args.compile and args.dataset == "an4":
         parser.warnings.append("--compile starts over for each length of audio, so it is unlikely to pay.")
 
@@ -178,12 +186,13 @@ def warn_of_other_experiments(parser: cli.Parser, args: argparse.Namespace) -> N
         warn("resnet18 has four blocks here. For mL-BFGS's single one, add --blocks layer1+layer2+layer3+layer4.")
 
 
-def learning_rate(args: argparse.Namespace, phases: Phases, step: Step) -> float:
+def learning_rate(args: argparse.Namespace, phases: Phases, step: Step, *, by_step: bool = False) -> float:
     if args.lr_schedule == "phases":
         return phases.rate(step.epoch + step.index / step.per_epoch, before_first=args.lr)
     warmup = warmup_fraction(step.epoch, step.index, step.per_epoch, args.warmup_epochs)
     if args.lr_schedule == "cosine":
-        return warmup * cosine(args.lr, min(args.lr, COSINE_FLOOR), step.epoch / args.epochs)
+        epochs_done = step.epoch + by_step * step.index / step.per_epoch
+        return warmup * cosine(args.lr, min(args.lr, COSINE_FLOOR), epochs_done / args.epochs)
     milestones = args.decay_steps or range(args.decay_period, step.epoch + 1, args.decay_period)
     return warmup * args.lr * step_decay(step.epoch, milestones, args.lr_decay)
 
@@ -257,9 +266,10 @@ def train(args: argparse.Namespace, phases: Phases, run: Run, task: Task, precis
     if is_mlbfgs and run.progress.global_step == 0:
         run.keep_copy(__file__)
         run.log("initial_val", validate())
-    schedule = (
-        partial(cli.learning_rate, peak_lr, recipe=recipe) if is_standard else partial(learning_rate, args, phases)
-    )
+    # The papers' cosine moves once an epoch, and so would hardly fall in a very short run.
+    by_step = args.epochs <= 3 and "cosine by epoch" not in run.former_rules
+    papers = partial(learning_rate, args, phases, by_step=by_step)
+    schedule = partial(cli.learning_rate, peak_lr, recipe=recipe) if is_standard else papers
     diagnose = is_mlbfgs or cli.is_second_order(args)
     options = {"batches_per_update": args.nsteps_update, "diagnose": diagnose, "unscale": not is_standard}
     for epoch in run.epochs():

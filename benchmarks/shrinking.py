@@ -13,11 +13,11 @@ from torchvision.models import resnet18
 
 from benchmarks.harness import default_device, print_ratios
 from common.base.distributed import World
+from common.checkpoint.weights import load_weights, read_weights
 from common.data.image_data import LoaderOptions, Validation
 from common.data.images import open_image_data
 from common.data.pipeline.crops import Preprocessing
 from common.data.sources.splits import open_splits
-from common.models.classifiers import load_initial_weights
 from common.tools import pack
 
 
@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("--short-sides", type=int, nargs="+", default=[384, 256, 160], metavar="N")
     args = parser.parse_args()
     world, model, results = World(device=default_device()), resnet18().eval(), {}
-    load_initial_weights(model, world, args.weights, None)
+    load_weights(model, read_weights(args.weights), args.weights)
     model.to(world.device)
     with tempfile.TemporaryDirectory() as scratch:
         for label in range(1000):

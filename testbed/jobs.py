@@ -93,6 +93,12 @@ class Job:
         self.wait_until(lambda: not self.is_running, timeout=0)
         return [process.exitcode for process in self.processes]
 
+    def stopped_by(self, number: int, timeout: float = 120) -> str:
+        """The output of a job whose ranks all end as they should after that signal."""
+        if set(self.wait(timeout)) != {128 + number}:
+            raise RuntimeError(f"The job ended with {self.wait()}:\n{self.output}")
+        return self.output
+
     def succeed(self, timeout: float = 120) -> str:
         if any(self.wait(timeout)):
             raise RuntimeError(f"The job failed:\n{self.output}")
@@ -117,8 +123,11 @@ def _run_rank(
     torch.set_num_threads(1)  # as under torchrun
     if prepare:
         prepare(rank)
-    if callable(target):
-        target(*arguments)
-    else:
-        sys.argv = [str(ROOT / target), *map(str, arguments)]
-        runpy.run_path(sys.argv[0], run_name="__main__")
+    try:
+        if callable(target):
+            target(*arguments)
+        else:
+            sys.argv = [str(ROOT / target), *map(str, arguments)]
+            runpy.run_path(sys.argv[0], run_name="__main__")
+    except KeyboardInterrupt:  # as a shell shows the end of a Python that does not catch it
+        sys.exit(128 + signal.SIGINT)

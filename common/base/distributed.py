@@ -141,11 +141,11 @@ def join_world(
     device: torch.device,
     backend: str | None = None,
     peer_timeout: float = PEER_TIMEOUT,
-    stop_cause: Callable[[], str | None] = lambda: None,
+    stop_cause: Callable[[], Any] = lambda: None,
 ) -> Iterator[World]:
     """Join the other ranks. A `UserError` or a lost peer inside the block ends them all with one message.
 
-    A rank gives up waiting for the others once `stop_cause` returns one.
+    A rank gives up waiting for the others once `stop_cause` returns a `Stop`.
     """
     if device.type == "cuda":
         torch.cuda.set_device(device)

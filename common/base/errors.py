@@ -14,6 +14,10 @@ class UserError(Exception):
     """A mistake in a flag, a file or the set-up. The message names the cause and the fix."""
 
 
+class Diverged(UserError):
+    """The run cannot learn any more. It logs a `diverged` line, and fails."""
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn a failure to write `path` into a `UserError`."""

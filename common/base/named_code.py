@@ -1,12 +1,10 @@
 """Import what a flag names as FILE.py:NAME or package.module:NAME. Only the command line may name code."""
 
-import hashlib
 import importlib
 import importlib.util
 import inspect
-import logging
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -32,26 +30,6 @@ def import_named(spec: str, flag: str) -> tuple[Callable[..., Any], ModuleType]:
     if not callable(function):
         raise UserError(f"{spec} is a {type(function).__name__}. Give {flag} a function that returns it.")
     return function, module
-
-
-def file_digests(files: Mapping[str, bytes]) -> dict[str, str]:
-    return {name: hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()[:12] for name, content in files.items()}
-
-
-def warn_of_edits(config: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
-    """Weights load into an edited model as long as their shapes fit."""
-    recorded = config.get("code_files", {})
-    if edited := [name for name, digest in file_digests(files).items() if recorded.get(name, digest) != digest]:
-        logging.getLogger(__name__).warning(
-            f"{first_few(edited)} has changed since the run, so its model or its data may not be what they were. "
-            "The run's source/ folder has its own version."
-        )
-
-
-def source_of(function: Callable[..., Any]) -> dict[str, bytes]:
-    """The file that defines it, by its name."""
-    path = Path(getattr(sys.modules.get(getattr(function, "__module__", "")), "__file__", None) or "")
-    return {path.name: path.read_bytes()} if path.is_file() else {}
 
 
 def takes(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> bool:

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from common.base.distributed import JOIN_TIMEOUT, World, collective_timeout
 from common.base.errors import UserError
 from common.base.launchers import Launch, exit_before_joining
+from common.base.signals import Stop
 from common.base.watchdog import Watchdog, is_lost_contact
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ _SIOCGIFADDR = 0x8915
 
 @contextmanager
 def join_ranks(
-    launch: Launch, device: torch.device, backend: str, peer_timeout: float, stop_cause: Callable[[], str | None]
+    launch: Launch, device: torch.device, backend: str, peer_timeout: float, stop_cause: Callable[[], Stop | None]
 ) -> Iterator[World]:
     """`join_world`, for more than one rank."""
     store = meet(launch, stop_cause)
@@ -68,7 +69,7 @@ def _connect(store: dist.Store, launch: Launch, device: torch.device, backend: s
         ) from error
 
 
-def meet(launch: Launch, stop_cause: Callable[[], str | None]) -> dist.Store:
+def meet(launch: Launch, stop_cause: Callable[[], Stop | None]) -> dist.Store:
     """Wait for all ranks, and return their store. Ends the process if `stop_cause` names one meanwhile."""
     if launch.address is None:
         exit_before_joining("The ranks do not know where to meet. Set MASTER_ADDR to the host of rank 0.")
@@ -88,8 +89,8 @@ def meet(launch: Launch, stop_cause: Callable[[], str | None]) -> dist.Store:
         pass
     # A meeting fails when rank 0 obeys the same signal first, and takes the store with it.
     if (cause := stop_cause()) and (not wait([meeting], timeout=_GRACE_SECONDS).done or meeting.exception()):
-        log.info(f"Stopped by {cause} while waiting for the other ranks at {url}.")
-        os._exit(0)
+        log.info(f"Stopped by {cause.cause} while waiting for the other ranks at {url}.")
+        os._exit(cause.status)
     try:
         return meeting.result()
     except (dist.DistError, TimeoutError) as error:

@@ -4,12 +4,13 @@ import logging
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -34,6 +35,11 @@ class Stop(IntEnum):
     def cause(self) -> str:
         return {Stop.NONE: "--max-steps", Stop.ORPHANED: "the end of torchrun"}.get(self, self.name)
 
+    @property
+    def status(self) -> int:
+        """For the process to end with, so that nothing that waits for a finished run goes on."""
+        return 128 + signal.Signals["SIGHUP" if self == Stop.ORPHANED else self.name] if self else 0
+
 
 BEAT_SECONDS = 0.5  # between the looks of a thread that watches over the run
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
@@ -54,9 +60,9 @@ class StopRequests:
             return Stop.ORPHANED
         return self._received
 
-    def cause_to_give_up(self) -> str | None:
+    def cause_to_give_up(self) -> Stop | None:
         """For a rank that still waits for the others. SIGUSR1 asks for a requeue, which takes all of them."""
-        return None if self.reason in (Stop.NONE, Stop.SIGUSR1) else self.reason.cause
+        return None if self.reason in (Stop.NONE, Stop.SIGUSR1) else self.reason
 
     def handle(self, number: int, _frame: object) -> None:
         self._received = max(self._received, Stop[signal.Signals(number).name])
@@ -80,6 +86,24 @@ def catch_stop_signals(*, watch_parent: bool) -> Iterator[StopRequests]:
         if requests.reason == Stop.NONE:  # otherwise a repeated signal could kill a rank on its way out
             for number, handler in previous.items():
                 signal.signal(number, handler)
+
+
+def end_process(reason: Stop) -> NoReturn:
+    """After Ctrl-C a shell's loop stops only if its program dies of the signal, which shows as 130 too."""
+    if reason != Stop.SIGINT:
+        raise SystemExit(reason.status)
+    show = sys.excepthook
+    sys.excepthook = lambda kind, *rest: None if kind is KeyboardInterrupt else show(kind, *rest)
+    raise KeyboardInterrupt from None  # Python cleans up, and then sends itself the signal
+
+
+@contextmanager
+def quiet_interrupt() -> Iterator[None]:
+    """Ctrl-C in a tool, without a traceback."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        end_process(Stop.SIGINT)
 
 
 class Ballot:

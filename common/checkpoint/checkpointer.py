@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from common.base.distributed import World
-from common.base.errors import UserError, first_few, writing
+from common.base.errors import Diverged, first_few, writing
 from common.base.files import sync
 from common.checkpoint.snapshot import Snapshot
 from common.checkpoint.state import Stateful, changed_only_by_updates, map_tensors, non_finite_tensors
@@ -25,7 +25,7 @@ DIVERGED = "The earlier checkpoints are untouched. Lower --lr, or avoid fp16, an
 
 def require_finite(non_finite: list[str]) -> None:
     if non_finite:
-        raise UserError(f"Training has diverged: there are non-finite values in {first_few(non_finite, 2)}. {DIVERGED}")
+        raise Diverged(f"Training has diverged: there are non-finite values in {first_few(non_finite, 2)}. {DIVERGED}")
 
 
 @dataclass(frozen=True)

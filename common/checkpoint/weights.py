@@ -73,18 +73,29 @@ def head_of(model: nn.Module) -> str:
     return (layers or [name.rpartition(".")[0] for name, _ in model.named_parameters()])[-1]
 
 
+def heads_of(model: nn.Module) -> list[str]:
+    """`head_of`, and any other that timm names, as in its distilled models."""
+    last = head_of(model)
+    for prefix, module in model.named_modules():
+        settings = getattr(module, "pretrained_cfg", None)
+        names = settings.get("classifier") if isinstance(settings, dict) else None
+        heads = [f"{prefix}.{name}".lstrip(".") for name in names] if isinstance(names, tuple | list) else []
+        if last in heads:
+            return heads
+    return [last]
+
+
 def load_weights(model: nn.Module, weights: Weights, source: object, *, require_head: bool = False) -> None:
     """Copy `weights` into `model`. A head that is missing or differs stays as initialised, unless it is required."""
-    own, head_name = model.state_dict(), head_of(model)
-    head = [name for name in own if name.startswith(f"{head_name}.")]
+    own = {name: value for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)}
+    heads = tuple(f"{name}." for name in heads_of(model))
+    head, head_name = [name for name in own if name.startswith(heads)], " and ".join(name[:-1] for name in heads)
     body = [name for name in own if name not in head and not name.endswith("num_batches_tracked")]
     weights = _without_prefix(weights, body, source)
     resized = [name for name in own if name in weights and weights[name].shape != own[name].shape]
     problems = {
         "missing": [name for name in body if name not in weights],
-        "unknown": [
-            name for name in weights if name not in own and not name.startswith((*_AUXILIARY_HEADS, f"{head_name}."))
-        ],
+        "unknown": [name for name in weights if name not in own and not name.startswith((*_AUXILIARY_HEADS, *heads))],
         "of another shape": sorted(set(resized) - set(head)),
     }
     if any(problems.values()):
@@ -94,9 +105,11 @@ def load_weights(model: nn.Module, weights: Weights, source: object, *, require_
             "They are of low rank: use train_lowrank.py with their --factorize"
             if is_low_rank
             else "Name that model instead"
+            if problems["missing"] or problems["unknown"]
+            else "Name that model instead, or give the --image-size that it was trained at"
         )
         raise UserError(f"{source} holds the weights of another model ({details}). {fix}.")
-    their_head = [name for name in weights if name.startswith(f"{head_name}.")]
+    their_head = [name for name in weights if name.startswith(heads)]
     if resized or set(their_head) != set(head):
         problem = f"The head ({head_name}) {'has another size' if their_head else 'is missing'} in {source}"
         if resized:
@@ -108,8 +121,9 @@ def load_weights(model: nn.Module, weights: Weights, source: object, *, require_
             )
         log.warning(f"{problem}, so it is initialised afresh.")
         weights = {name: value for name, value in weights.items() if name not in their_head}
-    own.update({name: weights[name] for name in own if name in weights})
-    model.load_state_dict(own)
+    state = model.state_dict()
+    state.update({name: weights[name] for name in own if name in weights})
+    model.load_state_dict(state)
     log.info(f"Loaded the weights of {source}.")
 
 

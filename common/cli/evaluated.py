@@ -10,12 +10,11 @@ from common.checkpoint.store import list_checkpoints
 from common.cli.own import own_data
 from common.cli.parser import Parser
 from common.models.by_dataset import is_own_model
-from common.run.config import config_near, config_of
+from common.run.config import config_near, config_of, located
 from common.run.identity import is_same
 from common.run.runfolder import RunFolder, find_default_folder, requested_checkpoints
 
-_WEIGHT_FILES = ("weights.pt", "best.pt", "ema.pt")
-_OF_ANY_SCRIPT = ("arch", "dataset", "classes", "exif_rotate", "image_size", "val_resize")
+_OF_ANY_SCRIPT = ("arch", "dataset", "classes", "exif_rotate", "no_exif_rotate", "image_size", "val_resize")
 _OF_THE_DATA = ("val_split", "split_seed", "val_labels", "train_labels", "label_key", "test")
 
 
@@ -36,15 +35,12 @@ def evaluated_run(parser: Parser, args: argparse.Namespace) -> tuple[dict[str, A
         if code and name in vars(args) and name not in parser.given:
             parser.error(f"that run used your own code, which only the command line may name: add --{name} {code}")
 
-    def located(path: str) -> Path:
-        return Path(path) if Path(path).exists() else Path(config.get("directory", ""), path)
-
-    its_data = [located(path) for path in flags.get("data") or []]
+    its_data = [located(config, path) for path in flags.get("data") or []]
     if not args.data or is_same([*map(str, its_data)], [*map(str, args.data)]):
         inherited |= {name: flags[name] for name in _OF_THE_DATA if name in flags}
-        inherited |= {"val_labels": flags.get("val_labels") and located(flags["val_labels"])}
+        inherited |= {"val_labels": flags.get("val_labels") and located(config, flags["val_labels"])}
         if table := flags.get("train_labels"):  # it may also be relative to the data
-            inherited |= {"train_labels": located(table) if located(table).exists() else Path(table)}
+            inherited |= {"train_labels": located(config, table)}
         inherited |= {} if args.data else {"data": its_data or None}
     if weights:
         inherited |= {"init_from": weights, "pretrained": False}
@@ -76,4 +72,9 @@ def config_of_weights(path: Path) -> dict[str, Any]:
         return {}
     if has_trailer(file):
         return config_of(read_checkpoint(file), file)
-    return config_near(file) if file.name in _WEIGHT_FILES else {}
+    config = config_near(file)
+    began_with = config.get("flags", {}).get("init_from")  # a run's first weights may lie in its folder too
+    is_its_own = file.name in ("weights.pt", "best.pt", "ema.pt") or not (
+        began_with and is_same(str(located(config, began_with)), str(file))
+    )
+    return config if is_its_own else {}

@@ -54,7 +54,9 @@ def add_common_flags(parser: Parser) -> None:
         help="the share of an image that a training crop takes")
     add("--crop-ratio", type=float, nargs=2, default=Preprocessing.crop_ratio, metavar=("MIN", "MAX"),
         help="a training crop's width over its height")
-    add("--exif-rotate", action="store_true", help="turn photos upright by their EXIF tag")
+    add("--exif-rotate", action="store_true",
+        help="turn photos upright by their EXIF tag (default: if a sample of them shows the need)")
+    add("--no-exif-rotate", action="store_true", help="never turn photos upright, also in predict")
     add("--val-split", type=fraction, metavar="P", help="hold out this share of the images for validation")
     add("--split-seed", type=int, default=0, metavar="N", help="seed of --val-split, which --seed leaves alone")
 
@@ -89,6 +91,7 @@ def _add_launch_flags(parser: Parser) -> None:
     add("--resume", type=_resume_path, nargs="?", metavar="PATH",
         help="continue from this checkpoint or run; a run continues in its own folder anyway")
     add("--fresh", action="store_true", help="move the earlier run aside, and start over")
+    add("--allow-edits", action="store_true", help="go on although your code, or a file that a flag names, has changed")
     add("--max-steps", type=positive_int, metavar="N", help="save and stop after N steps of this launch")
     add("--chk-freq", type=non_negative_int, metavar="N",
         help="save every N steps, or with 0 at epoch ends only (default: a measured interval)")
@@ -153,6 +156,7 @@ def run_settings(parser: Parser, args: argparse.Namespace, model_name: str, **ch
         output_dir=args.output_dir,
         resume=args.resume,
         fresh=args.fresh,
+        allow_edits=args.allow_edits,
         test=flags.get("test", False),
         evaluate=flags.get("evaluate", False),
         weight_flags=weight_flags,
@@ -175,10 +179,9 @@ def save_policy(args: argparse.Namespace) -> SavePolicy:
     return SavePolicy(args.chk_freq, args.chk_overhead, 0 if args.checkfreq else args.chk_min_seconds)
 
 
-def preprocessing(args: argparse.Namespace, model_name: str, usual_size: int = 224) -> Preprocessing:
-    size = args.image_size or (299 if model_name == "inception_v3" else usual_size)
-    val_resize = args.val_resize or (320 if size == 299 else size * 256 // 224)
-    return Preprocessing(size, val_resize, tuple(args.crop_area), tuple(args.crop_ratio), exif_rotate=args.exif_rotate)
+def preprocessing(args: argparse.Namespace, size: int, *, like_inception: bool) -> Preprocessing:
+    val_resize = args.val_resize or (320 if like_inception and size == 299 else size * 256 // 224)
+    return Preprocessing(size, val_resize, tuple(args.crop_area), tuple(args.crop_ratio))
 
 
 def uses_channels_last(args: argparse.Namespace, device: torch.device) -> bool:
@@ -215,6 +218,7 @@ def loader_options(args: argparse.Namespace, run: Run, **changes: Any) -> Loader
         validation=replace(labels, by_position=by_position),
         max_bad_share=args.max_bad_share,
         last_epoch=args.epochs - 1,
+        detects_rotation=not (args.exif_rotate or args.no_exif_rotate or run.earlier or run.is_resumed),
         classes=run.earlier.get("classes") if args.evaluate else None,
     )
     return replace(options, **changes)

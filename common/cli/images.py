@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,10 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from common.base.errors import UserError
+from common.checkpoint.weights import head_of, heads_of
+from common.cli.first_weights import load_first_weights
 from common.cli.flags import loader_options, uses_channels_last
+from common.cli.held_out import Ancestry
 from common.cli.own import named_callable, own_data
 from common.cli.pixels import choose_preprocessing, expected_input
 from common.cli.recipe import build_ema
@@ -21,7 +25,7 @@ from common.data.image_data import ImageData
 from common.data.pipeline.policy import Augmentation
 from common.data.pipeline.stages import Stage
 from common.models.by_dataset import build_image_model, is_built_in, is_own_model, torchvision_name
-from common.models.classifiers import Weights, load_initial_weights, pretrained_weights, require_image_sizes
+from common.models.classifiers import require_image_sizes
 from common.models.layout import keep_channels_first, needs_channels_first, place
 from common.models.size import model_size
 from common.optim.precision import Precision
@@ -33,7 +37,7 @@ _FLAGS_BY_DATASETS = {
     ("imagenet",): ("dali", "dali_cpu", "val_resize", "crop_area", "crop_ratio"),
     ("imagenet", "cifar10", "cifar100"): (
         *("val_split", "val_labels", "train_labels", "label_key"),
-        *("exif_rotate", "max_bad_share", "init_bn0"),
+        *("exif_rotate", "no_exif_rotate", "max_bad_share", "init_bn0"),
     ),
     ("imagenet", "cifar10", "cifar100", "mnist"): ("image_size", "channels_last", "mean", "std", "interpolation"),
     ("ptb", "an4"): ("hidden_size", "hidden_layers"),
@@ -66,6 +70,30 @@ def open_data(
     **changes: Any,
 ) -> Iterator[ImageData]:
     """`changes` set the fields of `LoaderOptions`. With a `precision`, batches come in its type where that is safe."""
+    opened = partial(_opened, args, run, model_name, precision, default_path, imagenet_statistics, changes)
+    if run.repeats_fresh:
+        with opened(None) as data:  # with first weights, the validation set is only final in the second opening
+            run.start_over_unless_on(data.fingerprint, None if args.init_from else data.val_fingerprint)
+    ancestry = Ancestry(args, run)
+    with opened(ancestry.unseen) as data:
+        if own_data(args.data):
+            ancestry.check_datasets(data)
+        if not args.evaluate:
+            ancestry.record(data.training_files)
+        yield data
+
+
+@contextmanager
+def _opened(
+    args: argparse.Namespace,
+    run: Run,
+    model_name: str,
+    precision: Precision | None,
+    default_path: Path,
+    imagenet_statistics: bool,
+    changes: dict[str, Any],
+    unseen: Callable[[Any], Any] | None,
+) -> Iterator[ImageData]:
     recipes = {
         "max_steps_per_epoch": args.iters * args.accum_steps if args.iters > 0 else None,
         "augmentation": Augmentation(
@@ -78,6 +106,7 @@ def open_data(
         else torch.float32,
     }
     options = loader_options(args, run, **recipes | changes)
+    options = replace(options, validation=replace(options.validation, unseen=unseen))
     paths = data_paths(args, run, default_path)
     if spec := own_data(paths):
         from common.cli.datasets import open_own_data
@@ -119,6 +148,9 @@ def new_model(
         from common.models.own import build_own
 
         model = build_own(named_callable(name, "--arch"), name, classes)
+        if args.evaluate:  # a model that loads weights by itself comes out the same twice
+            twin = build_own(named_callable(name, "--arch"), name, classes)
+            run.record(brings_its_weights=all(map(torch.equal, model.parameters(), twin.parameters())))
     else:
         model = build_image_model(name, args.dataset, classes, size, for_pretrained=transforms_input(args, run, name))
     if is_built_in(name) and not own_data(args.data):
@@ -129,6 +161,8 @@ def new_model(
         require_logits(model, name, example, classes)
     run.record(**model_size(model, example))
     require_image_sizes(model, name, args.train_sizes[1::2], "--train-sizes", channels)
+    if args.backbone_lr_factor and not args.head and "one head" in run.former_rules and len(heads_of(model)) > 1:
+        args.head = [head_of(model)]
     if initialise:
         initialise(model)
     if args.freeze:
@@ -165,25 +199,8 @@ def build_model(
     """`new_model`, with the weights of --pretrained or --init-from if the run is new."""
     model = new_model(args, run, data, name, initialise)
     if not run.is_resumed:
-        adapt: Any = dict
-        if name == "deit":
-            from common.models.deit import fit_deit_weights
-
-            adapt = partial(fit_deit_weights, model=model)
-        fetch = partial(fetch_pretrained, args, data, name)
-        pretrained = torchvision_name(name) if args.pretrained else None
-        load_initial_weights(
-            model, run.world, args.init_from, pretrained, adapt, require_head=args.evaluate, fetch=fetch
-        )
+        load_first_weights(args, run.world, model, name, data)
     return model
-
-
-def fetch_pretrained(args: argparse.Namespace, data: ImageData, name: str) -> Weights:
-    if not name.startswith("timm/"):
-        return pretrained_weights(torchvision_name(name))
-    from common.models.from_timm import timm_weights
-
-    return timm_weights(name, head_size(args, data), data.preprocessing.size, require_head=args.evaluate)
 
 
 def evaluate(

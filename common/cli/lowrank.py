@@ -14,8 +14,8 @@ from common.base.errors import UserError, first_few
 from common.base.launchers import detect_launch
 from common.checkpoint.checkpointer import require_finite
 from common.checkpoint.state import non_finite_tensors
-from common.checkpoint.weights import load_weights, read_weights
-from common.cli.images import fetch_pretrained, transforms_input
+from common.checkpoint.weights import Weights
+from common.cli.images import transforms_input
 from common.cli.parser import Parser
 from common.data.image_data import ImageData
 from common.models.lowrank import Plan, factorized_names, matching_layers, plan_factorization, stable_rank
@@ -45,7 +45,10 @@ def choose_architecture(parser: Parser, args: argparse.Namespace) -> Architectur
         parser.error("--mode vanilla factorises nothing: leave out that or --factorize")
     if not patterns or args.mode == "vanilla":
         own = ["rank_factor", "fr_warmup_epoch", "full_rank_warmup", "re_warmup"]
-        parser.warn_if_given(own, "in a run that factorises nothing, which --factorize would change")
+        fix = None if args.mode else "add --factorize PATTERN, or --mode vanilla for a baseline"
+        parser.drop_if_given(own, "in a run that factorises nothing", fix)
+    elif not args.full_rank_warmup:
+        parser.drop_if_given(["fr_warmup_epoch", "re_warmup"], "with --full-rank-warmup False")
     vanilla = NAMED_ARCHITECTURES.get(args.vanilla_arch, Architecture(args.vanilla_arch or architecture.base))
     if vanilla.base != architecture.base or vanilla.factorized:
         parser.error(f"{args.arch} is made from {architecture.base}, not {args.vanilla_arch}: leave out --vanilla-arch")
@@ -56,7 +59,7 @@ def batch_for_rank(run: Run, node_batch: int) -> int:
     ranks = run.world.from_main(lambda: detect_launch().local_size)
     batch = max(1, node_batch // ranks)
     if batch * ranks != node_batch:
-        run.warn(f"{ranks} ranks cannot share a batch of {node_batch} evenly, so a node's batch is {batch * ranks}.")
+        run.say(f"{ranks} ranks cannot share a batch of {node_batch} evenly, so a node's batch is {batch * ranks}.")
     return batch
 
 
@@ -71,28 +74,12 @@ def make_plan(
     return plan
 
 
-def load_first_weights(
-    args: argparse.Namespace,
-    world: World,
-    data: ImageData,
-    model: nn.Module,
-    base: str,
-    split_layers: Callable[[], object],
-) -> bool:
-    """Rank 0 reads them. Calls `split_layers` first if they are of low rank, and returns whether there are any."""
-    if not (args.init_from or args.pretrained):
-        return False
-    weights = {}
-    if world.is_main and args.init_from:
-        weights = from_original_names(read_weights(args.init_from))
-    elif world.is_main:
-        weights = fetch_pretrained(args, data, base)
+def prepare_weights(world: World, split_layers: Callable[[], object], weights: Weights) -> Weights:
+    """Rank 0's first weights under our names. Calls `split_layers` on all ranks if they are of low rank."""
+    weights = from_original_names(weights)
     if world.from_main(lambda: bool(factorized_names(weights))):
         split_layers()
-    if world.is_main:
-        load_weights(model, weights, args.init_from or f"the pretrained {base}", require_head=args.evaluate)
-    world.copy_from_main(model.state_dict().values())
-    return True
+    return weights
 
 
 def describe(args: argparse.Namespace, run: Run, base: str, plan: Plan) -> dict[str, Any]:

@@ -131,11 +131,11 @@ def build_optimizers(
 
 
 def _with_slow_backbone(args: argparse.Namespace, model: nn.Module, groups: Groups) -> Groups:
-    from common.checkpoint.weights import head_of
+    from common.checkpoint.weights import heads_of
     from common.models.finetuning import parameters_named, slow_backbone
 
-    last = head_of(model).removesuffix(".v")  # both factors, if the head is of low rank
-    head = parameters_named(model, args.head or [last or "*"], "--head")
+    heads = [name.removesuffix(".v") or "*" for name in heads_of(model)]  # both factors, if it is of low rank
+    head = parameters_named(model, args.head or heads, "--head")
     log.info(
         f"The head ({first_few(head)}) learns at the full rate, and the rest at {args.backbone_lr_factor:g} of it."
     )
@@ -155,8 +155,6 @@ def _optimizer(args: argparse.Namespace, model: nn.Module, groups: Groups) -> to
             for is_muon in (True, False)
         ]
         log.info(f"Muon takes {counts[0]:,} parameters, and AdamW the other {counts[1]:,}.")
-        if not counts[0]:
-            log.warning("The model has no hidden layer for Muon, so this run is AdamW's. Do not report it as Muon's.")
         return Muon(groups, args.lr, args.weight_decay)
     if name in ("sgd", "kfac"):
         return (

@@ -4,7 +4,6 @@ import argparse
 import os
 import re
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from common.base.errors import UserError
@@ -41,8 +40,8 @@ def named_callable(spec: str, flag: str) -> Callable[..., Any]:
     return import_named(spec, flag)[0]
 
 
-def check_own_flags(parser: Parser, args: argparse.Namespace, model_name: str) -> tuple[ModuleType, ...]:
-    """Returns the modules that the flags name, which are part of the run's code."""
+def check_own_flags(parser: Parser, args: argparse.Namespace, model_name: str) -> tuple[str, ...]:
+    """Returns the names of the modules that the flags name, which are part of the run's code."""
     if args.head and not args.backbone_lr_factor:
         parser.error("--head needs --backbone-lr-factor, such as 0.1")
     named = {"--arch": model_name if is_own_model(model_name) else None, "--data": own_data(args.data)}
@@ -58,6 +57,6 @@ def check_own_flags(parser: Parser, args: argparse.Namespace, model_name: str) -
     from common.base.named_code import import_named
 
     try:
-        return tuple(import_named(spec, flag)[1] for flag, spec in named.items() if spec)
+        return tuple(import_named(spec, flag)[1].__name__ for flag, spec in named.items() if spec)
     except UserError as error:
         parser.error(str(error))

@@ -35,9 +35,13 @@ class Parser(argparse.ArgumentParser):
         self.script = script
         self.command: tuple[str, ...] = ()
         self.warnings: list[str] = []
+        self.objections: list[str] = []  # to a new run
+        self.dropped: list[str] = []  # the names of the given flags that have no effect
+        self.fitted: dict[str, Any] = {}  # the values that gave way to ones that fit --epochs
         self.given: set[str] = set()  # the names in `args` of the flags on the command line
         self.evaluated: dict[str, Any] = {}  # the config of the run whose weights --evaluate scores
         self._dependent_defaults = defaults
+        self._known_modules = len(sys.modules)
         self._typed: set[str] = set()  # those of `given` that are not from an @FILE
         self._changeable_groups: list[argparse._ArgumentGroup] = []
         self._ignored: dict[str, str] = {}
@@ -75,14 +79,24 @@ class Parser(argparse.ArgumentParser):
         action = self._option_string_actions[flag]
         action.help = f"{action.help} (default: {default})"
 
-    def ignore(self, *names: str, because: str, nargs: str = "?") -> None:
-        """Accept flags of the script's original that have no effect here, with one warning."""
+    def ignore(self, *names: str, because: str, nargs: str = "?", only: Sequence[str] = ()) -> None:
+        """Accept flags of the script's original that have no effect here, with one warning.
+
+        With `only`, any other value would ask for another experiment, and is refused.
+        """
+
+        def check(text: str) -> str:
+            if only and text.lower() not in only:
+                raise argparse.ArgumentTypeError(f"only {only[0]} is implemented: {because}")
+            return text
+
         if self._ignored_group is None:
             self._ignored_group = self.group("accepted for old commands, with a warning", rare=True)
         for name in names:
             action = self._ignored_group.add_argument(
                 name,
                 nargs=nargs,
+                type=check,
                 const=True if nargs == "?" else None,
                 default=argparse.SUPPRESS,
                 metavar="X",
@@ -95,19 +109,33 @@ class Parser(argparse.ArgumentParser):
         self.command = (self.prog, *argv)
         spelled = self._spelled_out(argv)
         self.given, self._typed = self._names_in(spelled), self._names_in(map(self._respell, argv))
+        self.objections, self.dropped, self.fitted = [], [], {}
         args, self.evaluated = self._with_defaults(spelled, {}), {}
         if getattr(args, "evaluate", False) and hasattr(args, "init_from"):
             from common.cli.evaluated import evaluated_run
 
             self.evaluated, inherited = evaluated_run(self, args)
             args = self._with_defaults(spelled, inherited)
+        self._fit_warmup(args)
         self.warnings = [warning for name, warning in self._ignored.items() if vars(args).pop(name, None) is not None]
         return args
 
     def warn_if_given(self, names: Iterable[str], where: str) -> None:
-        """For flags that this run has no use for."""
+        """For flags of speed that this run has no use for."""
         if given := self._given_among(names):
             self.warnings.append(f"No effect {where}: {given}.")
+
+    def drop_if_given(self, names: Iterable[str], where: str, fix: str | None = None) -> None:
+        """For flags that ask for an experiment which this run is not. No row of the report is named for them.
+
+        With a `fix`, they refuse a new run, unless they are from an @FILE, which may serve many runs.
+        """
+        given = self.given.intersection(names)
+        self.dropped += sorted(given)
+        refused = given & self._typed if fix else set()
+        self.warn_if_given(given - refused, where)
+        if refused:
+            self.objections.append(f"{self._given_among(refused)} would have no effect {where}: {fix}.")
 
     def refuse_if_given(self, names: Iterable[str], where: str, fix: str) -> None:
         """For flags whose wish this run cannot grant."""
@@ -141,17 +169,42 @@ class Parser(argparse.ArgumentParser):
             typed_flags=tuple(self._typed),
             set_flags=vars(args).update,
             command=self.command,
+            objections=tuple(dict.fromkeys(self.objections)),
+            dropped_flags=tuple(dict.fromkeys(self.dropped)),
+            fitted_flags=self.fitted,
+            known_modules=self._known_modules,
         )
 
     def error(self, message: str) -> NoReturn:
         exit_before_joining(f"{message.rstrip('.')}. See {self.prog} --help-all.", status=2)
 
+    def _fit_warmup(self, args: argparse.Namespace) -> None:
+        """A cosine begins where the warm-up ends, so a run within its warm-up would end at its highest rate."""
+        flags = vars(args)
+        if flags.get("lr_schedule") != "cosine" or flags.get("evaluate") or flags.get("warmup_epochs", 0) < args.epochs:
+            return
+        if "warmup_epochs" in self._typed:
+            self.objections.append(
+                f"The cosine would never fall, since it begins after --warmup-epochs {args.warmup_epochs}, and the "
+                f"run has {args.epochs}. Lower --warmup-epochs."
+            )
+        else:
+            self.fitted["warmup_epochs"], args.warmup_epochs = args.warmup_epochs, (args.epochs + 1) // 4
+
     def _with_defaults(self, argv: list[str], inherited: Mapping[str, Any]) -> argparse.Namespace:
         return self._parse(argv, {**self._dependent_defaults(self._parse(argv, inherited)), **inherited})
 
     def _names_in(self, words: Iterable[str]) -> set[str]:
-        actions = (self._option_string_actions.get(word.partition("=")[0]) for word in words)
-        return {action.dest for action in actions if action and not isinstance(action, Spelling)}
+        actions = (action for word in words for action in self._actions_in(word))
+        return {action.dest for action in actions if not isinstance(action, Spelling)}
+
+    def _actions_in(self, word: str) -> list[argparse.Action]:
+        """Also of `-b32` and `-eb32`."""
+        if action := self._option_string_actions.get(word.partition("=")[0]):
+            return [action]
+        if action := self._option_string_actions.get(word[:2]):
+            return [action, *(self._actions_in(f"-{word[2:]}") if action.nargs == 0 else [])]
+        return []
 
     def _given_among(self, names: Iterable[str]) -> str:
         return ", ".join(sorted(f"--{name.replace('_', '-')}" for name in self.given.intersection(names)))

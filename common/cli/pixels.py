@@ -35,7 +35,10 @@ def check_pixel_flags(parser: Parser, args: argparse.Namespace) -> None:
 def choose_preprocessing(
     args: argparse.Namespace, run: Run, model_name: str, *, imagenet_statistics: bool
 ) -> Preprocessing:
-    how = _usual(args, model_name, imagenet_statistics)
+    like_inception = model_name.startswith("inception") or "320 for 299" in run.former_rules
+    how = _usual(args, model_name, imagenet_statistics, like_inception)
+    rotates = args.exif_rotate or run.earlier.get("preprocessing", {}).get("exif_rotate", False)
+    how = replace(how, exif_rotate=rotates and not args.no_exif_rotate)
     expected = expected_input(args, run, model_name)
     if args.evaluate and run.earlier.get("flags", {}).get("dataset", "imagenet") == args.dataset:
         expected = expected | run.earlier.get("preprocessing", {})
@@ -61,12 +64,12 @@ def expected_input(args: argparse.Namespace, run: Run, model_name: str) -> dict[
     return run.settle("expected_input", run.world.from_main(find))
 
 
-def _usual(args: argparse.Namespace, model_name: str, imagenet_statistics: bool) -> Preprocessing:
+def _usual(args: argparse.Namespace, model_name: str, imagenet_statistics: bool, like_inception: bool) -> Preprocessing:
     size = args.image_size or usual_image_size(model_name, args.dataset)
     if args.dataset == "imagenet":
-        return preprocessing(args, model_name, size)
+        return preprocessing(args, size, like_inception=like_inception)
     from common.data.resident import CIFAR_STATISTICS, MNIST_STATISTICS
 
-    how = Preprocessing(size, size, exif_rotate=args.exif_rotate)
+    how = Preprocessing(size, size)
     mean, std = MNIST_STATISTICS if args.dataset == "mnist" else CIFAR_STATISTICS
     return how if imagenet_statistics and args.dataset != "mnist" else replace(how, mean=mean, std=std)

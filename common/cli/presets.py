@@ -48,4 +48,4 @@ def finish_test(args: argparse.Namespace, run: Run, top1: float, classes: int, *
     from common.tasks.selftest import check_methods, verdict
 
     check_methods(run, *methods)
-    run.say(verdict(top1, classes if args.data else min(classes, 10)))  # the generated CIFAR-100 fills only ten
+    run.say(verdict(top1, classes, is_generated=not args.data))

@@ -134,11 +134,11 @@ def learning_rate(peak_lr: float, step: Step, recipe: Recipe) -> float:
 def scaled_rate(args: argparse.Namespace, run: Run, loader: Loader) -> float:
     """The peak rate, where --lr is that of a global batch of 256."""
     global_batch, samples = loader.sampler.global_batch * args.accum_steps, loader.sampler.size
-    if global_batch > samples:
-        run.warn(
-            f"The rate is scaled to a global batch of {global_batch:,}, but there are only {samples:,} samples, so it "
-            f"is {global_batch / samples:.3g} times too high for the real batch. Lower --batch-size."
+    if global_batch > samples and "rate of the whole batch" not in run.former_rules:
+        run.say(
+            f"The {samples:,} samples do not fill a global batch of {global_batch:,}, so the rate is scaled to them."
         )
+        global_batch = samples
     if args.warmup_epochs > args.epochs and not args.test:
         reached = args.epochs / args.warmup_epochs
         run.say(f"The run ends within its warm-up, at {reached:.0%} of the peak rate. --warmup-epochs shortens that.")

@@ -20,6 +20,7 @@ from common.cli.sync import add_sync_flags, check_sync_flags
 from common.run.settings import RunSettings
 
 _WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+_HARMLESS = {"dali", "dali_cpu", "channels_last", "max_bad_share", "exif_rotate", "no_exif_rotate"}
 
 
 def add_shared_flags(
@@ -52,7 +53,7 @@ def checked_settings(
     parser: Parser, args: argparse.Namespace, model_name: str, *, accumulates: bool = False, **changes: Any
 ) -> RunSettings:
     """Check the shared flags. `accumulates` is for a script's own way of that, and `changes` go to the settings."""
-    warn_of_unused_flags(parser, args)
+    _drop_unused_flags(parser, args)
     check_recipe_flags(parser, args)
     check_pixel_flags(parser, args)
     check_optimizer_flags(parser, args)
@@ -64,8 +65,11 @@ def checked_settings(
     advice = faster_loading(args, has_dali=args.dataset == "imagenet" and not own_data(args.data))
     changes |= {"named_modules": check_own_flags(parser, args, model_name)}
     settings = run_settings(parser, args, model_name, **{"tf32": tf32, "faster_loading": advice} | changes)
+    if parser.fitted:
+        note = f"A new run of this length warms up for {args.warmup_epochs} epoch(s), so that its cosine falls."
+        settings = replace(settings, notes=(note,))
     if args.global_batch:  # only now, so that the run's flags do not change with its ranks
-        settings = replace(settings, notes=(_share_global_batch(parser, args),))
+        settings = replace(settings, notes=(*settings.notes, _share_global_batch(parser, args)))
     return replace(settings, saving=replace(settings.saving, keep_epochs=True)) if args.keep_checkpoints else settings
 
 
@@ -94,6 +98,18 @@ def _share_global_batch(parser: Parser, args: argparse.Namespace) -> str:
     return f"--global-batch {args.global_batch}: {ranks} rank(s) take {each} each, or {ranks * each} in all."
 
 
-def warn_of_unused_flags(parser: Parser, args: argparse.Namespace) -> None:
-    parser.warn_if_given(flags_of_other_datasets(args.dataset), f"on {args.dataset}")
-    parser.warn_if_given(flags_of_other_optimizers(args.optimizer), f"under {args.optimizer}")
+def _drop_unused_flags(parser: Parser, args: argparse.Namespace) -> None:
+    unused = {*flags_of_other_datasets(args.dataset)}
+    parser.drop_if_given(unused & _HARMLESS, f"on {args.dataset}")
+    parser.drop_if_given(unused - _HARMLESS, f"on {args.dataset}", "leave it out, or give the --dataset that it is for")
+    # mL-BFGS's published commands give any optimizer the flags of the others, and many give AdamW the usual momentum.
+    unused = {*flags_of_other_optimizers(args.optimizer)}
+    harmless = unused if args.recipe == "mlbfgs" else unused & ({"momentum"} if args.momentum == 0.9 else set())
+    parser.drop_if_given(harmless, f"under {args.optimizer}")
+    parser.drop_if_given(
+        unused - harmless, f"under {args.optimizer}", "leave it out, or give the --optimizer that it is for"
+    )
+    if args.global_batch:
+        parser.drop_if_given(["batch_size"], "with --global-batch")
+    if not (args.val_split or own_data(args.data)):
+        parser.drop_if_given(["split_seed"], "without --val-split", "add that, or give --seed for another run")

@@ -1,6 +1,7 @@
 """--sync: its flags, building it, and registering the state that goes with it."""
 
 import argparse
+import math
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,9 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from common.base.distributed import data_parallel
+from common.base.errors import UserError, first_few
 from common.checkpoint.state import Stateful
+from common.cli.idle import as_typed, idle_methods
 from common.cli.parser import BOOL, Parser, non_negative_int, positive_float, positive_int, probability
 from common.data.loader import Loader
 from common.optim.precision import DTYPES
@@ -95,6 +98,9 @@ def build_sync(
     world, dtype = run.world, DTYPES[args.comm_dtype]
     wrapping = {"deterministic": args.deterministic, "compile": args.compile, "compile_mode": args.compile_mode}
     wrap: Any = partial(data_parallel, world=world, **wrapping)
+    steps = math.ceil(loader.sampler.steps_per_epoch / (batches_per_update or args.accum_steps)) * args.epochs
+    for name, reason in idle_methods(vars(args), world.size, steps).items() if not run.steps_this_launch else ():
+        run.warn(f"{as_typed(name, vars(args))} never acts in this run: {reason}. The report says so.")
     if args.sync_bn:
         synchronise_batch_norm(model, world)
     if _is_plain_ddp(args):
@@ -104,12 +110,13 @@ def build_sync(
 
     if args.sync not in ("allreduce", "powersgd"):
         agents = sync_methods.build_agents(args, model)
-        if args.local_steps and world.size > 1:
-            sync_methods.announce_rounds(args, run, loader, batches_per_update or args.accum_steps)
+        if args.local_steps and world.size > 1 and steps >= args.local_steps:
+            run.say(
+                f"--sync {args.sync} averages the ranks' models every {args.local_steps} of the run's {steps:,} steps."
+            )
         agents.module = wrap(model, world=replace(world, size=args.nprocs_per_node), group=agents.group)
         return agents
     if world.size == 1:
-        run.say(f"One rank sends nothing, so {'PowerSGD' if args.sync == 'powersgd' else '--buckets'} has no effect.")
         return AllReduce(model, wrap(model))
     if args.sync == "powersgd":
         return sync_methods.build_powersgd(args, model, wrap, run, loader, batches_per_update or args.accum_steps)
@@ -134,6 +141,7 @@ def register_training(
     Ranks that differ first get the averaged model, and then their own state, where the checkpoint has that.
     """
     objects = {name: owner for name, owner in followers.items() if owner is not None}
+    _check_methods(run, ema, objects)
     if sync is not None:
         run.log_bytes_of(sync)
         run.register(**sync.shared_state)
@@ -150,3 +158,15 @@ def register_training(
         run.register_per_rank(gossip=sync, **({"own_ema": ema} if ema else {}), **objects)
     else:
         run.register(**objects)
+
+
+def _check_methods(run: Run, ema: Any, objects: dict[str, Any]) -> None:
+    """What only the built objects can tell of a run."""
+    if ema and "plain average" in run.former_rules:
+        ema.warms_up = False
+    if {group.get("muon") for group in getattr(objects.get("optimizer"), "param_groups", ())} == {False}:
+        run.record(has_hidden_layers=False)
+        run.warn("Muon never acts in this run: the model has no hidden layer, so it is AdamW's. The report says so.")
+    unknown = [name for name in getattr(objects.get("kfac"), "unknown_skips", ()) if not name.endswith((".u", ".v"))]
+    if unknown and not (run.is_resumed or run.steps_this_launch):
+        raise UserError(f"--skip-layers {first_few(unknown)} names no layer of the model. Give a layer's name or type.")

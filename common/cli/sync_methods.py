@@ -82,14 +82,6 @@ def build_agents(args: argparse.Namespace, model: nn.Module) -> Gossip:
     return LocalSteps(model, args.sync, args.local_steps, args.outer_lr, args.outer_momentum, graph, **options)
 
 
-def announce_rounds(args: argparse.Namespace, run: Run, loader: Loader, batches_per_update: int) -> None:
-    steps = _updates_per_epoch(loader, batches_per_update) * args.epochs
-    if steps < args.local_steps:
-        run.warn(f"The run has {steps} steps, so the ranks never average. Lower --local-steps from {args.local_steps}.")
-    else:
-        run.say(f"--sync {args.sync} averages the ranks' models every {args.local_steps} of the run's {steps:,} steps.")
-
-
 def _updates_per_epoch(loader: Loader, batches_per_update: int) -> int:
     return math.ceil(loader.sampler.steps_per_epoch / batches_per_update)
 

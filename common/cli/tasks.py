@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from common.base.errors import UserError
+from common.cli.first_weights import load_first_weights
 from common.cli.images import build_model, data_paths, open_data, restore_for_evaluation
 from common.data.pipeline.stages import Stage
 from common.models.by_dataset import usual_image_size
-from common.models.classifiers import load_initial_weights, require_image_sizes, zero_residual_branches
+from common.models.classifiers import require_image_sizes, zero_residual_branches
 from common.models.finetuning import freeze
 from common.models.size import model_size
 from common.optim.precision import Precision
@@ -35,8 +36,9 @@ def open_task(args: argparse.Namespace, run: Run, stages: Sequence[Stage], preci
             run.record(**model_size(task.model))
             if args.freeze:
                 freeze(task.model, args.freeze)
+            run.start_over_unless_on(task.fingerprint, task.details["val_fingerprint"])
             if not run.is_resumed:
-                load_initial_weights(task.model, run.world, args.init_from, None, require_head=args.evaluate)
+                load_first_weights(args, run.world, task.model, args.arch)
         else:
             task = _image_task(args, run, default_path, stages, precision, stack)
         yield task
@@ -88,4 +90,4 @@ def _image_task(
     sizes += [size] if stages and stages[0].epoch else []
     device = run.world.device
     require_image_sizes(model, args.arch, sizes, "'sz' in --phases", len(data.preprocessing.mean), device)
-    return ImageTask(data, model, device, args.label_smoothing)
+    return ImageTask(data, model, device, args.label_smoothing, is_generated=not args.data)

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, SupportsInt
 
+import numpy as np
 import torch
 
 from common.base.errors import UserError
@@ -26,6 +27,9 @@ class Validation:
     by_position: bool = False  # in the file list, not by name: the split of runs that an earlier version began
     train_labels: Path | None = None  # a table of the training images
     label_key: str | None = None  # the column of that table, or the field of a WebDataset sample's JSON
+    unseen: Callable[[Any], np.ndarray] | None = (
+        None  # on rank 0, picks those that the first weights have not trained on
+    )
 
     @property
     def is_chosen(self) -> bool:
@@ -52,6 +56,7 @@ class LoaderOptions:
     last_epoch: int = 0  # the loaders start in its stage, which is that of the final model
     dtype: torch.dtype = torch.float32  # of DALI's batches
     classes: list[str] | None = None  # a trained model's; folders get their labels from these, by name
+    detects_rotation: bool = False  # turn photos upright if a sample of them shows the need
     repeats: int = 1  # copies of a sample in a training epoch
     views: int = 1  # a training batch is (view_1, ..., view_V, labels)
     indices: bool = False  # and then each sample's index in the training set
@@ -74,6 +79,7 @@ class ImageData:
     begin_epoch: Callable[[int], None] = lambda _: None  # gives the loaders the sizes of that epoch's stage
     val_fingerprint: str | None = None
     locate: Callable[[int], object] = "training image {}".format  # for `train_path`
+    training_files: tuple[Any, ...] = ()  # the `ImageFolder`s of the training images, if they are files
 
     @property
     def train(self) -> Loader:

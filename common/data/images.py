@@ -109,6 +109,8 @@ def open_image_data(
         return feeders[current]["train"].folder.path(index)
 
     splits = splits_of(final.train_suffix, final.val_suffix)
+    if options.detects_rotation and world.from_main(lambda: _has_rotated_photos(splits.train or splits.val)):
+        preprocessing = replace(preprocessing, exif_rotate=True)
     with ExitStack() as stack:
         file_cache = None
         if options.cached_files and splits.train:
@@ -122,13 +124,12 @@ def open_image_data(
         sizes = " and ".join(f"{len(source.labels):,} {name}" for name, source in named.items() if source)
         log.info(f"Data: {sizes} images in {len(splits.classes)} classes, {_loader_name(options, world)}.")
         log.info(describe_classes(splits.classes))
-        if world.is_main and not preprocessing.exif_rotate:
-            _mention_rotated_photos(splits.train or splits.val)
         _mention_small_pack([stage["train"] for stage in feeders.values() if "train" in stage])
         sources = dict.fromkeys(stage["train"].folder for stage in feeders.values() if "train" in stage)
         fingerprint = "".join(source.fingerprint() for source in sources) or None
         how, val_fingerprint = final.for_validation(preprocessing), splits.val.fingerprint() if splits.val else None
-        yield ImageData(splits.classes, how, fingerprint, {**loaders}, begin_epoch, val_fingerprint, locate)
+        files = tuple(source for source in sources if isinstance(source, ImageFolder))
+        yield ImageData(splits.classes, how, fingerprint, {**loaders}, begin_epoch, val_fingerprint, locate, files)
 
 
 def _with_suffixes(paths: Sequence[Path], train_suffix: str, val_suffix: str) -> Sequence[Path]:
@@ -142,18 +143,19 @@ def _with_suffixes(paths: Sequence[Path], train_suffix: str, val_suffix: str) ->
     return [find_splits(train_paths)[0], find_splits(val_paths)[1]]
 
 
-def _mention_rotated_photos(source: ImageSource | None) -> None:
+def _has_rotated_photos(source: ImageSource | None) -> bool:
     if not isinstance(source, ImageFolder):
-        return
+        return False
     probes, rotated = range(0, len(source.labels), max(1, len(source.labels) // _PROBED_FOR_ROTATION)), 0
     for sample in probes:
         with suppress(Exception), Image.open(io.BytesIO(source.read(sample))) as image:  # loaders report bad files
             rotated += orientation(image) > 1
     if rotated > 1:
-        log.warning(
-            f"{rotated} of {len(probes)} images looked at are stored on their side, as phones do. "
-            "Add --exif-rotate to turn them upright."
+        log.info(
+            f"{rotated} of {len(probes)} images looked at are stored on their side, as phones do, so this run turns "
+            "photos upright. --no-exif-rotate leaves them as they are."
         )
+    return rotated > 1
 
 
 def _mention_small_pack(feeders: list[Feeder]) -> None:

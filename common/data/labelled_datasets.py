@@ -2,22 +2,28 @@
 
 import hashlib
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Subset
+from torchvision.datasets import DatasetFolder
 
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.data.dataset import DatasetLoader, require_map_style
-from common.data.image_data import ImageData, LoaderOptions
+from common.data.image_data import ImageData, LoaderOptions, Validation
 from common.data.loader import Loader
 from common.data.pipeline.crops import Preprocessing
 from common.data.sources.classes import describe_classes
+from common.data.sources.folders import ImageFolder
+from common.data.sources.index import FolderIndex
+from common.data.sources.trained_images import TrainedImages
 
 log = logging.getLogger(__name__)
 
@@ -81,11 +87,15 @@ def open_datasets(
         fingerprints = _fingerprint(train), _fingerprint(val)
         if len(set(world.gather(fingerprints))) > 1:
             raise UserError(f"{name} returns other samples on each rank. Sort its files, and seed any split.")
+        files = _files_of(train, classes), _files_of(val, classes)
+        if options.val:
+            world.from_main(lambda: _require_apart(train, val, files, name, options.validation))
         log.info(f"Data: {len(train):,} training and {len(val):,} validation samples from {name}.")
         log.info(describe_classes(classes))
         side, channels = zeros.shape[-1], zeros.shape[1] if zeros.ndim > 1 else 1
         how = Preprocessing(side, side, mean=(0.0,) * channels, std=(1.0,) * channels)
-        yield DatasetData(classes, how, fingerprints[0], loaders, val_fingerprint=fingerprints[1], zeros=zeros)
+        known: dict[str, Any] = {"val_fingerprint": fingerprints[1], "training_files": files[:1] if files[0] else ()}
+        yield DatasetData(classes, how, fingerprints[0], loaders, zeros=zeros, **known)
 
 
 class _Checked:
@@ -133,6 +143,40 @@ def _classes(train: Any, val: Any, name: str, count: int | None) -> list[str]:
     if len(classes) < 2:
         raise UserError(f"{name} has fewer than two classes, so any model would score 100%. Check its `classes`.")
     return classes
+
+
+def _unwrapped(dataset: Any) -> tuple[Any, np.ndarray]:
+    """The Dataset inside any Subsets, and the indices of its samples that they take."""
+    indices = np.arange(len(dataset))
+    while isinstance(dataset, Subset):
+        dataset, indices = dataset.dataset, np.asarray(dataset.indices, np.int64)[indices]
+    return dataset, indices
+
+
+def _files_of(dataset: Any, classes: list[str]) -> ImageFolder | None:
+    """If it lists them as torchvision's ImageFolder does."""
+    whole, indices = _unwrapped(dataset)
+    if not isinstance(whole, DatasetFolder) or len(whole.samples) != len(whole):
+        return None
+    paths, labels = zip(*(whole.samples[index] for index in indices), strict=True)
+    names = [os.fsencode(os.path.abspath(path)).lstrip(b"/") for path in paths]
+    return ImageFolder(Path("/"), FolderIndex.of(classes, np.clip(labels, 0, len(classes) - 1), names))
+
+
+def _require_apart(
+    train: Any, val: Any, files: tuple[ImageFolder | None, ImageFolder | None], name: str, validation: Validation
+) -> None:
+    (whole, trained), (other, held) = _unwrapped(train), _unwrapped(val)
+    both = np.isin(held, trained).sum() if whole is other else 0
+    if files[0] and files[1]:
+        both = TrainedImages.of(files[0], compared_with=files[1]).among(files[1]).sum()
+    if both:
+        raise UserError(
+            f"{both:,} of the {len(val):,} validation samples of {name} are training samples too, so their score "
+            "would be too high. Return two sets that share none, as random_split does."
+        )
+    if files[1] and validation.unseen:
+        validation.unseen(files[1])
 
 
 def _fingerprint(dataset: Any) -> str:

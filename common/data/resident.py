@@ -25,7 +25,7 @@ from common.data.pipeline.stages import stage_at
 from common.data.sampler import Sampler
 from common.data.sources.archives import PACK_INFO, holds_tars
 from common.data.sources.classes import describe_classes, labels_by_name
-from common.data.sources.folders import find_splits
+from common.data.sources.folders import ImageFolder, find_splits
 from common.data.sources.small_files import LabelledImages, has_cifar_batches, read_cifar, read_mnist
 from common.data.sources.source import ImageSource
 from common.data.sources.splits import open_splits
@@ -54,6 +54,7 @@ class ResidentImages:
         indices: bool = False,
     ) -> None:
         self._views, self._indices = views, indices
+        self.left_out = 0  # unreadable images, which are not among these
         self.sampler, self.size = sampler, preprocessing.size  # both may change between epochs
         self._padding, self._device, self._interpolation = padding, device, preprocessing.interpolation
         self._layout = torch.channels_last if channels_last else torch.contiguous_format
@@ -112,7 +113,7 @@ def open_small_images(
     augments: bool = True,
 ) -> ImageData:
     """`name` is mnist, cifar10 or cifar100. Unless it `augments`, CIFAR's training images come as they are."""
-    classes, splits, locate = _read(name, paths, preprocessing, options, world)
+    classes, splits, locate, sources = _read(name, paths, preprocessing, options, world)
 
     def sampler(split: str, epoch: int) -> Sampler:
         size, batch_size = len(splits[split].labels), stage_at(options.stages, epoch).batch_size or options.batch_size
@@ -146,17 +147,19 @@ def open_small_images(
     fingerprints = {split: hashlib.sha256(images.labels.data).hexdigest()[:16] for split, images in splits.items()}
     size = loaders["val"].size
     whole = replace(preprocessing, size=size, val_resize=size, crop_area=(1, 1), crop_ratio=(1, 1))
+    loaders["val"].left_out = len(sources["val"].labels) - len(splits["val"].labels) if sources else 0
     opened: dict[str, Loader] = {**loaders}
     if options.whole_val:
         opened["whole_val"] = whole_val = copy.copy(loaders["val"])
         whole_val.sampler = replace(whole_val.sampler, rank=0, world_size=1)
-    return ImageData(classes, whole, fingerprints.get("train"), opened, begin_epoch, fingerprints["val"], locate)
+    files = (sources["train"],) if isinstance(sources.get("train"), ImageFolder) else ()
+    return ImageData(classes, whole, fingerprints.get("train"), opened, begin_epoch, fingerprints["val"], locate, files)
 
 
 def _read(
     name: str, paths: Sequence[Path], preprocessing: Preprocessing, options: LoaderOptions, world: World
-) -> tuple[list[str], dict[str, LabelledImages], _Locate]:
-    """The classes, the splits, and where each training image came from."""
+) -> tuple[list[str], dict[str, LabelledImages], _Locate, dict[str, ImageSource]]:
+    """The classes, the splits, where each training image came from, and the image files if they are such."""
     train_root, val_root = find_splits(paths[:2])
     # Other tar files may lie in a folder into which CIFAR is to be downloaded, so there only a pack counts.
     is_tar = os.path.exists(paths[0] / PACK_INFO) or (
@@ -173,7 +176,7 @@ def _read(
         sources = {split: source for split, source in {"train": train, "val": val}.items() if source}
         decoded = {split: _decode(source, whole, options.max_bad_share, world) for split, source in sources.items()}
         locate = decoded["train" if train else "val"][1]
-        return classes, {split: images for split, (images, _) in decoded.items()}, locate
+        return classes, {split: images for split, (images, _) in decoded.items()}, locate, sources
     if only_folders:
         raise UserError(
             f"{name}'s files bring their own validation images. Give --data-dir one folder, without --val-split "
@@ -185,7 +188,7 @@ def _read(
         split: LabelledImages(images.pixels, labels_by_name(found, images.labels, classes, paths[0]))
         for split, images in zip(("train", "val"), parts, strict=True)
     }
-    return classes, splits, lambda index: f"{paths[0]}, training image {index}"
+    return classes, splits, lambda index: f"{paths[0]}, training image {index}", {}
 
 
 def _decode(

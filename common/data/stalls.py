@@ -83,7 +83,7 @@ class StallWatch:
                 torch.cuda.set_device(self._world.device)
             if may_save and self._save(reason):
                 log.warning(f"{stuck} Check the disk that holds the data.")
-                status = 0
+                status = reason.status
             else:
                 log.error(f"{stuck} So {reason.cause} ends the run without a new save. Check the data's disk. {RERUN}")
             if self._stops.reason == Stop.SIGUSR1:

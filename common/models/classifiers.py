@@ -12,7 +12,6 @@ import torch
 from torch import nn
 from torchvision import models
 
-from common.base.distributed import World
 from common.base.errors import UserError
 from common.models.tiny import tiny_net
 
@@ -121,27 +120,3 @@ def pretrained_weights(name: str) -> Weights:
             f"Cannot download {version.url} ({error}). Fetch it on a machine that is online and put it in "
             f"{Path(torch.hub.get_dir(), 'checkpoints')}, or pass a file with --init-from."
         ) from error
-
-
-def load_initial_weights(
-    model: nn.Module,
-    world: World,
-    init_from: Path | None,
-    pretrained: str | None,
-    adapt: Callable[[Weights], Weights] = dict,
-    *,
-    require_head: bool = False,
-    fetch: Callable[[], Weights] | None = None,
-) -> None:
-    """Load a file, or the weights of the model named `pretrained`, from `fetch` or torchvision. Rank 0 reads them."""
-    if not (init_from or pretrained):
-        return
-    from common.checkpoint.weights import load_weights, read_weights
-
-    if world.is_main and init_from:
-        load_weights(model, adapt(read_weights(init_from)), init_from, require_head=require_head)
-    elif world.is_main and pretrained:
-        weights = fetch() if fetch else pretrained_weights(pretrained)
-        source = pretrained if "/" in pretrained else f"torchvision's {pretrained}"
-        load_weights(model, weights, source, require_head=require_head)
-    world.copy_from_main(model.state_dict().values())

@@ -12,7 +12,7 @@ from common.optim.basic import Groups
 
 def parameters_named(model: nn.Module, patterns: Sequence[str], flag: str) -> dict[str, nn.Parameter]:
     """Patterns are shell-style, and one that names a module covers all that is in it."""
-    parameters = dict(model.named_parameters())
+    parameters = dict(model.named_parameters(remove_duplicate=False))
     chosen: dict[str, nn.Parameter] = {}
     for pattern in patterns:
         names = [name for name in parameters if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
@@ -30,9 +30,11 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
         parameter.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("--freeze leaves nothing to train. Leave out the pattern that covers the head.")
-    for name, layer in model.named_modules():
+    fixed = set(frozen.values())
+    for name, layer in model.named_modules(remove_duplicate=False):
         is_covered = any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for pattern in patterns)
-        if getattr(layer, "running_mean", None) is not None and is_covered:
+        own = [parameter in fixed for parameter in layer.parameters(recurse=False)]
+        if getattr(layer, "running_mean", None) is not None and (all(own) if own else is_covered):
             layer.register_forward_pre_hook(_evaluation_mode)
 
 

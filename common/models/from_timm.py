@@ -37,6 +37,20 @@ def timm_weights(name: str, classes: int, image_size: int, *, require_head: bool
         ) from error
 
 
+def fit_timm_weights(weights: dict[str, torch.Tensor], model: Any) -> dict[str, torch.Tensor]:
+    """With a transformer's positions resampled to this model's number of patches."""
+    theirs, own = weights.get("pos_embed"), getattr(model, "pos_embed", None)
+    if theirs is None or not torch.is_tensor(own) or not hasattr(model, "num_prefix_tokens"):
+        return weights
+    prefix, grid = (
+        0 if getattr(model, "no_embed_class", False) else model.num_prefix_tokens,
+        model.patch_embed.grid_size,
+    )
+    if own.ndim != 3 or theirs.shape[::2] != own.shape[::2] or ((theirs.shape[1] - prefix) ** 0.5) % 1:
+        return weights
+    return weights | {"pos_embed": _timm().layers.resample_abs_pos_embed(theirs, grid, num_prefix_tokens=prefix)}
+
+
 def timm_input(name: str) -> dict[str, Any]:
     """The model's own preprocessing, as fields of `Preprocessing`."""
     settings = _settings(name)

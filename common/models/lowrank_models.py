@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from common.base.errors import UserError
-from common.checkpoint.weights import Weights, read_weights
-from common.models.by_dataset import build_image_model
-from common.models.lowrank import Factors, Plan, factorize, factorized_names
+from common.checkpoint.weights import Weights
+from common.models.lowrank import Plan
+from common.models.trained import load_model
 from common.run.config import config_near
 
 
@@ -38,7 +38,7 @@ NAMED_ARCHITECTURES = {
 
 
 def describe_model(base: str, plan: Plan, *, for_pretrained: bool, dataset: str, outputs: int | None) -> dict[str, Any]:
-    """The part of config.json that `load_lowrank_model` reads."""
+    """The part of config.json from which `load_model` builds the model."""
     layers = {name: factors._asdict() for name, factors in plan.items()}
     return {
         "lowrank": {
@@ -53,18 +53,11 @@ def describe_model(base: str, plan: Plan, *, for_pretrained: bool, dataset: str,
 
 def load_lowrank_model(run_folder: str | Path, weights: str = "weights.pt") -> nn.Module:
     """The model that train_lowrank.py trained in `run_folder`, on the CPU and in evaluation mode."""
-    try:
-        config = config_near(Path(run_folder, "config.json"))
-        about, size = config["lowrank"], config["preprocessing"]["size"]
-    except KeyError as error:
-        raise UserError(f"{run_folder} is not a run folder of train_lowrank.py. Give its --output-dir.") from error
-    state = read_weights(Path(run_folder, weights))
-    dataset, outputs = about["dataset"], about["outputs"] or len(config["classes"])
-    model = build_image_model(about["base"], dataset, outputs, size, for_pretrained=about["for_pretrained"])
-    if factorized_names(state):  # during the warm-up, best.pt is still of full rank
-        factorize(model, {name: Factors(**factors) for name, factors in about["layers"].items()}, decompose=False)
-    model.load_state_dict(state)
-    return model.eval()
+    if "lowrank" not in config_near(Path(run_folder, "config.json")):
+        raise UserError(f"{run_folder} is not a run folder of train_lowrank.py. Give its --output-dir.")
+    if not (file := Path(run_folder, weights)).is_file():
+        raise UserError(f"There is no file {file}. Name one that the run has, such as best.pt.")
+    return load_model(file).model
 
 
 def from_original_names(weights: Weights) -> Weights:

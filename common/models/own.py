@@ -1,11 +1,11 @@
 """A user's own model, and the check that it is a classifier of the right size."""
 
-import copy
 from collections.abc import Callable
 
 import torch
 from torch import nn
 
+from common.base.copies import copy_model
 from common.base.errors import UserError
 from common.base.named_code import takes
 
@@ -30,7 +30,7 @@ def require_logits(model: nn.Module, name: str, example: torch.Tensor, classes: 
     for is_training in (False, True):
         try:
             with torch.no_grad(), torch.random.fork_rng([]):
-                output = (copy.deepcopy(model).train() if is_training else model.eval())(inputs)
+                output = (copy_model(model).train() if is_training else model.eval())(inputs)
         except (RuntimeError, AssertionError, ValueError) as error:
             raise UserError(
                 f"{name} cannot take a batch of shape {list(inputs.shape)} ({str(error).partition(chr(10))[0]}). "

@@ -10,12 +10,12 @@ from torch import nn
 from torchvision.transforms import v2
 
 from common.base.errors import UserError
-from common.base.named_code import source_of, warn_of_edits
 from common.checkpoint.weights import load_weights, read_weights
 from common.data.pipeline.crops import Preprocessing
 from common.models.by_dataset import build_image_model, is_own_model
 from common.models.lowrank import Factors, factorize, factorized_names
 from common.models.own import build_own
+from common.run.code import Code, require_unedited
 from common.run.config import config_near
 
 
@@ -25,11 +25,16 @@ class Trained(NamedTuple):
     preprocessing: Preprocessing | None  # None where the run's own Dataset prepared the inputs
     config: dict[str, Any]
 
+    @property
+    def turns_upright(self) -> bool:
+        """A new photo may be stored on its side even if none of the run's was."""
+        return not self.config["flags"].get("no_exif_rotate")
+
     def transform(self, image: Image.Image) -> torch.Tensor:
-        """A picture as the run's validation prepared it."""
+        """A picture, upright, as the run's validation prepared it."""
         if (how := self.preprocessing) is None:
             raise UserError("This run's own Dataset prepared its inputs. Use the transform of that.")
-        image = ImageOps.exif_transpose(image) if how.exif_rotate else image
+        image = ImageOps.exif_transpose(image) if self.turns_upright else image
         steps = [
             v2.Resize(how.val_resize, v2.InterpolationMode(how.interpolation)),
             v2.CenterCrop(how.size),
@@ -40,7 +45,7 @@ class Trained(NamedTuple):
         return v2.Compose(steps)(image.convert("L" if len(how.mean) == 1 else "RGB"))
 
 
-def load_model(run: str | Path, build: Callable[..., nn.Module] | None = None) -> Trained:
+def load_model(run: str | Path, build: Callable[..., nn.Module] | None = None, *, allow_edits: bool = False) -> Trained:
     """`run` is a run folder, or one of its files, such as best.pt. `build` is the callable that -a named, if any."""
     path = Path(run).expanduser()
     if not (config := config_near(path if path.is_file() else path / "config.json")):
@@ -58,7 +63,8 @@ def load_model(run: str | Path, build: Callable[..., nn.Module] | None = None) -
     outputs = flags.get("classes") or len(config["classes"])
     with torch.random.fork_rng([]):  # loading a teacher must not change what the student draws
         if build:
-            warn_of_edits(config, source_of(build))
+            if not allow_edits:
+                require_unedited(edits_of(build, config), "add --allow-edits, or in Python pass allow_edits=True")
             model = build_own(build, getattr(build, "__name__", name or "build"), outputs)
         elif not name:
             raise UserError(
@@ -71,7 +77,7 @@ def load_model(run: str | Path, build: Callable[..., nn.Module] | None = None) -
                 f"Add -a {name}, or in Python pass that function to load_model as `build`."
             )
         else:
-            rescales = config.get("expected_input", {}).get("transform_input")
+            rescales = lowrank.get("for_pretrained") or config.get("expected_input", {}).get("transform_input")
             size = how.size if how else config["input_shape"][-1]
             model = build_image_model(name, dataset, outputs, size, for_pretrained=bool(rescales))
         state = read_weights(weights)
@@ -79,6 +85,11 @@ def load_model(run: str | Path, build: Callable[..., nn.Module] | None = None) -
             factorize(model, {name: Factors(**each) for name, each in lowrank["layers"].items()}, decompose=False)
     load_weights(model, state, weights, require_head=True)
     return Trained(model.eval(), config["classes"], how, config)
+
+
+def edits_of(function: Callable[..., Any], config: dict[str, Any]) -> list[str]:
+    """The files behind a user's function that have changed since the run."""
+    return Code().with_modules([getattr(function, "__module__", "")]).edits_since(config)
 
 
 def _weights_file(path: Path) -> Path:

@@ -123,7 +123,7 @@ class KFAC:
         self._steps = 0
         # These stay set until the work succeeds, since fp16 can overflow in any step.
         self._factors_are_due = self._decomposition_is_due = True
-        self.layers = _find_layers(model, list(skip))
+        self.layers, self.unknown_skips = _find_layers(model, list(skip))
         self._layer_of: dict[nn.Module, Layer] = {layer.module: layer for layer in self.layers}
         self._device = self.layers[0].module.weight.device
         self._share_work(dist.group.WORLD if isinstance(group, str) else group, holder_fraction, timeout)
@@ -309,8 +309,9 @@ class KFAC:
         return g[:-1] @ (rotated / (g[-1, :, None] * a[-1] + self.damping)) @ a[:-1].T
 
 
-def _find_layers(model: nn.Module, skip: list[str]) -> list[Layer]:
-    """Skipping a module skips all that it holds."""
+def _find_layers(model: nn.Module, skip: list[str]) -> tuple[list[Layer], list[str]]:
+    """And the patterns that name neither a layer nor a type of torch's. Skipping a module skips all that it holds."""
+    unknown = []
     skipped: set[nn.Module] = set()
     for pattern in skip:
         found = [
@@ -320,6 +321,7 @@ def _find_layers(model: nn.Module, skip: list[str]) -> list[Layer]:
         ]
         if not found:
             log.warning(f"K-FAC is to skip {pattern!r}, but no layer has that type or name.")
+            unknown += [pattern] * (pattern.lower() not in map(str.lower, dir(nn)))
         skipped.update(inner for module in found for inner in module.modules())
     layers = [
         Layer(name, module)
@@ -329,7 +331,7 @@ def _find_layers(model: nn.Module, skip: list[str]) -> list[Layer]:
     ]
     if not layers:
         raise ValueError("K-FAC has no Linear or ungrouped Conv2d layer left to work on")
-    return layers
+    return layers, unknown
 
 
 def _cost(layer: Layer) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from common.base.errors import UserError
+from common.base.errors import Diverged, UserError
 from common.base.hardware import has_bf16
 
 log = logging.getLogger(__name__)
@@ -32,8 +32,7 @@ class Precision:
         self._device_type = device.type
         self._fixed_scale = None if loss_scale is None else float(loss_scale)
         self._one, self._steps = torch.ones((), device=device), 0
-        self._epoch_steps, self._epoch_has_stepped = 0, torch.zeros((), dtype=torch.bool, device=device)
-        self._has_stepped = torch.zeros((), dtype=torch.bool, device=device)
+        self._overflows = torch.zeros((), dtype=torch.int64, device=device)  # since the last step that was taken
 
     def autocast(self) -> AbstractContextManager[Any]:
         return _NoAutocast() if self.dtype == torch.float32 else torch.autocast(self._device_type, self.dtype)
@@ -62,20 +61,25 @@ class Precision:
         scale = self.scaler.scale(self._one)
         self.scaler.update()
         stepped = self.scaler.scale(self._one) >= scale  # the scaler's wish to halve it gives a skipped step away
-        self._epoch_steps += 1
-        self._epoch_has_stepped |= stepped
-        if self._fixed_scale is not None:
-            self._watch_overflows(stepped, self._fixed_scale)
+        self._overflows.add_(1).mul_(~stepped)
+        if self._fixed_scale is not None:  # it cannot adapt, so it may skip every step
+            self._steps += 1
+            if self._steps % OVERFLOWS_IN_A_ROW == 0:
+                self.require_steps(self.overflows)
             self.scaler.update(self._fixed_scale)
 
-    def end_epoch(self) -> None:
-        if self._epoch_steps and not self._epoch_has_stepped:
-            log.warning(
-                f"fp16 overflowed in all of the last {self._epoch_steps} step(s), so nothing was learnt in them. "
-                "Lower any --loss-scale, or use --precision bf16."
+    @property
+    def overflows(self) -> int:
+        """The steps that fp16 has skipped in a row, up to now. The host waits for the answer."""
+        return int(self._overflows) if self.scaler.is_enabled() else 0
+
+    def require_steps(self, overflows: int, limit: int = OVERFLOWS_IN_A_ROW) -> None:
+        if overflows >= limit:
+            scale = f" at a loss scale of {self._fixed_scale:g}" if self._fixed_scale else ""
+            raise Diverged(
+                f"fp16 overflowed in {overflows} steps in a row{scale}, so nothing is learnt. "
+                f"Lower {'--loss-scale' if scale else '--lr'}, or use --precision bf16."
             )
-        self._epoch_steps = 0
-        self._epoch_has_stepped.zero_()
 
     def update(self, optimizer: torch.optim.Optimizer) -> None:
         """`step`, and clear the gradients."""
@@ -83,20 +87,9 @@ class Precision:
         optimizer.zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
-        return self.scaler.state_dict()
+        return self.scaler.state_dict() | ({"overflows": self._overflows} if self.scaler.is_enabled() else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._overflows.fill_(int(state.get("overflows", 0)))
         if state and self._fixed_scale is None:  # empty if the checkpoint was not trained in fp16
             self.scaler.load_state_dict(state)
-
-    def _watch_overflows(self, stepped: torch.Tensor, fixed_scale: float) -> None:
-        """A scale that cannot adapt may skip every step."""
-        self._has_stepped |= stepped
-        self._steps += 1
-        if self._steps % OVERFLOWS_IN_A_ROW == 0:
-            if not self._has_stepped:
-                raise UserError(
-                    f"fp16 overflowed in {OVERFLOWS_IN_A_ROW} steps in a row at a loss scale of {fixed_scale:g}, so "
-                    "nothing is learnt. Lower --loss-scale, or use --precision bf16."
-                )
-            self._has_stepped.zero_()

@@ -30,5 +30,13 @@ def cosine(first: float, last: float, done: float) -> float:
 
 
 def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = lr * group.get("lr_factor", 1)
+    """The groups keep the ratios of their rates. `lr` is for those at the optimizer's default, or else the fastest."""
+    groups = optimizer.param_groups
+    if new := [group for group in groups if "lr_factor" not in group]:
+        rates, default = [float(group["lr"]) for group in new], float(optimizer.defaults.get("lr") or 0)
+        reference = groups[0].get("reference_lr") or (default if default in rates else 0) or max(rates)
+        for group, rate in zip(new, rates, strict=True):
+            group["lr_factor"] = rate / reference if reference else 1.0
+        groups[0]["reference_lr"] = reference  # for a group that is added later
+    for group in groups:
+        group["lr"] = lr * group["lr_factor"]

@@ -23,7 +23,7 @@ class BestChoice:
 
     def continue_from(self, earlier: Mapping[str, Any]) -> None:
         if earlier.get("best_by") != self.by and self._progress.best_val:
-            log.warning("best.pt was chosen by another metric so far, so it is chosen afresh from here on.")
+            log.info("best.pt was chosen by another metric so far, so it is chosen afresh from here on.")
             self._progress.best_val = None
 
     def is_best(self, metrics: Mapping[str, float]) -> bool:

@@ -1,25 +1,69 @@
-"""The code of a run: the script, the files that its flags name, those beside them that they import, and `common/`."""
+"""The code of a run: the script, the modules that its flags name, all of the user's that they import, and `common/`."""
 
+import ast
 import hashlib
 import inspect
+import os
 import sys
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from importlib.util import resolve_name
+from itertools import islice
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-_COMMON = Path(__file__).resolve().parents[1]
+from common.base.errors import UserError, first_few
+from common.base.files import is_public
+from common.base.shipped import COMMON
+
+_LIBRARIES = ("common", "torch", "torchvision", "nvidia", "numpy", "PIL")  # also where they are built from source
 
 
 @dataclass(frozen=True)
 class Code:
-    files: Mapping[str, bytes] = field(default_factory=dict)  # the user's, by their paths from the script's folder
-    digests: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[str, bytes] = field(default_factory=dict)  # the user's, by the paths that they are imported under
+    public: frozenset[str] = frozenset()  # those of them that anyone may read
+    script_file: str | None = None  # a notebook has none
+    common: str | None = None  # its digest
 
-    def changes_from(self, config: Mapping[str, Any]) -> list[str]:
-        """Nothing, where the run has not recorded its code."""
-        return [part for part, digest in self.digests.items() if config.get("code", {}).get(part, digest) != digest]
+    @property
+    def digests(self) -> dict[str, str]:
+        own = _digest(self.files[name] for name in sorted(self.files, key=lambda n: (n != self.script_file, n)))
+        return {"the script": own, "common/": self.common} if self.common else {}
+
+    @property
+    def file_digests(self) -> dict[str, str]:
+        return {name: _digest([content]) for name, content in self.files.items()}
+
+    def edits_since(self, config: Mapping[str, Any], *, is_same_script: bool = True) -> list[str]:
+        """The user's files that differ from a run's record. A module more or less shows in the one that imports it."""
+        recorded = dict(config.get("code_files", {}))
+        if is_same_script and self.script_file and config.get("script_file") in recorded:
+            recorded[self.script_file] = recorded.pop(config["script_file"])  # the file may have another name by now
+        edited = [name for name, digest in self.file_digests.items() if recorded.get(name, digest) != digest]
+        return ["the script" if name == self.script_file else name for name in edited]
+
+    def with_modules(self, names: Iterable[str]) -> "Code":
+        """With the user's modules among these, and with all that they import, also inside their functions."""
+        files, public, waiting, seen = dict(self.files), set(self.public), list(names), set()
+        while waiting:
+            if (name := waiting.pop()) in seen:
+                continue
+            seen.add(name)
+            waiting.append(name.rpartition(".")[0])  # its package
+            if not (path := _users_file(name)):
+                continue
+            key, content = _path_of_import(name, path), path.read_bytes()
+            if "/" in name and files.get(key, content) != content:  # a flag names a file whose own name is taken
+                key = f"{path.parent.name}/{key}"
+            if key in files:
+                continue
+            files[key] = content
+            public |= {key} if is_public(path) else set()
+            waiting += _imports(files[key], name if path.stem == "__init__" else name.rpartition(".")[0])
+        return replace(self, files=files, public=frozenset(public))
 
 
 def calling_script() -> Mapping[str, Any]:
@@ -30,31 +74,66 @@ def calling_script() -> Mapping[str, Any]:
     return frame.f_globals if frame else {}
 
 
-def read_code(script: Mapping[str, Any], named_modules: Iterable[ModuleType]) -> Code:
-    if not (files := _with_neighbours(script)):  # a notebook, or `python -c`
-        return Code()
-    for module in named_modules:
-        if not _is_in_library(Path(getattr(module, "__file__", None) or sys.prefix).resolve()):
-            for name, content in _with_neighbours(vars(module)).items():
-                files[name if files.get(name, content) == content else f"named-{len(files)}/{name}"] = content
-    modules = (file for file in _COMMON.rglob("*.py") if file.relative_to(_COMMON).parts[0] not in ("tools", "shipped"))
-    shared = (file.read_bytes() for file in sorted(modules))
-    return Code(files, {"the script": _digest(files.values()), "common/": _digest(shared)})
+def read_code(script: Mapping[str, Any], modules: Iterable[str]) -> Code:
+    shared = (file for file in COMMON.rglob("*.py") if file.relative_to(COMMON).parts[0] not in ("tools", "shipped"))
+    code = Code(common=_digest(file.read_bytes() for file in sorted(shared)))
+    if not (path := Path(script.get("__file__") or "").resolve()).is_file():
+        return code.with_modules(modules)
+    content, public = path.read_bytes(), frozenset([path.name] * is_public(path))
+    code = replace(code, files={path.name: content}, public=public, script_file=path.name)
+    held = [value.__name__ for value in script.values() if inspect.ismodule(value)]  # as from `import_module`
+    return code.with_modules([*_imports(content, script.get("__package__")), *held, *modules])
 
 
-def _with_neighbours(namespace: Mapping[str, Any]) -> dict[str, bytes]:
-    """A module's file, and those that it imports from its own folder."""
-    path = Path(namespace.get("__file__") or "").resolve()
-    if not path.is_file():
-        return {}
-    modules = (value if inspect.ismodule(value) else inspect.getmodule(value) for value in namespace.values())
-    imported = {Path(file).resolve() for module in modules if (file := getattr(module, "__file__", None))}
-    beside = [file for file in imported - {path} if path.parent in file.parents and not _is_in_library(file)]
-    return {str(file.relative_to(path.parent)): file.read_bytes() for file in [path, *sorted(beside)] if file.is_file()}
+def loaded_since(count: int) -> list[str]:
+    """The modules after the first `count`, which a set-up may have loaded by other means than `import`."""
+    names = list(islice(reversed(sys.modules), max(0, len(sys.modules) - count)))
+    return [name for name in names if not name.startswith("_")]  # as libraries name those that they generate
 
 
-def _is_in_library(file: Path) -> bool:
-    return bool({_COMMON, Path(sys.prefix).resolve(), Path(sys.base_prefix).resolve()} & {*file.parents})
+def require_unedited(edits: list[str], permission: str = "add --allow-edits") -> None:
+    """Weights load into an edited model as long as their shapes fit."""
+    if edits:
+        raise UserError(
+            f"The code has changed since the run ({first_few(edits)}), so its model or its data may not be what they "
+            f"were. Use the version in the run's source/ folder, or if the edit changes neither, {permission}."
+        )
+
+
+def _imports(source: bytes, package: str | None) -> Iterator[str]:
+    """The names that may be modules."""
+    with suppress(SyntaxError, ValueError):  # then no import of it succeeds either
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                with suppress(ImportError):
+                    module = resolve_name("." * node.level + (node.module or ""), package)
+                    yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def _users_file(name: str) -> Path | None:
+    """Of a module that is loaded, or that an import would load. None for a library's."""
+    top = name.partition(".")[0]
+    if not name or top in _LIBRARIES:
+        return None
+    if name in sys.modules:
+        places = [Path(getattr(sys.modules[name], "__file__", None) or "")]
+    else:
+        roots = [Path(p).parent for p in getattr(sys.modules[top], "__path__", ())] if top in sys.modules else sys.path
+        stems = (Path(root, *name.split(".")) for root in roots)
+        places = [place for stem in stems for place in (stem / "__init__.py", stem.with_name(f"{stem.name}.py"))]
+    path = next((place.resolve() for place in places if os.path.isfile(place)), None)
+    if path is None or {"site-packages", "dist-packages"} & {*path.parts}:
+        return None
+    return None if path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve()) else path
+
+
+def _path_of_import(name: str, path: Path) -> str:
+    if "/" in name:
+        return path.name
+    folders = name.split(".") if path.stem == "__init__" else name.split(".")[:-1]
+    return "/".join([*folders, path.name])
 
 
 def _digest(contents: Iterable[bytes]) -> str:

@@ -20,8 +20,6 @@ from common.run.upgrade import FOLDER_VERSION, upgraded
 
 
 def describe_launch(settings: RunSettings, world_size: int, details: Mapping[str, Any]) -> dict[str, Any]:
-    from common.base.named_code import file_digests
-
     config = {
         "folder_version": FOLDER_VERSION,
         "script": settings.script,
@@ -35,7 +33,11 @@ def describe_launch(settings: RunSettings, world_size: int, details: Mapping[str
         "versions": _versions(),
         "git_revision": _git_revision(),
         "code": settings.code.digests,
-        "code_files": file_digests(settings.code.files),
+        "code_files": settings.code.file_digests,
+        "script_file": settings.code.script_file,
+        "named_files": settings.named_files,
+        "dropped_flags": settings.dropped_flags,
+        "fitted_flags": settings.fitted_flags,
         **details,
     }
     return json.loads(json.dumps(config))
@@ -52,16 +54,34 @@ def read_config(path: Path) -> dict[str, Any] | None:
         ) from error
 
 
+def folder_near(file: Path) -> Path:
+    """Of the run in whose folder a file lies, perhaps in a subfolder. The folder that the user works in is no run's."""
+    above = [
+        folder
+        for folder in file.absolute().parents[1:3]
+        if file.parent.name == "checkpoints" or not Path.cwd().is_relative_to(folder)
+    ]
+    places = [file.parent, *above] if file.name != "config.json" else []
+    return next((folder for folder in places if os.path.exists(folder / "config.json")), file.parent)
+
+
 def config_near(file: Path) -> dict[str, Any]:
     """Of the run in whose folder a file of weights or a checkpoint lies. Empty if there is none."""
-    folder = file.parent.parent if file.parent.name == "checkpoints" else file.parent
     with suppress(UserError):
-        return read_config(folder / "config.json") or {}
+        return read_config(folder_near(file) / "config.json") or {}
     return {}
 
 
+def located(config: Mapping[str, Any], path: str) -> Path:
+    """A path of a run's flags, which may be relative to the folder that it was started in."""
+    there = Path(config.get("directory", ""), path)
+    return Path(path) if os.path.exists(path) or not os.path.exists(there) else there
+
+
 def config_of(checkpoint: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    return upgraded(json.loads(checkpoint["config"]), path) if checkpoint.get("config") else config_near(path)
+    return (
+        upgraded(json.loads(checkpoint["config"]), folder_near(path)) if checkpoint.get("config") else config_near(path)
+    )
 
 
 def _versions() -> dict[str, str]:

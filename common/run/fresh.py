@@ -7,7 +7,7 @@ from common.base.launchers import Launch
 from common.checkpoint.format import DamagedCheckpoint, read_checkpoint
 from common.checkpoint.store import list_checkpoints
 from common.run.config import config_near
-from common.run.identity import other_flags, other_run
+from common.run.identity import changed_code, other_flags, other_run
 from common.run.runfolder import RunFolder
 from common.run.settings import RunSettings
 
@@ -21,8 +21,8 @@ def repeats_fresh(folder: RunFolder, settings: RunSettings, launch: Launch, is_s
         return False
     if launch.is_restart:
         return True
-    is_other = other_flags(config, settings, ["data", "epochs", *settings.result_flags]) or settings.code.changes_from(
-        config
+    is_other = other_flags(config, settings, ["data", "epochs", *settings.result_flags]) or changed_code(
+        config, settings
     )
     if is_same_job and not is_other:
         log.info(

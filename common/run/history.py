@@ -34,6 +34,9 @@ class History:
         """Make room for what follows the checkpoint."""
         folder = self._folder
         if not (is_finished and self.goes_on):
+            if self.goes_on and folder.weights.exists() and folder.best.exists():  # a finished run trains on
+                with writing(folder.best):
+                    shutil.copy(folder.best, self._superseded)
             self.supersede(folder.weights, folder.ema)
         if not self._log_agrees:
             self.supersede(folder.metrics, *folder.agent_logs())

@@ -5,9 +5,11 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from common.base.errors import UserError, first_few
+from common.base.files import content_digest
 from common.run.settings import RunSettings
 from common.run.upgrade import former_defaults
 
@@ -32,6 +34,11 @@ def own_values(config: Config, settings: RunSettings) -> dict[str, Any]:
     types, began_in = {config["flags"].get("precision"), settings.flags.get("precision")}, config.get("precision")
     if (settings.output_dir or settings.resume) and began_in in ("fp32", "bf16") and types == {"auto", began_in}:
         own["precision"] = config["flags"]["precision"]
+    # Nor does another --epochs change what was fitted to the first one.
+    for name in {*config.get("fitted_flags", ()), *settings.fitted_flags}.difference(settings.typed_flags):
+        asked = config.get("fitted_flags", {}).get(name, config["flags"].get(name))
+        if asked == settings.fitted_flags.get(name, settings.flags.get(name)):
+            own |= {name: config["flags"][name]} if config["flags"][name] != settings.flags[name] else {}
     return own
 
 
@@ -52,7 +59,34 @@ def other_conditions(config: Config, settings: RunSettings, ranks: int) -> list[
     """What an unfinished run may change, but a finished one cannot answer for."""
     changes = [*other_flags(config, settings, config["flags"].keys() & settings.result_flags).values()]
     changes += [f"it had {config['world_size']} rank(s) and now has {ranks}"] * (config["world_size"] != ranks)
-    return changes + [f"{part} has changed" for part in settings.code.changes_from(config)]
+    return changes + [f"{part} has changed" for part in changed_code(config, settings)]
+
+
+def edits_since(config: Config, settings: RunSettings) -> list[str]:
+    """The user's code, and the files that flags name, where they are not what the run has recorded."""
+    old = config.get("named_files", {})
+    files = [f"the file of {flag}" for flag, digest in settings.named_files.items() if old.get(flag, digest) != digest]
+    return settings.code.edits_since(config) + files
+
+
+def changed_code(config: Config, settings: RunSettings) -> list[str]:
+    """The edits, and an update of `common/`."""
+    is_updated = config.get("code", {}).get("common/", settings.code.common) != settings.code.common
+    return edits_since(config, settings) + ["common/"] * is_updated
+
+
+def read_named_files(settings: RunSettings, folder: Path) -> dict[str, str]:
+    """The digest of each file that a defining flag names. A run's folder stands for its weights."""
+    digests = {}
+    for name in sorted({*settings.defining_flags} - {"train_labels"}):  # which counts by its rows, in the fingerprint
+        values = value if isinstance(value := settings.flags.get(name), list) else [value]
+        for place, text in enumerate(values):
+            if isinstance(text, str) and text and name != "arch":
+                file = Path(text, "weights.pt") if os.path.isdir(text) else Path(text)
+                if os.path.isfile(file) and file.resolve().parent != folder.resolve():
+                    with suppress(OSError):  # whoever reads it says so
+                        digests[f"--{name.replace('_', '-')}" + f" {place + 1}" * bool(place)] = content_digest(file)
+    return digests
 
 
 def is_same(old: Any, new: Any) -> bool:

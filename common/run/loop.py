@@ -1,31 +1,38 @@
 """A run's bookkeeping, so that a script holds only its set-up and its step."""
 
 import logging
+import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
+from torch import nn
 
 from common.base.console import Console, format_duration, format_figures
 from common.base.distributed import World
-from common.base.errors import UserError, first_few, writing
+from common.base.errors import Diverged, UserError, first_few, writing
+from common.base.files import durable_file, is_public
 from common.base.seeding import Stream, derive, seed_generators
 from common.base.signals import Stop, StopRequests
+from common.checkpoint.checkpointer import DIVERGED
 from common.checkpoint.state import Stateful
 from common.checkpoint.store import Restored
 from common.data.loader import Loader, is_empty
 from common.data.stalls import StallWatch
-from common.optim.precision import Precision
+from common.optim.precision import OVERFLOWS_IN_A_ROW, Precision
 from common.run.autosave import Keeper
 from common.run.best import BestChoice
+from common.run.code import loaded_since
+from common.run.evaluating import check_evaluation
 from common.run.metrics_file import as_numbers
 from common.run.opening import Opening
 from common.run.progress import Progress, Step, plan_steps
+from common.run.resuming import announce_resume, as_begun, carried_over, check_data, check_flags
 from common.run.runfolder import RunFolder
 from common.run.runlog import RunLog
 from common.run.settings import RunSettings
@@ -62,15 +69,16 @@ class Run:
         self.settings, self.world, self.folder = settings, world, folder
         self._writes = writes and world.is_main
         restored, self.earlier = find_start(folder, settings, world, starts_over=starts_over)
-        self.is_resumed = restored is not None
+        self.restored_from = restored.path if restored else None
+        self.repeats_fresh = False  # whether it continues in spite of --fresh, as long as the data is the same
         self.has_rank_state = restored is not None and restored.own is not None
         self.progress = Progress(**restored.shared["progress"]) if restored else Progress(epoch=settings.start_epoch)
         self.progress.begin_launch()
         if restored and not settings.evaluate:
-            from common.run.resuming import as_begun, check_flags
-
             check_flags(restored, self.earlier, settings, self.progress, world.size)
             self.settings = settings = as_begun(self.earlier, settings)
+        if settings.objections and not (restored or settings.evaluate):
+            raise UserError("\n".join(settings.objections))
         self._log = RunLog(world, self.progress, settings.epochs, settings.faster_loading)
         companion = folder.metrics if self._writes else None
         report = partial(self._log.write, "checkpoint")
@@ -89,6 +97,11 @@ class Run:
         self._weights = WeightFiles(folder, self._keeper.checkpointer.shared, writes=self._writes)
         self._stalls = StallWatch(world, stops, self._stop_while_waiting)
         self._skipped = SkippedFiles(world, self.progress)
+        self.former_rules: list[str] = self.settle("former_rules", [])  # of the release that began the run
+
+    @property
+    def is_resumed(self) -> bool:
+        return self.restored_from is not None
 
     def say(self, message: str) -> None:
         """Print from rank 0, and into train.log."""
@@ -120,6 +133,32 @@ class Run:
         """Put JSON values in config.json. Before `begin`."""
         self._recorded |= details
 
+    def add_file(self, path: Path, write: Callable[[BinaryIO], object]) -> None:
+        """Have rank 0 write it once, when the run begins. Before `begin`."""
+        self._opening.files[path] = write
+
+    def start_over_unless_on(self, data: str | None, val_data: str | None) -> None:
+        """Under a repeated --fresh, other data is another run. It takes fingerprints, before anything is registered."""
+        restored, old_val_data = self._keeper.restored, self.earlier.get("val_fingerprint")
+        if not (self.repeats_fresh and restored):
+            return
+        self.repeats_fresh = False
+        if restored.shared["training"]["data"] == data and len({val_data, old_val_data} - {None}) < 2:
+            return
+        log.info("The data has changed, so --fresh starts over after all.")
+        self.world.from_main(lambda: self.folder.prepare_to_start_over(self.settings))
+        self._keeper.restored, self.restored_from, self.earlier, self.has_rank_state = None, None, {}, False
+        self._opening.starts_over = True
+        vars(self.progress).update(asdict(Progress(epoch=self.settings.start_epoch)))
+        self.progress.begin_launch()
+        self._log.restart_clock()
+
+    def saved_model(self, model: nn.Module) -> nn.Module:
+        """`model`, or where the ranks' weights differ, a copy with their average."""
+        registered: Any = self._keeper.find("model")
+        is_averaged = getattr(registered, "is_rank_average", False) and registered.model is model
+        return registered.as_module() if is_averaged else model
+
     def log_bytes_of(self, sender: Any) -> None:
         """Each training line takes over the `bytes_sent` of `sender`, such as a sync, and sets it to 0."""
         self._log.sender = sender
@@ -140,13 +179,13 @@ class Run:
     ) -> None:
         """End the set-up, and write the first files. `details` go into config.json; `data` is a fingerprint."""
         self._training = {"data": data, "global_batch": global_batch, "peak_lr": peak_lr}
+        code = self.world.from_main(lambda: self.settings.code.with_modules(loaded_since(self.settings.known_modules)))
+        self.settings = self._opening.settings = replace(self.settings, code=code)
         restored, progress, settings = self._keeper.restored, self.progress, self.settings
         details = {**self._recorded, **(details or {}), **self._settled, "best_by": self._best.by}
         details["train_fingerprint"] = data
         is_finished = progress.epoch >= settings.epochs
         if settings.evaluate:
-            from common.run.evaluating import check_evaluation
-
             check_evaluation(restored, self.earlier, settings, details)
             self._log.metrics = self._opening.open(details)
         elif restored:
@@ -163,7 +202,8 @@ class Run:
         if self._writes:
             with writing(self.folder.script_copy):
                 self.folder.script_copy.mkdir(exist_ok=True)
-                (self.folder.script_copy / Path(script).name).write_bytes(Path(script).read_bytes())
+            with durable_file(self.folder.script_copy / Path(script).name, private=not is_public(Path(script))) as copy:
+                copy.write(Path(script).read_bytes())
 
     def epochs(self, until: int | None = None) -> range:
         """The epochs that are left, up to `until`. Each must end with `end_epoch`."""
@@ -262,13 +302,13 @@ class Run:
         # Rank 0's, so that the ranks agree on the best even if a script's metrics differ between them.
         if validation := self.world.from_main(partial(as_numbers, validation or {})):
             self.log_validation(validation)
+            is_first = progress.best_val is None
             if self._best.is_best(validation):
                 self._keeper.finish()  # the last checkpoint decides which earlier best.pt is kept
-                self._weights.save_best(validation)
+                self._weights.save_best(validation, is_first=is_first)
                 self._log.write("best", progress.epoch, progress.global_step, validation)
             progress.last_val = dict(validation)
-        if isinstance(precision := self._keeper.find("precision"), Precision):
-            precision.end_epoch()
+        self._require_learning(validation or {})
         progress.epoch += 1
         self._has_advanced = True
         progress.position, progress.skipped = 0, []
@@ -280,29 +320,53 @@ class Run:
             self._weights.finish()
             log.info(f"Finished in {format_duration(self._log.elapsed)}. The model is {self.folder.weights}")
 
+    def log_divergence(self) -> None:
+        with suppress(UserError):  # the run's own message matters more
+            self._log.write(
+                "diverged", min(self.progress.epoch, self.settings.epochs - 1), self.progress.global_step, {}
+            )
+
     def close(self) -> None:
         self._keeper.close()
         self._log.close()
 
     def _continue_from(self, restored: Restored, details: Mapping[str, Any], *, is_finished: bool) -> None:
-        from common.run.resuming import announce_finished, announce_resume, check_data, code_changes
-
-        progress, world = self.progress, self.world
+        progress, world, settings = self.progress, self.world, self.settings
+        if self.repeats_fresh and restored.shared["training"]["data"] != self._training["data"]:
+            world.from_main(lambda: self.folder.prepare_to_start_over(settings))
+            world.from_main(self.folder.move_aside)
+            raise UserError("The data has changed, so --fresh has moved the old run aside. Run the command again.")
+        check_flags(restored, self.earlier, settings, progress, world.size)
         if not check_data(restored, self.earlier, details, self._training["data"], is_finished=is_finished):
             progress.best_val = None
         self._best.continue_from(self.earlier)
-        details = {**details, "code_changes": code_changes(self.earlier, self.settings, progress)}
-        details["changed_defaults"] = self.earlier.get("changed_defaults", {})
+        launch = {**details, "flags": settings.flags, "world_size": world.size, "first_step": progress.global_step}
+        details = {**details, **carried_over(restored, self.earlier, settings, launch)}
+        if self._log.sender:
+            self._log.sender.bytes_sent += restored.shared.get("bytes_sent", 0)
         self._log.metrics, is_own = self._opening.reopen(restored, details, self._weights)
         if is_own:
             self._keeper.saved_at = (progress.epoch, progress.global_step)
         if is_finished:
-            announce_finished(self.earlier, progress)
+            folder = "" if settings.output_dir else f", and add --output-dir {self.folder.path}"
+            log.info(f"This run is finished: it has {progress.epoch} epochs. Raise --epochs to train on{folder}.")
             if world.from_main(lambda: not self.folder.weights.exists()):
                 self._weights.save_final()
         else:
             announce_resume(restored, progress, self._training, world.size)
             self._log.write("resume", progress.epoch, progress.global_step, {"world_size": world.size})
+
+    def _require_learning(self, validation: Mapping[str, float]) -> None:
+        """At an epoch's end. A run that has learnt nothing, or whose model gives no numbers, must not finish."""
+        progress = self.progress
+        is_last = progress.epoch + 1 == self.settings.epochs
+        if isinstance(precision := self._keeper.find("precision"), Precision) and precision.scaler.is_enabled():
+            limit = min(OVERFLOWS_IN_A_ROW, progress.global_step) if is_last else OVERFLOWS_IN_A_ROW
+            precision.require_steps(max(self.world.gather(precision.overflows)), limit or 1)
+        if is_last:
+            losses = [validation.get("loss", 0), 0 if self._last_loss is None else float(self._last_loss)]
+            if not all(self.world.gather(all(map(math.isfinite, losses)))):
+                raise Diverged(f"Training has diverged: the last loss is not finite. {DIVERGED}")
 
     def _register(self, objects: dict[str, Stateful], *, per_rank: bool) -> None:
         if self._began_epoch is not None and (late := self._keeper.new_names(objects)):
@@ -323,6 +387,7 @@ class Run:
             "training": self._training,
         }
         header |= {"config": self._opening.record, "best": self._weights.best}
+        header |= {"bytes_sent": self._log.sender.bytes_sent} if self._log.sender else {}  # since the last line
         header |= {"log": self._log.metrics.digest} if self._log.metrics else {}
         self._keeper.save(progress, header, self._last_loss, mid_epoch=mid_epoch)
 

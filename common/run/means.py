@@ -1,12 +1,14 @@
 """Validation by a script's own metrics."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
+from common.base.distributed import World
 from common.base.errors import UserError
 from common.data.loader import Loader
 from common.run.accuracy import evaluating
@@ -18,12 +20,15 @@ def mean_metrics(
 ) -> dict[str, float]:
     """Means over the whole set, on every rank. `measure(batch)` gives a value for each sample, under each name.
 
-    `model` is the bare one that `measure` calls, which is in evaluation mode meanwhile.
+    `model` is the bare one that `measure` calls. Meanwhile it is in evaluation mode, with the weights that are saved.
     """
+    saved = run.saved_model(model)
     totals: dict[str, list[Any]] = defaultdict(lambda: [0.0, 0])
-    with evaluating(model, run.world):
+    with evaluating(model, run.world if saved is model else World()):  # ranks that differ keep their own buffers
         for batch in run.stoppable(loader):
-            for name, values in measure(batch).items():
+            with _weights_of(saved, model):  # for each batch, since a stop between two saves the rank's own
+                measured = measure(batch)
+            for name, values in measured.items():
                 if not (isinstance(values, torch.Tensor) and values.ndim):
                     raise UserError(
                         f"The metric {name} is one number for the batch, and a mean of those would be wrong. "
@@ -34,3 +39,18 @@ def mean_metrics(
     ranks = run.world.gather({name: (float(total), count) for name, (total, count) in totals.items()})
     parts = {name: [own[name] for own in ranks if name in own] for own in ranks for name in own}
     return {name: sum(t for t, _ in pairs) / (sum(n for _, n in pairs) or torch.nan) for name, pairs in parts.items()}
+
+
+@contextmanager
+def _weights_of(source: nn.Module, model: nn.Module) -> Iterator[None]:
+    pairs = list(zip([*model.parameters(), *model.buffers()], [*source.parameters(), *source.buffers()], strict=True))
+
+    def swap() -> None:
+        for own, other in pairs if source is not model else ():
+            own.data, other.data = other.data, own.data
+
+    swap()
+    try:
+        yield
+    finally:
+        swap()

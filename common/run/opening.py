@@ -3,12 +3,14 @@
 import json
 import logging
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
 
 from common.base.console import Console
 from common.base.distributed import World
+from common.base.files import durable_file
 from common.checkpoint.store import Restored, set_aside
 from common.run.config import describe_launch
 from common.run.metrics_file import LINE_KEYS, MetricsLog
@@ -32,6 +34,7 @@ class Opening:
     starts_over: bool
     console: Console
     record: str = ""  # of this launch, as JSON
+    files: dict[Path, Callable[[BinaryIO], object]] = field(default_factory=dict)  # that a run writes once
 
     def open(self, details: Mapping[str, Any], *, is_current: bool = True) -> MetricsLog | None:
         folder, progress, settings, metrics = self.folder, self.progress, self.settings, None
@@ -40,6 +43,10 @@ class Opening:
             config = describe_launch(settings, self.world.size, {"first_step": progress.global_step, **details})
             folder.record_launch(config, settings, is_current=is_current)
             self.record = json.dumps(config)
+            for path, write in self.files.items():
+                if is_current and not (progress.global_step and path.exists()):
+                    with durable_file(path) as file:
+                        write(file)
             options = {"tensorboard": settings.tensorboard, "keep_all": settings.evaluate}
             metrics = MetricsLog(folder.metrics, progress.epoch, progress.global_step, **options)
             self.console.copy_to(folder.log)
@@ -59,7 +66,7 @@ class Opening:
             self._move_aside_if_asked()
             history = History(self.folder, restored, progress, self.settings.saving.prefix)
             history.cut_back(is_finished=is_finished)
-            is_untouched = is_finished and history.goes_on
+            is_untouched = is_finished and history.goes_on and self.folder.weights.exists()
             has_best = is_untouched or weights.recover_best(restored, history)
             return history.abandoned, history.is_own_checkpoint, is_untouched, has_best
 

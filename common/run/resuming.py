@@ -4,9 +4,19 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from common.base.errors import UserError
+from common.base.errors import UserError, first_few
 from common.checkpoint.store import Restored
-from common.run.identity import Config, other_conditions, other_run, own_values, require_same_labels, with_flags
+from common.run.changes import changes_between
+from common.run.identity import (
+    Config,
+    changed_code,
+    edits_since,
+    other_conditions,
+    other_run,
+    own_values,
+    require_same_labels,
+    with_flags,
+)
 from common.run.progress import Progress
 from common.run.settings import RunSettings
 
@@ -16,12 +26,10 @@ _WAYS_ON = "choose another --output-dir, or pass --fresh to move it aside"
 
 
 def check_flags(restored: Restored, earlier: Config, settings: RunSettings, progress: Progress, ranks: int) -> None:
-    """Before the script builds anything. `earlier` is the record of the launch that wrote the checkpoint."""
+    """Before the script's set-up, and again after it. `earlier` is the record of the checkpoint's launch."""
     if (script := restored.shared["script"]) != settings.script:
         raise UserError(f"{restored.path} was written by {script}. To use its weights, give --init-from.")
-    if not earlier:
-        log.warning(f"{restored.path} has no record of its flags, so they cannot be compared with this launch's.")
-    elif differences := other_run(earlier, settings):
+    if earlier and (differences := other_run(earlier, settings)):
         raise UserError(
             f"{restored.path} is from another run: {'; '.join(differences.values())}. Repeat that run's flags to "
             "continue it, or start a new run from its weights with --init-from in place of --resume."
@@ -33,6 +41,12 @@ def check_flags(restored: Restored, earlier: Config, settings: RunSettings, prog
         )
     if earlier and progress.epoch == settings.epochs and (changes := other_conditions(earlier, settings, ranks)):
         raise _finished_otherwise(restored, "; ".join(changes))
+    if not settings.allow_edits and (edits := edits_since(earlier, settings)):
+        raise UserError(
+            f"{first_few(edits)} has changed since {restored.path} was written, so the result would belong to neither "
+            f"version. The run's source/ folder has its code. To train anew, {_WAYS_ON}. "
+            "To go on all the same, add --allow-edits, which the report then marks."
+        )
 
 
 def as_begun(earlier: Config, settings: RunSettings) -> RunSettings:
@@ -60,26 +74,28 @@ def check_data(
         return True
     if is_finished:
         raise _finished_otherwise(restored, "the validation data has changed")
-    log.warning("The validation data has changed, so earlier scores do not compare, and best.pt is chosen afresh.")
+    log.info("The validation data has changed, so earlier scores do not compare, and best.pt is chosen afresh.")
     return False
 
 
-def code_changes(earlier: Config, settings: RunSettings, progress: Progress) -> list[str]:
-    """Every change of code within the run so far. Warns of a new one."""
-    changes = list(earlier.get("code_changes", []))
-    if parts := settings.code.changes_from(earlier):
-        changes.append(f"{' and '.join(parts)} changed at step {progress.global_step}")
-        log.warning(
-            f"The code is not that of the last launch: {changes[-1]}. The run goes on, but no one version of the code "
-            "gives its result. For that, pass --fresh or choose another --output-dir."
-        )
-    return changes
-
-
-def announce_finished(earlier: Config, progress: Progress) -> None:
-    log.info(f"This run is finished: it has {progress.epoch} epochs. Raise --epochs to train on.")
-    if (planned := earlier.get("flags", {}).get("epochs", progress.epoch)) != progress.epoch:
-        log.warning(f"It was planned for {planned} epochs, which its schedule may have followed.")
+def carried_over(restored: Restored, earlier: Config, settings: RunSettings, launch: Config) -> dict[str, Any]:
+    """What this `launch` takes over from the run's record, with all that has changed within the run so far."""
+    step = launch["first_step"]
+    code = [f"{' and '.join(parts)} changed at step {step}"] if (parts := changed_code(earlier, settings)) else []
+    other = changes_between(earlier, launch) if earlier else [f"flags unknown before step {step}"]
+    if restored.shared["has_rank_files"] and not restored.own and restored.shared["world_size"] == launch["world_size"]:
+        other.append(f"the ranks' own state lost at step {step}")
+    if code or other:
+        log.info(f"The run records this, and the report marks it: {'; '.join(other + code)}.")
+    # A file that only a later launch finds is one that the run writes.
+    files = earlier.get("named_files", settings.named_files)
+    return {
+        "code_changes": [*earlier.get("code_changes", []), *code],
+        "changes": [*earlier.get("changes", []), *other],
+        "changed_defaults": earlier.get("changed_defaults", {}),
+        "fitted_flags": earlier.get("fitted_flags", {}),
+        "named_files": {flag: settings.named_files.get(flag, digest) for flag, digest in files.items()},
+    }
 
 
 def announce_resume(restored: Restored, progress: Progress, training: Mapping[str, Any], ranks: int) -> None:

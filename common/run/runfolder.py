@@ -16,9 +16,11 @@ from common.base.errors import UserError, first_few, writing
 from common.base.files import durable_file
 from common.checkpoint.store import list_checkpoints
 from common.run.config import config_near, read_config
-from common.run.identity import is_same, other_flags, other_run
+from common.run.identity import other_flags, other_run
 from common.run.metrics_file import read_metrics
-from common.run.settings import RunSettings
+from common.run.own_files import hide_own_files, unhide_own_files
+from common.run.settings import OF_A_DEFAULT_FOLDER, RunSettings
+from common.run.upgrade import files_before_the_run
 
 log = logging.getLogger(__name__)
 
@@ -35,17 +37,35 @@ def choose_folder(settings: RunSettings) -> Path:
 
 def find_default_folder(settings: RunSettings) -> Path | None:
     """The one in which this command has trained, if it has."""
-    default = settings.default_output_dir
+    default, is_scoring = settings.default_output_dir, settings.flags.get("evaluate")
     if RunFolder(default).holds_training():
         return default
     # The hash is of paths as they were typed, and of the flags' names and defaults when the run began.
-    for file in sorted(default.parent.glob("*/config.json")):
-        config = config_near(file)
-        is_this_run = config and is_same(config["flags"].get("data"), settings.flags.get("data"))
-        is_default = is_this_run and not (config["flags"].get("output_dir") or other_run(config, settings))
-        if is_default and RunFolder(file.parent).holds_training():
-            return file.parent
-    return None
+    configs = {file.parent: config_near(file) for file in sorted(default.parent.glob("*/config.json"))}
+    runs = {
+        folder: other_flags(config, settings, OF_A_DEFAULT_FOLDER)
+        for folder, config in configs.items()
+        if config and not (config["flags"].get("output_dir") or other_run(config, settings))
+    }
+    runs = {
+        folder: other for folder, other in runs.items() if "data" not in other and RunFolder(folder).holds_training()
+    }
+    resumed = [
+        folder for folder in runs if settings.resume and settings.resume.resolve().is_relative_to(folder.resolve())
+    ]
+    if own := resumed or [folder for folder, other in runs.items() if not other]:
+        return own[0]
+    if not is_scoring:
+        for folder, other in list(runs.items())[:1]:
+            log.info(
+                f"This is a new run. {folder} has another: {'; '.join(other.values())}. --output-dir continues that."
+            )
+        return None
+    # Scoring needs neither the run's length nor its batch.
+    same_length = [folder for folder, other in runs.items() if "epochs" not in other]
+    if len(found := same_length or ([] if "epochs" in settings.typed_flags else list(runs))) > 1:
+        raise UserError(f"These flags fit several runs: {first_few(found)}. Give one as --output-dir.")
+    return found[0] if found else None
 
 
 def free_name(folder: Path, stem: str) -> Path:
@@ -69,7 +89,9 @@ class RunFolder:
         self.launches = path / "launches.jsonl"
         self.source = path / "source"
         self.buckets = path / "buckets.json"
+        self.trained_on = path / "trained-on.npz"
         self._lock: int | None = None
+        self._other_files: list[str] = []  # that were here before the run
 
     def agent_logs(self) -> list[Path]:
         return sorted(self.path.glob("*out_r*_n*.csv"))
@@ -100,8 +122,25 @@ class RunFolder:
                 raise UserError(f"Another job is running in {self.path}. Stop it, or choose another --output-dir.")
             time.sleep(0.1)
 
+    def take_stock(self) -> None:
+        """Once the folder is claimed, and before the script writes to it."""
+        with writing(self.path):
+            unhide_own_files(self.path, into=self.path)  # after a --fresh launch that was killed in its set-up
+        if config := config_near(self.config):
+            self._other_files = config["other_files"] if "other_files" in config else files_before_the_run(self.path)
+        else:
+            self._other_files = sorted(entry.name for entry in self.path.iterdir() if entry.name[0] != ".")
+
+    def prepare_to_start_over(self, settings: RunSettings) -> None:
+        with writing(self.path):
+            hide_own_files(
+                self.path, {*self._other_files, *(file.name for file in self._usual_files())}, settings.flags
+            )
+
     def release(self) -> None:
         if self._lock is not None:
+            with suppress(OSError):
+                unhide_own_files(self.path, into=self.path)
             os.close(self._lock)
             self._lock = None
 
@@ -110,14 +149,18 @@ class RunFolder:
         moving = self.path / ".moving-aside"  # so that a move that a kill cuts short is completed by the next one
         if not (self.results() or self.holds_training() or self.config.exists() or moving.exists()):
             return
-        records = (self.script_copy, self.source, self.launches, self.log, self.path / "tensorboard", self.best_before)
         with writing(moving):
             moving.mkdir(exist_ok=True)
-            for file in (self.checkpoints, *self.results(), *records, self.buckets, self.config):
+            unhide_own_files(self.path, into=moving)
+            for file in self._usual_files():
                 with suppress(FileNotFoundError):
                     file.rename(moving / file.name)
             moving.rename(aside := free_name(self.path, "previous"))
         log.info(f"Moved the old run to {aside}.")
+
+    def _usual_files(self) -> list[Path]:
+        records = (self.script_copy, self.source, self.launches, self.log, self.path / "tensorboard", self.best_before)
+        return [self.checkpoints, *self.results(), *records, self.buckets, self.trained_on, self.config]
 
     def read_config(self) -> dict[str, Any] | None:
         return read_config(self.config)
@@ -133,10 +176,11 @@ class RunFolder:
             if not (copy := self.source / settings.code.digests["the script"] / name).exists():
                 with writing(copy):
                     copy.parent.mkdir(parents=True, exist_ok=True)
-                with durable_file(copy) as file:
+                with durable_file(copy, private=name not in settings.code.public) as file:
                     file.write(content)
         if is_current or not earlier:
             config = config | {"resumed_from": config["resumed_from"] or (earlier or {}).get("resumed_from")}
+            config["other_files"] = self._other_files
             with durable_file(self.config) as file:
                 file.write(json.dumps(config, indent=2).encode() + b"\n")
 

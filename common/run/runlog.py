@@ -9,7 +9,7 @@ import torch
 
 from common.base.console import PROGRESS, format_duration, format_figures
 from common.base.distributed import World
-from common.base.errors import UserError
+from common.base.errors import Diverged
 from common.checkpoint.checkpointer import DIVERGED
 from common.run.metrics_file import MetricsLog, as_numbers
 from common.run.progress import Progress, Step
@@ -55,6 +55,9 @@ class RunLog:
     @property
     def elapsed(self) -> float:
         return time.perf_counter() - self._clock_zero
+
+    def restart_clock(self) -> None:
+        self._clock_zero = time.perf_counter()
 
     def write(self, event: str, epoch: int, global_step: int, figures: Mapping[str, float]) -> None:
         if self.metrics:
@@ -107,7 +110,7 @@ class RunLog:
         )
         self._wait_watch.add(figures["data_wait_s"], reading.seconds)
         if self.meter.has_diverged:
-            raise UserError(
+            raise Diverged(
                 f"Training has diverged: the loss was not finite for {DIVERGED_AFTER_STEPS} steps. {DIVERGED}"
             )
 

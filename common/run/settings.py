@@ -2,15 +2,18 @@
 
 import hashlib
 import json
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from common.base.distributed import PEER_TIMEOUT
 from common.checkpoint.pacer import SavePolicy
 from common.run.code import Code
+
+# A run in a folder that the user names may change these. Without one, each command has a run of its own.
+OF_A_DEFAULT_FOLDER = ("data", "epochs", "batch_size", "global_batch", "resume")
 
 
 @dataclass(frozen=True)
@@ -23,10 +26,14 @@ class RunSettings:
     training_flags: dict[str, Any] = field(default_factory=dict)
     command: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    objections: tuple[str, ...] = ()  # they refuse a new run; one that is under way could not change its flags
+    dropped_flags: tuple[str, ...] = ()  # the names of those that are given, but have no effect
+    fitted_flags: dict[str, Any] = field(default_factory=dict)  # the values that did not fit the run's length
 
     output_dir: Path | None = None
     resume: Path | None = None
     fresh: bool = False
+    allow_edits: bool = False
     test: bool = False
     evaluate: bool = False
 
@@ -50,19 +57,18 @@ class RunSettings:
     defining_flags: tuple[str, ...] = ()  # the names of all flags that define the run, at their defaults or not
     result_flags: tuple[str, ...] = ()  # of those that may change while it runs, but change its result or its speed
     evaluated: dict[str, Any] = field(default_factory=dict)  # the config of the run whose weights --evaluate scores
-    named_modules: tuple[ModuleType, ...] = ()  # that the flags point to, and that are part of the run's code
+    named_modules: tuple[str, ...] = ()  # that the flags point to, and that are part of the run's code
+    known_modules: int = sys.maxsize  # how many were loaded before the flags were read
     notes: tuple[str, ...] = ()  # said at the start
     typed_flags: tuple[str, ...] = ()  # the names of those on the command line itself, and not in an @FILE
     set_flags: Callable[[dict[str, Any]], None] = lambda _: None  # gives the script a continued run's own values
-    code: Code = field(default_factory=Code)  # `start_run` fills it in
+    # `start_run` fills these in.
+    code: Code = field(default_factory=Code)
+    named_files: dict[str, str] = field(default_factory=dict)  # the digests of the files that flags name, by flag
 
     @property
     def default_output_dir(self) -> Path:
         model = self.model_name.replace(":", "/").rpartition("/")[2]  # of timm/NAME or FILE.py:NAME
-        name = f"{model}-{_folder_hash(self.training_flags, self.flags.get('data'))}"
-        return Path("runs", self.script, name)
-
-
-def _folder_hash(training_flags: dict[str, Any], data: Any) -> str:
-    """A run may move to a copy of its data, but two data sets should not meet in one default folder."""
-    return hashlib.sha256(json.dumps([training_flags, data], sort_keys=True).encode()).hexdigest()[:8]
+        own = [self.training_flags, *map(self.flags.get, OF_A_DEFAULT_FOLDER)]
+        digest = hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()[:8]
+        return Path("runs", self.script, f"{model}-{digest}")

@@ -17,6 +17,7 @@ class SkippedFiles:
         self.training_loader: Loader | None = None
         self._world, self._progress = world, progress
         self._left_out: list[str] = []
+        self._never_loaded = 0
 
     def count_training(self) -> None:
         """Bring `progress.skipped` up to date."""
@@ -30,11 +31,11 @@ class SkippedFiles:
         return len(bad)
 
     def count_validation(self, loader: Loader) -> None:
-        self._left_out = self._tally(loader)
+        self._left_out, self._never_loaded = self._tally(loader), getattr(loader, "left_out", 0)
 
     def validation_metrics(self) -> dict[str, float]:
         if not self._left_out:
-            return {}
+            return {"left_out": self._never_loaded} if self._never_loaded else {}
         log.warning(f"Validation left out {len(self._left_out)} image(s): {first_few(self._left_out, 3)}.")
         return {"left_out": len(self._left_out)}
 

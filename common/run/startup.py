@@ -12,12 +12,13 @@ import torch
 
 from common.base.console import open_console
 from common.base.distributed import World, choose_backend, choose_device, join_world
-from common.base.errors import UserError
+from common.base.errors import Diverged, UserError
 from common.base.launchers import Launch, detect_launch, exit_before_joining
 from common.base.seeding import choose_kernels, seed_generators
-from common.base.signals import Stop, catch_stop_signals, requeue_slurm_job
+from common.base.signals import Stop, catch_stop_signals, end_process, requeue_slurm_job
 from common.run.code import calling_script, read_code
 from common.run.config import config_near
+from common.run.identity import read_named_files
 from common.run.loop import Run, Stopped
 from common.run.metrics_file import require_tensorboard
 from common.run.runfolder import RunFolder, choose_folder
@@ -38,7 +39,7 @@ _USER_MISTAKES = {
 
 @contextmanager
 def start_run(settings: RunSettings) -> Iterator[Run]:
-    """The frame of a script's `main`. A stop leaves the block quietly, and a `UserError` with one message."""
+    """The frame of a script's `main`. --max-steps leaves the block. A signal or a `UserError` ends the process."""
     try:
         launch = detect_launch(port=settings.port)
         device = choose_device(settings.device, launch, settings.gpu, cpu_if_crowded=settings.test)
@@ -67,29 +68,39 @@ def start_run(settings: RunSettings) -> Iterator[Run]:
             _warn_of_idle_gpus(world)
         folder = RunFolder(world.from_main(lambda: choose_folder(settings)))
         stack.callback(folder.release)
-        settings = replace(settings, code=world.from_main(lambda: read_code(script, settings.named_modules)))
-        writes, starts_over = world.from_main(lambda: _prepare(folder, settings, launch))
+        code, files = world.from_main(
+            lambda: (read_code(script, settings.named_modules), read_named_files(settings, folder.path))
+        )
+        settings = replace(settings, code=code, named_files=files)
+        writes, starts_over, repeats_fresh = world.from_main(lambda: _prepare(folder, settings, launch))
         if world.size > 1 and not settings.evaluate and (launch.is_restart or launch.rendezvous_id or not starts_over):
             require_shared_history(folder, settings, world)
         run = Run(settings, world, folder, stops, writes=writes, starts_over=starts_over, console=console)
+        run.repeats_fresh = repeats_fresh and run.is_resumed
         run.record(rendezvous_id=launch.rendezvous_id)
         seed_generators(settings.seed, device)  # equal on all ranks, for the model's initial weights
         if settings.profile and world.is_main:
             stack.enter_context(_profiled(folder.path / "trace.json"))
         reason = Stop.NONE
         try:
-            yield run
-        except Stopped as stopped:
-            reason = stopped.reason
+            try:
+                yield run
+            except Stopped as stopped:
+                reason = stopped.reason
+            run.close()
+        except Diverged:
+            run.log_divergence()
+            raise
         except (ValueError, RuntimeError) as error:
             for words, message in _USER_MISTAKES.items():
                 if words in str(error):
                     raise UserError(message.format(str(error).partition(words)[0].strip())) from error
             raise
-        run.close()
         # A SIGTERM that arrived during the save is Slurm's cancel, which a requeue would undo.
         if reason == Stop.SIGUSR1 and Stop.SIGTERM not in world.gather(stops.reason):
             world.from_main(requeue_slurm_job)
+    if reason:
+        end_process(reason)
 
 
 def _describe(launch: Launch, device: torch.device, backend: str) -> str:
@@ -109,16 +120,17 @@ def _warn_of_idle_gpus(world: World) -> None:
             return
 
 
-def _prepare(folder: RunFolder, settings: RunSettings, launch: Launch) -> tuple[bool, bool]:
-    """Whether this launch writes to the folder, and whether it first moves aside what is there.
+def _prepare(folder: RunFolder, settings: RunSettings, launch: Launch) -> tuple[bool, bool, bool]:
+    """Whether this launch writes to the folder, whether it starts over, and whether it would on other data.
 
     Nothing changes before `Run.begin`, so a launch that fails in its set-up loses nothing.
     """
     if settings.evaluate and (folder.holds_training() or (folder.results() and not folder.config.exists())):
-        return False, False
+        return False, False, False
     # A node that joins restarts all ranks, but torchrun does not count that as a restart.
     is_same_job = bool(launch.rendezvous_id) and config_near(folder.config).get("rendezvous_id") == launch.rendezvous_id
     folder.claim(settings.peer_timeout if launch.is_restart or is_same_job else 0)  # a lost rank 0 may hold the lock
+    folder.take_stock()
     log.info(f"Run folder: {folder.path}")
     if starts_over := settings.fresh:
         from common.run.fresh import repeats_fresh
@@ -127,11 +139,13 @@ def _prepare(folder: RunFolder, settings: RunSettings, launch: Launch) -> tuple[
     if starts_over:
         if settings.resume and settings.resume.resolve().is_relative_to(folder.path.resolve()):
             raise UserError("--fresh would move away the checkpoint that --resume names. Give only one.")
-        return True, True
+        folder.prepare_to_start_over(settings)
+        return True, True, False
     folder.require_same_run(settings)
     folder.require_nothing_overwritten(settings)
     config = folder.read_config()
-    return True, bool(config and config["flags"].get("evaluate") and not settings.evaluate)
+    follows_evaluation = bool(config and config["flags"].get("evaluate") and not settings.evaluate)
+    return True, follows_evaluation, settings.fresh and not (launch.is_restart or is_same_job)
 
 
 @contextmanager

@@ -1,16 +1,24 @@
 """Opening the run folders of earlier releases. Nothing is rewritten: a config is upgraded each time that it is read.
 
 To rename a stored flag or to change a default, raise FOLDER_VERSION and add a step to `upgraded`. Where a run has the
-former default, the step puts the new one in `changed_defaults`, and the run then goes on with its own value.
+former default, the step puts the new one in `changed_defaults`, and the run then goes on with its own value. A rule
+that no flag sets goes into `former_rules`. A release that edits our scripts raises the version too, and its step
+forgets their digests. Otherwise unfinished runs would take that for their user's edit.
 """
 
+import json
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
+from datetime import datetime
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from common.base.errors import UserError
+from common.run.changes import changes_between
 
-FOLDER_VERSION = 2
+FOLDER_VERSION = 3
 
 # Of each script in version 1: flags by which a renamed copy is known too, its recipe, and flags that restated others.
 _SCRIPTS_OF_VERSION_1 = [
@@ -19,14 +27,18 @@ _SCRIPTS_OF_VERSION_1 = [
     ({"all_reduce", "mixing_strategy"}, "sgp", ("all_reduce", "fp16", "overwrite_checkpoints")),
     ({"dnn", "nsteps_update"}, "mgwfbp", ("dnn", "fp16", "logdir")),
 ]
+_OUR_SCRIPTS = ("train_imagenet", "train_lowrank", "train_gossip", "trainer_multi", "minimal", "distill", "fast_cifar")
+_RULES_BEFORE_VERSION_3 = ["rate of the whole batch", "plain average", "cosine by epoch", "320 for 299", "one head"]
 
 
-def upgraded(config: dict[str, Any], source: object) -> dict[str, Any]:
+def upgraded(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     """As today's code would have recorded that launch."""
     if config["folder_version"] > FOLDER_VERSION:
-        raise UserError(f"{source} was written by a newer version of the scripts. Update them.")
+        raise UserError(f"{folder} was written by a newer version of the scripts. Update them.")
     if config["folder_version"] == 1:
         config = _from_version_1(deepcopy(config))
+    if config["folder_version"] == 2:
+        config = _from_version_2(deepcopy(config), folder)
     return config
 
 
@@ -39,6 +51,7 @@ def former_defaults(config: Mapping[str, Any], flags: Mapping[str, Any], typed: 
 def unrecorded_choices(flags: Mapping[str, Any]) -> dict[str, Any]:
     """What a run with these flags did, if it is from before `Run.settle` recorded that."""
     choices: dict[str, Any] = {"expected_input": {"transform_input": bool(flags.get("pretrained"))}}
+    choices["former_rules"] = _RULES_BEFORE_VERSION_3
     if flags.get("val_split"):
         choices["val_split_by_name"] = False
     if "precision" in flags:
@@ -58,6 +71,44 @@ def unmarked_best(lines: Sequence[dict[str, Any]], metric: str, sign: int) -> di
     start = max((place for place, line in enumerate(lines) if line["event"] == "switch"), default=0)
     scored = [line for line in lines[start:] if line["event"] == "val" and line.get(metric) is not None]
     return max(scored, key=lambda line: sign * line[metric], default={})
+
+
+def files_before_the_run(folder: Path) -> list[str]:
+    """By their times, for a run that has not recorded them."""
+    first = (_launches(folder) or [json.loads((folder / "config.json").read_bytes())])[0]
+    began = datetime.fromisoformat(first["started"]).timestamp() if "started" in first else 0
+    return sorted(entry.name for entry in folder.iterdir() if entry.lstat().st_mtime < began)
+
+
+def _from_version_2(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    flags, files = config["flags"], config.get("code_files", {})
+    config["script_file"] = next(iter(files), None)
+    if config["script_file"] in (f"{name}.py" for name in _OUR_SCRIPTS):
+        del files[config["script_file"]]  # the release has changed it, and not the user
+    flags.setdefault("allow_edits", False)
+    if "exif_rotate" in flags:
+        flags.setdefault("no_exif_rotate", False)
+    if flags.get("start_epoch"):
+        config["training_flags"]["start_epoch"] = flags["start_epoch"]
+
+    is_typed = any(word.partition("=")[0] in ("--lr", "--learning-rate") for word in config.get("command", ()))
+    if flags.get("recipe") in ("mgwfbp", "mlbfgs") and not (is_typed or flags["test"]) and flags["lr"] == 0.1:
+        rates = {"ptb": 22.0 if flags["recipe"] == "mgwfbp" else 2.0, "an4": 0.0002}
+        if rate := 0.001 if flags["optimizer"] == "adamw" else rates.get(flags["dataset"]):
+            config["changed_defaults"] = config.get("changed_defaults", {}) | {"lr": rate}
+
+    # The launches that led to this one. A later one that starts earlier has rolled the others back.
+    line: list[dict[str, Any]] = []
+    for launch in [*(each for each in _launches(folder) if each["started"] <= config.get("started", "")), config]:
+        line = [each for each in line if each.get("first_step", 0) < launch.get("first_step", 0)] + [launch]
+    changes = [change for before, after in pairwise(line) for change in changes_between(before, after)]
+    return config | {"folder_version": 3, "changes": changes, "former_rules": _RULES_BEFORE_VERSION_3}
+
+
+def _launches(folder: Path) -> list[dict[str, Any]]:
+    with suppress(OSError):
+        return [*map(json.loads, (folder / "launches.jsonl").read_bytes().splitlines())]
+    return []
 
 
 def _from_version_1(config: dict[str, Any]) -> dict[str, Any]:

@@ -13,15 +13,13 @@ from common.checkpoint.checkpointer import require_finite
 from common.checkpoint.export import save_weights
 from common.checkpoint.state import Stateful, non_finite_tensors
 from common.checkpoint.store import Restored
-from common.run.runfolder import RunFolder
+from common.run.runfolder import RunFolder, free_name
 from common.run.upgrade import recorded_best
 
 if TYPE_CHECKING:  # only a run that resumes imports it
     from common.run.history import History
 
 log = logging.getLogger(__name__)
-
-_STALE_AVERAGE = 0.05  # the share of its first weights from which a moving average is warned of
 
 
 class WeightFiles:
@@ -31,14 +29,21 @@ class WeightFiles:
         self.best: dict[str, Any] = {}  # best.pt's checksum and metrics, which each checkpoint records
         self._folder, self._registered, self._writes = folder, registered, writes
 
-    def save_best(self, metrics: Mapping[str, float]) -> None:
-        """The one before stays at hand, since the newest checkpoint still counts it as the best."""
+    def save_best(self, metrics: Mapping[str, float], *, is_first: bool) -> None:
+        """The one before stays at hand, since the newest checkpoint still counts it as the best.
+
+        If this one `is_first` since the choice began afresh, it has not beaten that one, which is kept for good.
+        """
         folder = self._folder
         self._save(draft := folder.best.with_name(".best-next.pt"), self._model)
         if self._writes:
             self.best = {"checksum": _checksum(draft), "metrics": dict(metrics)}
             with writing(folder.best):
-                if folder.best.exists():
+                if folder.best.exists() and is_first:
+                    (aside := free_name(folder.path, "superseded")).mkdir()
+                    folder.best.replace(aside / folder.best.name)
+                    log.info(f"Moved the best model so far to {aside}, since later scores do not compare with its own.")
+                elif folder.best.exists():
                     folder.best.replace(folder.best_before)
                 draft.replace(folder.best)
                 sync(folder.path)
@@ -47,8 +52,6 @@ class WeightFiles:
         ema = self._registered.get("ema")
         if (average := getattr(ema, "module", None)) is not None:
             self._save(self._folder.ema, average)
-        if (share := getattr(ema, "share_of_first_weights", 0)) > _STALE_AVERAGE:
-            log.warning(f"The moving average is still {share:.0%} the run's first weights. Lower --ema-decay.")
         self._save(self._folder.weights, self._model)
 
     def finish(self) -> None:

@@ -1,12 +1,12 @@
 """One model out of ranks whose models differ."""
 
-import copy
 from collections.abc import Collection
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from common.base.copies import copy_model
 from common.checkpoint.state import load_into
 from common.sync.protocol import Sync
 
@@ -25,6 +25,9 @@ class AveragedState:
     def load_state_dict(self, state: State) -> None:
         load_into(self.model, state, "The checkpoint")
 
+    def as_module(self) -> nn.Module:
+        return copy_with(self.model, self.state_dict())
+
 
 class MeanOverRanks:
     """The same for a module that no sync mixes, such as each rank's moving average."""
@@ -36,10 +39,6 @@ class MeanOverRanks:
     def module(self) -> "MeanOverRanks":
         return MeanOverRanks(self._own.get_submodule("module"))
 
-    @property
-    def share_of_first_weights(self) -> float:
-        return getattr(self._own, "share_of_first_weights", 0)
-
     def state_dict(self) -> State:
         return mean_over_ranks(self._own.state_dict())
 
@@ -49,7 +48,8 @@ class MeanOverRanks:
 
 def mean_over_ranks(state: State, except_for: Collection[str] = ()) -> State:
     """`state`, with means in place of its floating-point tensors. The tensors themselves are not changed."""
-    tensors = {name: value for name, value in state.items() if value.is_floating_point() and name not in except_for}
+    floating = (name for name, value in state.items() if torch.is_tensor(value) and value.is_floating_point())
+    tensors = {name: state[name] for name in floating if name not in except_for}
     if tensors and dist.is_initialized():
         means = torch.cat([tensor.flatten() for tensor in tensors.values()]) / dist.get_world_size()
         dist.all_reduce(means)
@@ -59,6 +59,6 @@ def mean_over_ranks(state: State, except_for: Collection[str] = ()) -> State:
 
 
 def copy_with(model: nn.Module, state: State) -> nn.Module:
-    twin = copy.deepcopy(model)
+    twin = copy_model(model)
     twin.load_state_dict(state)
     return twin

@@ -214,8 +214,9 @@ class Gossip:
             share += self._unpack(inbox)
         return share
 
-    def _holds(self, tensor: torch.Tensor) -> bool:
-        return tensor.untyped_storage().data_ptr() == self._flat.data_ptr()
+    def _holds(self, tensor: Any) -> bool:
+        """A state_dict may also have a module's extra state, of any type."""
+        return torch.is_tensor(tensor) and tensor.untyped_storage().data_ptr() == self._flat.data_ptr()
 
     def _require_same_layers(self) -> None:
         if loose := [name for name, p in self._model.named_parameters() if p.requires_grad and not self._holds(p)]:

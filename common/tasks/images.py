@@ -10,17 +10,18 @@ from common.run.accuracy import validate
 from common.run.loop import Run
 from common.tasks import selftest
 
-_CLASSES_IN_TEST_DATA = 10  # at most
-
 
 class ImageTask:
-    def __init__(self, data: ImageData, model: nn.Module, device: torch.device, label_smoothing: float) -> None:
+    def __init__(
+        self, data: ImageData, model: nn.Module, device: torch.device, label_smoothing: float, is_generated: bool
+    ) -> None:
         self.train = data.loaders.get("train", data.val)  # --evaluate opens no training images
         self.held_out = {"val": data.val}
         self.fingerprint, self.details = data.fingerprint, data.describe()
         self.model = model
         self.example: Batch = (data.example(device),)
         self._data, self._label_smoothing = data, label_smoothing
+        self._is_generated = is_generated
 
     def register(self, run: Run) -> None:
         pass
@@ -36,4 +37,4 @@ class ImageTask:
         return validate(model, run.stoppable(self.held_out[split]), run.world, precision)
 
     def verdict(self, figures: dict[str, float]) -> str:
-        return selftest.verdict(figures["top1"], min(len(self._data.classes), _CLASSES_IN_TEST_DATA))
+        return selftest.verdict(figures["top1"], len(self._data.classes), is_generated=self._is_generated)

@@ -17,8 +17,8 @@ _WITHOUT_THEM = "If you gave flags beside --test, try it without them."
 _MIXING_STEPS = 200
 
 
-def verdict(top1: float, classes: int) -> str:
-    chance = 100 / classes
+def verdict(top1: float, classes: int, *, is_generated: bool) -> str:
+    chance = 100 / (min(classes, 10) if is_generated else classes)  # the generated CIFAR-100 fills only ten
     needed = min(3 * chance, (100 + chance) / 2)
     if not top1 >= needed:
         raise UserError(

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from common.base.distributed import World
+from common.base.errors import UserError, first_few
 from common.data.loader import Batch, Loader
 from common.data.sources.audio import HOP, RATE, WINDOW, output_frames
 from common.data.sources.manifests import read_labels, read_utterances
@@ -29,6 +30,11 @@ class SpeechTask:
     ) -> None:
         self._labels = labels = world.from_main(lambda: read_labels(root))
         train, val = world.from_main(lambda: [read_utterances(root, split, labels) for split in ("train", "val")])
+        if both := world.from_main(lambda: sorted({u.wav.resolve() for u in train} & {u.wav.resolve() for u in val})):
+            raise UserError(
+                f"{len(both):,} validation utterances are training utterances too, so their score would be too good: "
+                f"{first_few(both, 3)}. Take them out of one list."
+            )
         self._training = SpeechLoader(train, labels, batch_size, workers, world, seed, train=True)
         self.train: Loader = self._training
         self.held_out: dict[str, Loader] = {
@@ -37,6 +43,8 @@ class SpeechTask:
         content = repr([(utterance.text, utterance.samples) for utterance in train])
         self.fingerprint: str | None = hashlib.sha256(content.encode()).hexdigest()[:16]
         self.details: dict[str, Any] = {"labels": labels, "preprocessing": {"rate": RATE, "window": WINDOW, "hop": HOP}}
+        held_out = repr([(utterance.text, utterance.samples) for utterance in val])
+        self.details["val_fingerprint"] = hashlib.sha256(held_out.encode()).hexdigest()[:16]
         self.model: nn.Module = DeepSpeech(len(labels), width, layers).to(world.device)
         self.example: Batch = ()
         minutes = sum(utterance.samples for utterance in train) / RATE / 60

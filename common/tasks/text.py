@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from common.base.distributed import World
+from common.base.errors import UserError
 from common.data.loader import Batch, Loader
 from common.data.text import IGNORED, EvaluationStreams, TrainingStreams, read_corpus
 from common.models.recurrent import Hidden, LanguageModel
@@ -25,6 +26,9 @@ class TextTask:
 
     def __init__(self, root: Path, batch_size: int, window: int, width: int, layers: int, world: World) -> None:
         vocabulary, tokens = read_corpus(root)
+        for split in tokens.keys() - {"train"}:
+            if torch.equal(tokens[split], tokens["train"]):
+                raise UserError(f"The {split} text in {root} is the training text. Give text that is held out.")
         self._streams = TrainingStreams(tokens["train"], batch_size, window, world)
         self.train: Loader = self._streams
         self.held_out: dict[str, Loader] = {
@@ -34,6 +38,7 @@ class TextTask:
         }
         self.fingerprint: str | None = hashlib.sha256(tokens["train"].numpy().data).hexdigest()[:16]
         self.details: dict[str, Any] = {"vocabulary": vocabulary}
+        self.details["val_fingerprint"] = hashlib.sha256(tokens["valid"].numpy().data).hexdigest()[:16]
         self.model: nn.Module = LanguageModel(len(vocabulary), width, layers).to(world.device)
         self.example: Batch = ()
         self._batch_size, self._device = batch_size, world.device

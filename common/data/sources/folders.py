@@ -46,6 +46,10 @@ class ImageFolder:
     def path(self, sample: int) -> Path:
         return self.root / os.fsdecode(self.index.name(sample))
 
+    def roots(self) -> tuple[list[Path], np.ndarray]:
+        """What the index's names are relative to, and each sample's place in that list."""
+        return [self.root], np.zeros(len(self.labels), np.int64)
+
     def fingerprint(self) -> str:
         return self.index.fingerprint()
 

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from common.base.errors import UserError
+from common.base.files import private_opener
 
 log = logging.getLogger(__name__)
 
@@ -178,7 +179,9 @@ def write_cache(cache: Path, facts: dict[str, Any], **arrays: Any) -> None:
     temporary = cache.with_suffix(f".{os.getpid()}.npz")  # several jobs may scan one folder at once
     try:
         cache.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(temporary, about=about, **arrays)
+        cache.parent.chmod(0o700)  # the names in it may be from folders that others cannot list
+        with open(temporary, "wb", opener=private_opener) as file:
+            np.savez(file, about=about, **arrays)
         temporary.replace(cache)
     except OSError as error:
         with suppress(OSError):

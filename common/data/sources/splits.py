@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ from common.data.sources.folders import (
 from common.data.sources.hdf5 import Hdf5Images, find_hdf5
 from common.data.sources.index import class_names
 from common.data.sources.source import ImageSource
+from common.data.sources.trained_images import TrainedImages
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +63,28 @@ def open_splits(
         counts = np.bincount(splits.train.labels, minlength=len(splits.classes))
         if empty := [splits.classes[label] for label in np.flatnonzero(counts == 0)]:
             log.warning(f"These classes have no training images, but keep their labels: {first_few(empty)}.")
+    return _held_out(splits, validation, world)
+
+
+def _held_out(splits: Splits, validation: Validation, world: World) -> Splits:
+    """With only validation images that nothing has trained on."""
+    train, val = splits.train, splits.val
+    if not isinstance(val, ImageFolder):
+        return splits
+    if isinstance(train, ImageFolder) and not validation.split:
+        world.from_main(lambda: require_apart(train, val))
+    if validation.unseen and len(kept := world.from_main(partial(validation.unseen, val))) < len(val.labels):
+        return splits._replace(val=val.subset(kept))
     return splits
+
+
+def require_apart(train: ImageFolder, val: ImageFolder) -> None:
+    if len(both := np.flatnonzero(TrainedImages.of(train, compared_with=val).among(val))):
+        raise UserError(
+            f"{len(both):,} of the {len(val.labels):,} validation images are training images too, or copies of them, "
+            f"so their score would be too high: {first_few(map(val.path, both[:3]))}. Give other validation images, "
+            "or in their place hold some out with --val-split 0.1."
+        )
 
 
 def _open_hdf5(file: Path, validation: Validation, train: bool, val: bool, classes: list[str] | None) -> Splits:

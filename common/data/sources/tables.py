@@ -55,8 +55,6 @@ def open_table_splits(
         )
     elif val:
         val_images = open_val_folder(val_root, classes, world)
-    if train_images and val_images and not validation.split:
-        world.from_main(lambda: _warn_of_overlap(train_images, val_images))
     return classes, train_images if train else None, val_images if val else None
 
 
@@ -222,9 +220,3 @@ def _warn_of_near_twins(classes: list[str], table: Path) -> None:
     for name in classes:
         if (first := spelled.setdefault(name.casefold().strip(" ."), name)) != name:
             log.warning(f"{first!r} and {name!r} in {table} count as two classes. If they are one, spell them alike.")
-
-
-def _warn_of_overlap(train: ImageFolder, val: ImageFolder) -> None:
-    held_out = {val.path(sample) for sample in range(len(val.labels))}
-    if both := [path for sample in range(len(train.labels)) if (path := train.path(sample)) in held_out]:
-        log.warning(f"{len(both):,} validation image(s) are training images too: {first_few(both, 3)}.")

@@ -69,6 +69,9 @@ class TarImages(ImageFolder):
     def path(self, sample: int) -> Path:
         return self.files.paths[self.places[sample]["tar"]] / self.folder / os.fsdecode(self.index.name(sample))
 
+    def roots(self) -> tuple[list[Path], np.ndarray]:
+        return [path / self.folder for path in self.files.paths], self.places["tar"]
+
     def read(self, sample: int) -> bytes:
         tar, offset, length = self.places.item(sample)
         if length > MAX_FILE_BYTES:

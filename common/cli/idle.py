@@ -1,0 +1,32 @@
+"""Methods that a run's flags name, but that never act in it. The run says so, and the report marks its row."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def idle_methods(flags: Mapping[str, Any], ranks: int, steps: int) -> dict[str, str]:
+    """The reason, by the name of the flag. `steps` are those that one optimizer takes."""
+    optimizer, sync, idle = flags.get("optimizer"), flags.get("sync"), {}
+    if optimizer in ("slim", "slimblock") and steps < (first_pair := 2 * flags["update_freq"]):
+        idle["optimizer"] = f"its first curvature pair takes {first_pair:,} steps, twice --update-freq"
+    elif optimizer == "kfac" and not flags["kfac_update_freq"]:
+        idle["optimizer"] = "--kfac-update-freq is 0"
+    elif optimizer == "muon" and flags.get("has_hidden_layers") is False:
+        idle["optimizer"] = "the model has no hidden layer, so AdamW takes all parameters"
+
+    if sync in ("gossip", "local", "powersgd") and ranks == (flags.get("nprocs_per_node") or 1):
+        idle["sync"] = "it needs more than one rank" if ranks == 1 else "--nprocs-per-node joins all ranks in one group"
+    elif sync == "powersgd" and steps <= (flags.get("powersgd_start") or 0):
+        idle["sync"] = f"it compresses only after step {flags['powersgd_start']:,}, its --powersgd-start"
+    elif sync in ("local", "slowmo", "diloco") and steps < flags["local_steps"]:
+        idle["sync"] = f"its first round takes {flags['local_steps']:,} steps, its --local-steps"
+
+    if ranks == 1:
+        usual = {"buckets": "default", "comm_dtype": "fp32", "sync_bn": False}
+        idle |= {name: "it needs more than one rank" for name, off in usual.items() if flags.get(name, off) != off}
+    return idle
+
+
+def as_typed(name: str, flags: Mapping[str, Any]) -> str:
+    flag = f"--{name.replace('_', '-')}"
+    return flag if flags[name] is True else f"{flag} {flags[name]}"

@@ -1,0 +1,92 @@
+"""Which images a model has trained on, so that none of them counts as held out."""
+
+import hashlib
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from common.data.sources.folders import ImageFolder
+
+_MOST_PROBES, _MOST_PROBED_BYTES = 2000, 2**28
+
+
+@dataclass(frozen=True, eq=False)
+class TrainedImages:
+    """Hashes, from which no name can be read. Reading every image would take an epoch, so a sample is probed."""
+
+    paths: np.ndarray  # of each image's real path
+    names: np.ndarray  # of its class and its file's name, which a copy of the data keeps
+    probes: np.ndarray  # a row for some of them: that name, and the content
+
+    @classmethod
+    def of(cls, images: ImageFolder, compared_with: ImageFolder | None = None) -> "TrainedImages":
+        """If they are `compared_with` only one set, only the namesakes of its images are probed."""
+        paths, names = _hashes(images)
+        order = np.argsort(names, kind="stable")  # which is as good as random
+        if compared_with:
+            order = order[np.isin(names[order], _hashes(compared_with)[1])]
+        contents = _contents(images, order)
+        probes = np.array([(names[sample], content) for sample, content in contents.items()], np.uint64)
+        return cls(paths, names, probes.reshape(-1, 2))
+
+    @classmethod
+    def load(cls, file: Path) -> "TrainedImages":
+        with np.load(file) as saved:
+            return cls(saved["paths"], saved["names"], saved["probes"])
+
+    def save(self, file: BinaryIO) -> None:
+        np.savez(file, paths=self.paths, names=self.names, probes=self.probes)
+
+    def __or__(self, other: "TrainedImages") -> "TrainedImages":
+        probes = np.unique(np.concatenate([self.probes, other.probes]), axis=0)
+        return TrainedImages(np.union1d(self.paths, other.paths), np.union1d(self.names, other.names), probes)
+
+    def among(self, images: ImageFolder) -> np.ndarray:
+        """For each of `images`, whether it is a training image, or a copy of one with its class and its name."""
+        paths, names = _hashes(images)
+        by_path, by_name = np.isin(paths, self.paths), np.isin(names, self.names)
+        contents = _contents(images, np.flatnonzero(np.isin(names, self.probes[:, 0])))
+        probed = np.array([*contents], np.int64)
+        is_equal = np.isin(np.array([*contents.values()], np.uint64), self.probes[:, 1])
+        # Files that are numbered from 0 in each split share their names, so a name alone proves nothing.
+        is_copy = (is_equal & ~by_path[probed]).any()
+        is_replaced = by_path[probed].any() and not is_equal.any()
+        found = (by_path & (not is_replaced)) | (by_name & is_copy)
+        found[probed[~is_equal & ~by_path[probed]]] = False
+        return found
+
+
+def _hashes(images: ImageFolder) -> tuple[np.ndarray, np.ndarray]:
+    roots, root_of = images.roots()
+
+    @cache
+    def of_folder(root: int, folder: bytes) -> bytes:
+        return _hash(os.path.realpath(os.fsencode(roots[root] / os.fsdecode(folder))))
+
+    text, ends, files, folders = images.index.names.tobytes(), images.index.offsets.tolist(), bytearray(), bytearray()
+    for root, start, end in zip(root_of.tolist(), ends, ends[1:], strict=False):
+        folder, _, name = text[start:end].rpartition(b"/")
+        files += _hash(name)
+        folders += of_folder(root, folder)
+    classes = b"".join(_hash(b"class/" + os.fsencode(name)) for name in images.index.classes)
+    of_files, of_folders, of_classes = (np.frombuffer(hashes, "<u8") for hashes in (files, folders, classes))
+    return of_files ^ of_folders, of_files ^ of_classes[images.labels]
+
+
+def _contents(images: ImageFolder, samples: np.ndarray) -> dict[int, int]:
+    """The hashes of the first of them that can be read."""
+    contents, size = {}, 0
+    for sample in samples[:_MOST_PROBES].tolist():
+        with suppress(OSError, ValueError):  # the loaders report a bad file
+            if size < _MOST_PROBED_BYTES and (content := images.read(sample)):
+                contents[sample], size = int.from_bytes(_hash(content), "little"), size + len(content)
+    return contents
+
+
+def _hash(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()[:8]
