@@ -33,6 +33,7 @@ from common.data.sources.classes import check_classes, numbered_classes_warning
 from common.data.sources.encoded import decode_with_pillow, orientation
 from common.data.sources.folders import ImageFolder, find_splits, has_bare_classes, open_train_folder, open_val_folder
 from common.data.sources.index import EXTENSIONS, class_names
+from common.data.sources.splits import require_apart
 from common.tools.present_splits import open_present_splits
 
 _CLASSES_SHOWN = 50
@@ -101,6 +102,7 @@ def open_folders(data: Sequence[Path], labels_file: Path | None) -> tuple[dict[s
         return folders, problems
     try:
         folders["val"] = open_val_folder(val_root, folders["train"].index.classes, World(), labels_file)
+        require_apart(folders["train"], folders["val"])
     except UserError as error:
         problems.append(str(error))
         if os.path.isdir(val_root) and class_names(val_root):  # its files can be checked all the same

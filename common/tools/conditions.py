@@ -23,11 +23,12 @@ CIRCUMSTANCES = (
     "dali", "dali_cpu", "compile", "compile_mode", "workers", "device", "deterministic", "tf32", "channels_last",
     "checkfreq", "chk_freq", "chk_overhead", "chk_min_seconds", "chk_mode_baseline", "mint", "cache_size", "nopin",
     "barrier", "noeval", "train_fast", "best_by", "code", "data_version", "low_rank_layers", "buckets",
+    "named_files",
 )
 # Any flag that is not listed here counts, since splitting two seeds does less harm than pooling two experiments.
 _WITHOUT_EFFECT = (
     "output_dir", "resume", "fresh", "max_steps", "print_freq", "tensorboard", "keep_checkpoints", "peer_timeout",
-    "local_rank",
+    "local_rank", "allow_edits",
 )
 # A script's own flags: those without effect, and those of its paper's schedule. They are found by
 # a flag that only this script and its copies have, since another's --rank or --mode may be its method.
@@ -104,7 +105,27 @@ def _flags(run: "RunRecord") -> Conditions:
     if config.get("best_by"):
         flags["best_by"] = f"{'highest' if run.sign > 0 else 'lowest'} {run.metric}"
 
-    unused = _unused(flags, config["training_flags"])
+    if config.get("named_files"):
+        flags["named_files"] = _digest(config["named_files"])
+    if config.get("preprocessing", {}).get("exif_rotate") and "exif_rotate" in flags:
+        flags["exif_rotate"] = True
+    if flags.get("precision", "fp16") != "fp16":
+        flags.pop("loss_scale", None)
+
+    # A method that did nothing lends no name, and nor does a flag that was dropped.
+    idle = run.idle
+    flags["never_acted"] = ", ".join(
+        f"{flags[name] if name in ('optimizer', 'sync') else name} never acted" for name in idle if name in flags
+    )
+    flags |= {"optimizer": "adamw" if flags["optimizer"] == "muon" else "sgd"} if "optimizer" in idle else {}
+    flags |= (
+        {"sync": "allreduce" if flags["sync"] == "powersgd" or flags["ranks"] == 1 else "no sync"}
+        if "sync" in idle
+        else {}
+    )
+    flags |= {"changes": run.changes, "left_out": run.left_out or None}
+    unused = _unused(flags, {} if idle else config["training_flags"])
+    unused |= {*config.get("dropped_flags", ()), *idle.keys() - {"optimizer", "sync"}}
     return {name: value for name, value in flags.items() if name not in unused}
 
 

@@ -109,7 +109,9 @@ def _style(index: int) -> dict[str, Any]:
 
 
 def _label(name: str, runs: Sequence[RunRecord]) -> str:
-    remarks = [f"n = {len(runs)}"] * (len(runs) > 1) + ["unfinished"] * (not runs[0].is_finished)
+    remarks = [f"n = {len(runs)}"] * (len(runs) > 1) + ["diverged" if runs[0].has_diverged else "unfinished"] * (
+        not runs[0].is_finished
+    )
     return _text(f"{name} ({', '.join(remarks)})" if remarks else name, _LEGEND_CHARACTERS - 15)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common.base.errors import UserError, first_few
+from common.cli.idle import as_typed
 from common.tools.conditions import Conditions, as_text, conditions_of, differing
 from common.tools.naming import name_experiments
 from common.tools.runs import RunRecord
@@ -22,13 +23,14 @@ def find_experiments(
 ) -> tuple[list[Experiment], list[str]]:
     """With notes on their names. `names` are the user's, by a run of the experiment."""
     all_conditions, ignored = conditions_of(runs), [name.replace("-", "_") for name in ignored]
+    marks = ["code_changes"] * ("code" in ignored)
     known = {name for one in (*all_conditions, *(run.config["flags"] for run in runs)) for name in one}
     if unknown := [name for name in ignored if name not in known]:
         choices = first_few([name for name in differing(all_conditions) if name != "seed"], 30) or "nothing"
         raise UserError(f"--ignore {unknown[0]} names nothing that these runs have. They differ in: {choices}.")
     groups: list[tuple[Conditions, list[RunRecord]]] = []
     for run, one in zip(runs, all_conditions, strict=True):
-        one = {name: value for name, value in one.items() if name not in ("seed", *ignored)}
+        one = {name: value for name, value in one.items() if name not in ("seed", *ignored, *marks)}
         if members := next((members for other, members in groups if not differing([one, other])), None):
             members.append(run)
         else:
@@ -50,9 +52,27 @@ def seeds_of(runs: Sequence[RunRecord]) -> list[RunRecord]:
     def progress(run: RunRecord) -> tuple[bool, int]:
         return run.is_finished, max((line["epoch"] for line in run.events("val")), default=-1)
 
+    runs = [run for run in runs if not run.has_diverged] or runs
     furthest = max(map(progress, runs))
     newest_last = sorted(runs, key=lambda run: run.config.get("started", ""))
     return list({run.seed: run for run in newest_last if progress(run) == furthest}.values())
+
+
+def remarks_on(experiment: Experiment) -> str:
+    """What a reader of the row alone must know."""
+    runs, seeds = experiment.runs, seeds_of(experiment.runs)
+    all_seeds, scored = {run.seed for run in runs}, {run.seed for run in seeds if not run.has_diverged}
+    diverged = {run.seed for run in runs if run.has_diverged} - {run.seed for run in seeds if run.is_finished}
+    behind, lacking = all_seeds - scored - diverged, max(run.left_out for run in seeds)
+    idle = dict.fromkeys(as_typed(flag, run.config["flags"]) for run in seeds for flag in run.idle)
+    remarks = {
+        "diverged" if len(all_seeds) == 1 else f"{len(diverged)} of {len(all_seeds)} seeds diverged": diverged,
+        f"{len(behind)} of {len(all_seeds)} seeds unfinished": behind,
+        f"{lacking:,} images left out": lacking,
+        f"{', '.join(idle)} never acted": idle,
+        "changed midway": any(run.changes or run.code_changes for run in seeds),
+    }
+    return "; ".join(remark for remark, holds in remarks.items() if holds)
 
 
 def warnings_of(experiment: Experiment, target: float | None) -> list[str]:
@@ -60,7 +80,18 @@ def warnings_of(experiment: Experiment, target: float | None) -> list[str]:
     for run in experiment.runs:
         if run.code_changes:
             warnings.append(f"No one version of the code gives the result of {run.path}: {run.code_changes}.")
-        if not any(run is seed for seed in seeds):
+        if run.changes:
+            warnings.append(f"{run.path} was changed while it ran: {run.changes}.")
+        if run.left_out:
+            warnings.append(f"The score of {run.path} lacks {run.left_out:,} unreadable image(s).")
+        for flag, reason in run.idle.items():
+            warnings.append(f"{as_typed(flag, run.config['flags'])} never acted in {run.path}: {reason}.")
+        if dropped := run.config.get("dropped_flags"):
+            flags = (each if " " in each else f"--{each.replace('_', '-')}" for each in dropped)
+            warnings.append(f"No effect in {run.path}: {', '.join(flags)}.")
+        if run.has_diverged:
+            warnings.append(f"{run.path} has diverged, and has no score.")
+        elif not any(run is seed for seed in seeds):
             is_repeat = run.is_finished or any(run.seed == seed.seed for seed in seeds)
             why = f"repeats seed {run.seed}" if is_repeat else "is unfinished"
             warnings.append(f'The row "{name}" leaves out {run.path}, which {why}.')

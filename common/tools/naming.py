@@ -11,7 +11,8 @@ _METHODS_OFF = {"low_rank": False, "optimizer": "sgd", "sync": "allreduce", "rec
 _FIRST = ("script", "dataset", "data", "arch", "recipe", "low_rank", "optimizer", "sync", "overlap")
 _ON_BY_DEFAULT = ("push_sum", "full_rank_warmup", "end_epoch_validation")
 _PATHS = ("data", "init_from", "val_labels", "train_labels")
-_NAMED_BY_VALUE = ("script", "dataset", "arch", "sync", "precision", "code_changes")
+_MARKS = ("code_changes", "changes", "never_acted", "left_out")  # a row is always named for these
+_NAMED_BY_VALUE = ("script", "dataset", "arch", "sync", "precision", "code_changes", "changes", "never_acted")
 _WORDS = {
     ("low_rank", "false"): "full rank",
     ("sync", "allreduce"): "all-reduce",
@@ -24,7 +25,13 @@ _WORDS = {
     ("data", "null"): "generated data",
     ("ranks", "1"): "1 rank",
 }
-_PHRASES = {"recipe": "{} recipe", "ranks": "{} ranks", "epochs": "{} epochs", "fr_warmup_epoch": "switch at epoch {}"}
+_PHRASES = {
+    "recipe": "{} recipe",
+    "ranks": "{} ranks",
+    "epochs": "{} epochs",
+    "fr_warmup_epoch": "switch at epoch {}",
+    "left_out": "{} images left out",
+}
 
 
 def name_experiments(experiments: Sequence[Conditions]) -> tuple[list[str], list[str]]:
@@ -69,7 +76,7 @@ def _unsaid(name: str, values: list[Any]) -> list[Any]:
         return [None]
     if name in _METHODS_OFF:  # a method that is on is always named
         return most if most == [_METHODS_OFF[name]] else []
-    return most if most and name != "code_changes" else [None, [], ""] * (name != "data")
+    return most if most and name not in _MARKS else [None, [], ""] * (name != "data")
 
 
 def _words(name: str, value: Any) -> str:

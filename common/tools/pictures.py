@@ -18,7 +18,7 @@ from common.data.sources.archives import holds_tars
 from common.data.sources.folders import ImageFolder
 from common.data.sources.index import EXTENSIONS, FolderIndex, image_names, load_index
 from common.data.sources.shards import open_tar_images
-from common.data.sources.source import ImageSource
+from common.data.sources.trained_images import TrainedImages
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 class Pictures:
     """Several sources end to end. A sample's label is its own number, so that a batch says which images it has."""
 
-    sources: list[ImageSource]
+    sources: list[ImageFolder]
     starts: list[int]
     labels: np.ndarray
     truth: np.ndarray  # -1 where no folder names one of the run's classes
@@ -40,17 +40,25 @@ class Pictures:
         source, own = self._find(sample)
         return source.path(own)
 
+    def among(self, trained: TrainedImages, classes: list[str]) -> np.ndarray:
+        """For each image, whether it is one of those."""
+        truths = np.split(self.truth, self.starts[1:-1])
+        labelled = (
+            source.with_labels([*classes, ""], truth) for source, truth in zip(self.sources, truths, strict=True)
+        )
+        return np.concatenate([*map(trained.among, labelled)])
+
     def fingerprint(self) -> str:
         return "".join(source.fingerprint() for source in self.sources)
 
-    def _find(self, sample: int) -> tuple[ImageSource, int]:
+    def _find(self, sample: int) -> tuple[ImageFolder, int]:
         place = bisect_right(self.starts, sample) - 1
         return self.sources[place], sample - self.starts[place]
 
 
 def find_pictures(paths: Sequence[Path], classes: list[str]) -> Pictures:
     label_of = {unicodedata.normalize("NFC", name): label for label, name in enumerate(classes)}
-    sources: list[ImageSource] = []
+    sources: list[ImageFolder] = []
     truths, unknown = [], []
     for path in dict.fromkeys(paths):
         if holds_tars([path], Validation()) and not (path.is_dir() and _has_own_images(path)):
@@ -66,20 +74,21 @@ def find_pictures(paths: Sequence[Path], classes: list[str]) -> Pictures:
             sources.append(source)
             truths.append(labels[source.labels])
     truth = np.concatenate(truths)
+    starts = list(accumulate(map(len, truths), initial=0))
     if unknown and (truth >= 0).any():
         log.warning(
             f"The accuracy leaves out {(truth < 0).sum():,} image(s) in no class of the run: {first_few(unknown)}."
         )
     elif unknown:
         log.info(f"For an accuracy as well, sort the images into folders of the run's classes: {first_few(classes)}.")
-    return Pictures(sources, list(accumulate(map(len, truths), initial=0)), np.arange(len(truth)), truth)
+    return Pictures(sources, starts, np.arange(len(truth)), truth)
 
 
 def _has_own_images(folder: Path) -> bool:
     return bool(image_names(folder) or len(load_index(folder)))
 
 
-def _sources(path: Path) -> list[tuple[ImageSource, list[str]]]:
+def _sources(path: Path) -> list[tuple[ImageFolder, list[str]]]:
     """Each with the names of the folders that its labels stand for."""
     if not path.exists():
         raise UserError(f"{path} does not exist. Give images, folders of them, or tar files.")

@@ -18,13 +18,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
 from common.base.console import PROGRESS, format_duration, open_console
 from common.base.distributed import World, choose_device
 from common.base.errors import UserError, first_few
 from common.base.hardware import has_bf16
 from common.base.launchers import detect_launch
-from common.base.named_code import source_of, warn_of_edits
+from common.base.signals import quiet_interrupt
+from common.cli.held_out import trained_images
 from common.cli.own import named_callable
 from common.cli.parser import non_negative_int, path, positive_int
 from common.data.dataset import DatasetLoader
@@ -37,8 +39,9 @@ from common.data.pipeline.crops import Preprocessing
 from common.data.pipeline.feeder import Feeder, reason_of
 from common.data.sampler import Sampler
 from common.data.sources.encoded import decode_with_pillow
-from common.models.trained import Trained, load_model
+from common.models.trained import Trained, edits_of, load_model
 from common.optim.precision import Precision
+from common.run.code import require_unedited
 from common.tools.pictures import Pictures, find_pictures
 from common.tools.predictions import Predictions, require_free, write_accuracy, write_predictions
 
@@ -56,6 +59,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--top", type=positive_int, default=1, metavar="K", help="give the K most probable labels")
     add("-a", "--arch", metavar="FILE.py:NAME", help="the run's own model, if it had one")
     add("--data", metavar="FILE.py:NAME", help="the run's own Datasets, if it had them, for the validation transform")
+    add("--allow-edits", action="store_true", help="use those although they have changed since the run")
     add("-b", "--batch-size", type=positive_int, default=64, metavar="N", help="images at once (default: 64)")
     add("-j", "--workers", type=non_negative_int, default=2, metavar="N", help="loader workers (default: 2)")
     add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto takes CUDA where there is one")
@@ -64,7 +68,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
-    with open_console(is_main=True):
+    with quiet_interrupt(), open_console(is_main=True):
         try:
             label_pictures(args)
         except UserError as error:
@@ -77,7 +81,9 @@ def label_pictures(args: argparse.Namespace) -> None:
         raise UserError("predict is one process. Start it with plain python.")
     device = choose_device(args.device, launch)
     require_free(args.out)
-    trained = load_model(args.run, named_callable(args.arch, "--arch") if args.arch else None)
+    trained = load_model(
+        args.run, named_callable(args.arch, "--arch") if args.arch else None, allow_edits=args.allow_edits
+    )
     pictures = find_pictures(args.paths, trained.classes)
     bad = BadFiles(len(pictures.labels), max_share=1)
     if trained.preprocessing:
@@ -90,7 +96,19 @@ def label_pictures(args: argparse.Namespace) -> None:
     if bad.reasons:
         log.warning(f"{len(bad.reasons):,} file(s) cannot be read. Their rows have no label.")
     write_predictions(args.out, pictures, predictions, trained.classes)
-    write_accuracy(args.out, pictures, predictions, trained.classes)
+    write_accuracy(args.out, _held_out_truth(args.run, pictures, trained.classes), predictions, trained.classes)
+
+
+def _held_out_truth(run: Path, pictures: Pictures, classes: list[str]) -> np.ndarray:
+    """-1 for the images that the run has trained on, whose score would be too high."""
+    if not ((pictures.truth >= 0).any() and (seen := trained_images(run))):
+        return pictures.truth
+    is_seen = pictures.among(seen, classes) & (pictures.truth >= 0)
+    if is_seen.any():
+        log.info(
+            f"The run has trained on {is_seen.sum():,} of these images. They are labelled, but no accuracy counts them."
+        )
+    return np.where(is_seen, -1, pictures.truth)
 
 
 @torch.no_grad()
@@ -133,6 +151,7 @@ def _as_the_run_did(
     has_dali = flags.get("dataset", "imagenet") == "imagenet" and find_spec("nvidia") and find_spec("nvidia.dali")
     dali = {name: bool(has_dali and flags.get(name)) for name in ("dali", "dali_cpu")}  # its pixels differ a little
     options = LoaderOptions(args.batch_size, args.workers, dali["dali"], dali["dali_cpu"])
+    how = replace(how, exif_rotate=trained.turns_upright)
     in_colour = replace(how, mean=how.mean * 3, std=how.std * 3) if is_grey else how
     feeder = Feeder(pictures, Sampler(len(pictures.labels), args.batch_size, train=False), in_colour, bad_files=bad)
     luma = torch.tensor(_LUMA, device=device).view(3, 1, 1)
@@ -147,20 +166,37 @@ def _through_own_transform(
     if not args.data:
         named = first_few(trained.config["flags"]["data"])
         raise UserError(f"This run's own Dataset prepared its images, and only you may name code. Add --data {named}")
-    warn_of_edits(trained.config, source_of(datasets := named_callable(args.data, "--data")))
+    datasets = named_callable(args.data, "--data")
+    if not args.allow_edits:
+        require_unedited(edits_of(datasets, trained.config))
     transform = inner_attribute(check_pair(datasets(), args.data)[1], "transform")
     if not callable(transform):
         raise UserError(f"The validation set of {args.data} has no `transform`. Give it one that takes a PIL image.")
-    mode = "L" if trained.config["input_shape"][0] == 1 else "RGB"
+    shape = trained.config["input_shape"]
+    mode = "L" if shape[0] == 1 else "RGB"
+
+    def as_input(image: Image.Image) -> torch.Tensor:
+        wanted = f"Give the set a `transform` that turns one PIL image into the model's input, of shape {shape}."
+        try:
+            inputs = torch.as_tensor(transform(image))
+        except Exception as error:  # it is the user's
+            raise UserError(
+                f"The transform of {args.data} cannot take a PIL image ({reason_of(error)}). {wanted}"
+            ) from error
+        if list(inputs.shape) != shape or not inputs.is_floating_point():
+            raise UserError(
+                f"The transform of {args.data} gives {inputs.dtype} of shape {list(inputs.shape)}. {wanted}"
+            )
+        return inputs
 
     def prepare(rows: list[int]) -> tuple[Any, ...]:
         images, reasons = {}, {}
         for row in rows:
             try:
-                images[row] = decode_with_pillow(pictures.read(row)).convert(mode)
+                images[row] = decode_with_pillow(pictures.read(row), exif_rotate=True).convert(mode)
             except Exception as error:  # Pillow raises many kinds
                 reasons[row] = f"{pictures.path(row)} ({reason_of(error)})"
-        inputs = [torch.as_tensor(transform(image)) for image in images.values()]
+        inputs = [*map(as_input, images.values())]
         return torch.stack(inputs) if inputs else None, torch.tensor(list(images)), reasons
 
     rows, world = range(len(pictures.labels)), World(device=device)

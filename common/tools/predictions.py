@@ -19,8 +19,13 @@ log = logging.getLogger(__name__)
 
 _COLUMNS = ("path", "label", "probability")
 # The other files, and how they begin.
-_BESIDE = {".classes.csv": b"class,images,", ".confusion.csv": b"true / predicted", ".confusion.png": b"\x89PNG"}
+_BESIDE: dict[str, Any] = {
+    ".classes.csv": b"class,images,",
+    ".confusion.csv": (b"true / predicted", b"true,predicted,images"),
+    ".confusion.png": b"\x89PNG",
+}
 _MOST_NAMED, _MOST_COUNTED = 60, 20  # the classes up to which the picture has their names, and its cells their counts
+_MOST_IN_A_MATRIX = 1000
 
 
 class Predictions(NamedTuple):
@@ -39,7 +44,7 @@ def require_free(out: Path) -> None:
         for suffix, start in {out.suffix: ",".join(_COLUMNS).encode(), **_BESIDE}.items():
             if (path := out.with_suffix(suffix)).exists():
                 with path.open("rb") as content:
-                    if content.read(len(start)) not in (start, b""):
+                    if (first := content.read(32)) and not first.startswith(start):
                         raise UserError(f"{path} exists, and predict did not write it. Choose another --out.")
     except OSError as error:
         raise UserError(f"Cannot use {out}: {error.strerror}. Choose another --out.") from error
@@ -56,37 +61,53 @@ def write_predictions(out: Path, pictures: Pictures, predictions: Predictions, c
     log.info(f"Wrote {out}")
 
 
-def write_accuracy(out: Path, pictures: Pictures, predictions: Predictions, classes: list[str]) -> None:
+def write_accuracy(out: Path, truth: np.ndarray, predictions: Predictions, classes: list[str]) -> None:
+    """Over the images whose `truth` is not -1."""
     by_class, matrix_file, picture = map(out.with_suffix, _BESIDE)
     for file in (by_class, matrix_file, picture):
         file.unlink(missing_ok=True)  # they would be of the predictions that were just replaced
-    is_scored = (pictures.truth >= 0) & (predictions.labels[:, 0] >= 0)
+    is_scored = (truth >= 0) & (predictions.labels[:, 0] >= 0)
     if not is_scored.any():
         return
-    truth, predicted = pictures.truth[is_scored], predictions.labels[is_scored, 0]
-    labels, places = np.unique([truth, predicted], return_inverse=True)
-    matrix, names = np.zeros((len(labels), len(labels)), np.int32), [_name(label, classes) for label in labels]
-    np.add.at(matrix, tuple(places.reshape(2, -1)), 1)
+    unreadable = np.bincount(truth[(truth >= 0) & ~is_scored], minlength=len(classes))
+    truth, predicted = truth[is_scored], predictions.labels[is_scored, 0]
+    counts, hits = (np.bincount(labels, minlength=len(classes)) for labels in (truth, truth[truth == predicted]))
     scores = [
-        (name, int(count), int(correct), round(100 * int(correct) / int(count), 3))
-        for name, count, correct in zip(names, matrix.sum(1), matrix.diagonal(), strict=True)
-        if count
+        (classes[label], int(counts[label]), int(hits[label]), round(100 * int(hits[label]) / int(counts[label]), 3))
+        for label in np.flatnonzero(counts)
     ]
-    _write_csv(by_class, ["class", "images", "correct", "top1"], ([_text(name), *rest] for name, *rest in scores))
-    rows = ([_text(name), *counts.tolist()] for name, counts in zip(names, matrix, strict=True))
-    _write_csv(matrix_file, ["true / predicted", *map(_text, names)], rows)
+    header, rows = ["class", "images", "correct", "top1"], [[_text(name), *rest] for name, *rest in scores]
+    if unreadable.any():
+        header, rows = [*header, "left_out"], [[*row, n] for row, n in zip(rows, unreadable[counts > 0], strict=True)]
+    _write_csv(by_class, header, rows)
 
     shown = scores if len(scores) <= _MOST_COUNTED else sorted(scores, key=lambda score: score[3])[:_MOST_COUNTED]
     width = max(len(printable(name)) for name, *_ in shown)
     log.info("Top-1 of each class:" if shown is scores else f"The {len(shown)} hardest of {len(scores):,} classes:")
     for name, count, correct, top1 in shown:
         log.info(f"  {printable(name):{width}}  {top1:6.2f}  ({correct:,} of {count:,})")
-    log.info(f"Top-1 {100 * matrix.trace() / matrix.sum():.3f} ({matrix.trace():,} of {matrix.sum():,} images)")
-    if find_spec("matplotlib"):
-        draw_confusion(matrix, names, picture)
-        log.info(f"Wrote {by_class}, {matrix_file} and {picture}")
-    else:
-        log.info(f"Wrote {by_class} and {matrix_file}. For a picture, run: pip install matplotlib")
+    lacking = f", without {unreadable.sum():,} unreadable" if unreadable.any() else ""
+    log.info(f"Top-1 {100 * hits.sum() / len(truth):.3f} ({hits.sum():,} of {len(truth):,} images{lacking})")
+    log.info(f"Wrote {by_class}{_write_confusion(truth, predicted, classes, matrix_file, picture)}")
+
+
+def _write_confusion(truth: np.ndarray, predicted: np.ndarray, classes: list[str], file: Path, picture: Path) -> str:
+    """Returns the end of a sentence that names the files."""
+    labels, places = np.unique([truth, predicted], return_inverse=True)
+    names = [_name(label, classes) for label in labels]
+    if len(labels) > _MOST_IN_A_MATRIX:
+        pairs, counts = np.unique(places.reshape(2, -1), axis=1, return_counts=True)
+        cells = ([_text(names[row]), _text(names[column]), n] for row, column, n in zip(*pairs, counts, strict=True))
+        _write_csv(file, ["true", "predicted", "images"], cells)
+        return f" and {file}, which lists the pairs of classes that occur"
+    matrix = np.zeros((len(labels), len(labels)), np.int32)
+    np.add.at(matrix, tuple(places.reshape(2, -1)), 1)
+    rows = ([_text(name), *counts.tolist()] for name, counts in zip(names, matrix, strict=True))
+    _write_csv(file, ["true / predicted", *map(_text, names)], rows)
+    if not find_spec("matplotlib"):
+        return f" and {file}. For a picture, run: pip install matplotlib"
+    draw_confusion(matrix, names, picture)
+    return f", {file} and {picture}"
 
 
 def draw_confusion(matrix: np.ndarray, names: list[str], file: Path) -> None:
@@ -114,8 +135,9 @@ def _name(label: int, classes: list[str]) -> str:
 
 
 def _text(cell: str, mark: str = "'") -> str:
-    """Marked if a spreadsheet would run it as a formula."""
-    return mark + cell if re.match(r"[=+\-@\t\r]", cell) and not re.fullmatch(r"[+-]\d+", cell) else cell
+    """Without control codes, and marked if a spreadsheet would run it as a formula."""
+    cell = printable(cell)
+    return mark + cell if re.match(r"[=+\-@\t]", cell) and not re.fullmatch(r"[+-]\d+", cell) else cell
 
 
 def _write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

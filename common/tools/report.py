@@ -17,9 +17,10 @@ from typing import Any
 
 from common.base.console import printable, printable_lines
 from common.base.errors import UserError, first_few
+from common.base.signals import quiet_interrupt
 from common.cli.parser import path
 from common.tools import escaping, table
-from common.tools.experiments import Experiment, find_experiments, seeds_of, warnings_of
+from common.tools.experiments import Experiment, find_experiments, remarks_on, seeds_of, warnings_of
 from common.tools.outputs import FIGURES, TABLES, require_replaceable
 from common.tools.runs import RunRecord, number, read_runs
 from common.tools.table import Row
@@ -29,6 +30,7 @@ _CSV_COLUMNS = (  # programs may read them by position, so new ones go at the en
     "run", "metric", "epochs", "best", "last", "seconds", "samples_per_s", "data_wait_percent", "checkpoint_percent",
     "flags", "best_std", "last_std", "classes", "name", "n", "seed", "counted", "unfinished", "code_changes",
     "parameters", "flops", "seconds_std", "target", "reached_target", "seconds_to_target", "seconds_to_target_std",
+    "diverged", "left_out", "changes", "remarks",
 )
 # fmt: on
 _SHOWN_ON_REQUEST = ("loss", "ema_loss", "ema_top5", "consensus")
@@ -51,7 +53,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # names need not be valid UTF-8
     try:
-        _report(args)
+        with quiet_interrupt():
+            _report(args)
     except UserError as error:
         raise SystemExit(f"error: {printable_lines(error)}") from None
     except OSError as error:
@@ -70,11 +73,12 @@ def _report(args: argparse.Namespace) -> None:
     experiments, notes = find_experiments(runs, {Path(run).expanduser(): name for run, name in args.name}, args.ignore)
     require_replaceable(files.values())
 
-    rows = [rows_of(one.flags, one.runs, name=one.name, target=args.target) for one in experiments]
+    rows = [
+        rows_of(one.flags, one.runs, name=one.name, target=args.target, remarks=remarks_on(one)) for one in experiments
+    ]
     results = [_result(one, some) for one, some in zip(experiments, rows, strict=True)]
     notes = ["± is the standard deviation over n seeds."] * any(row["n"] > 1 for row in results) + notes
-    if final := [name for name in metrics if any(name in run.final_metrics for run in runs)]:
-        notes.append(f"Not every validation has {first_few(final)}, so that is the last one's, and not best.pt's.")
+    notes.append("last is the last validation. best was chosen on the split that it reports, so it is too optimistic.")
     warnings = [warning for one in experiments for warning in warnings_of(one, args.target)]
     print_table(results, metrics=metrics)
     for line in (*notes, *(f"warning: {warning}" for warning in warnings)):
@@ -92,15 +96,16 @@ def _report(args: argparse.Namespace) -> None:
     print(f"Wrote {first_few(files.values())}{advice}")
 
 
-def rows_of(label: str, runs: list[RunRecord], *, name: str, target: float | None) -> list[Row]:
+def rows_of(label: str, runs: list[RunRecord], *, name: str, target: float | None, remarks: str = "") -> list[Row]:
     """One for each run, and one for their mean if several count."""
     seeds, has_seeds = seeds_of(runs), len({run.seed for run in runs}) > 1
     metrics = dict.fromkeys(metric for run in runs for metric in run.metrics)
     rows, counted = [], []
-    shared: Row = {"name": name, **({} if target is None else {"target": target})}
+    shared: Row = {"name": name, "remarks": remarks, **({} if target is None else {"target": target})}
     for run in runs:
-        best = run.best_validation | run.final_metrics
-        numbers = run.summary() | {f"val/{metric}": number(best, metric) for metric in metrics}
+        last = {} if run.has_diverged else run.last_metrics
+        numbers = run.summary() | {f"val/{metric}": number(last, metric) for metric in metrics}
+        numbers |= {"best": math.nan, "last": math.nan} if run.has_diverged else {}
         if target is not None:
             reached = run.first_to_reach(target)
             numbers |= {"reached_target": int(bool(reached)), "seconds_to_target": number(reached or {}, "elapsed")}
@@ -110,12 +115,14 @@ def rows_of(label: str, runs: list[RunRecord], *, name: str, target: float | Non
             {"run": str(run.path), "metric": run.metric, **numbers, **shared, "n": 1, "seed": run.seed}
             | {"flags": f"{label} seed={run.seed}".strip() if has_seeds else label, "classes": run.classes}
             | {"counted": int(is_counted), "unfinished": int(not run.is_finished), "code_changes": run.code_changes}
+            | {"diverged": int(run.has_diverged), "left_out": run.left_out, "changes": run.changes}
         )
     if len(seeds) > 1:
         changes = "; ".join(dict.fromkeys(run.code_changes for run in seeds if run.code_changes))
         rows.append(
             {"run": f"mean of {len(seeds)}", "metric": seeds[0].metric, **_mean(counted), **shared, "n": len(seeds)}
             | {"flags": label, "unfinished": int(not seeds[0].is_finished), "code_changes": changes}
+            | {"diverged": int(seeds[0].has_diverged)}
         )
     return rows
 
@@ -181,11 +188,11 @@ def _csv_cell(value: Any, column: str) -> Any:
     if not isinstance(value, str):
         return "" if not math.isfinite(value) else round(value, 4) if abs(value) >= 1 else float(f"{value:.4g}") or 0
     if column in ("flags", "classes"):
-        return value  # it starts with words of ours
+        return printable(value)  # it starts with words of ours
     if column != "run":
         return escaping.spreadsheet(value)
     # A spreadsheet would run `=x`, and take `007` or `mar-1` for a number or a date. `./007` is still the run's path.
-    return value if value.startswith(("/", "./", "../", "mean of ")) else f"./{value}"
+    return printable(value if value.startswith(("/", "./", "../", "mean of ")) else f"./{value}")
 
 
 if __name__ == "__main__":

@@ -1,19 +1,23 @@
 """Run folders, read for comparison."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
 from common.base.errors import UserError, first_few
+from common.cli.idle import idle_methods
 from common.run.metrics_file import read_metrics
 from common.run.progress import SCORES
 from common.run.runfolder import RunFolder
 from common.run.upgrade import unmarked_best
 
 Line = dict[str, Any]
+_ASIDE = re.compile(r"(previous|superseded)-\d+|\.moving-aside")
 _NOT_METRICS = ("event", "epoch", "global_step", "elapsed", "samples", "left_out")
 
 
@@ -46,10 +50,46 @@ class RunRecord:
         return list(dict.fromkeys(name for line in self.events("val") for name in line if name not in _NOT_METRICS))
 
     @property
-    def final_metrics(self) -> Line:
-        """Those of the last validation that an earlier one lacks, such as a costly score at the end."""
-        *earlier, last = self.events("val") or [{}]
-        return {name: last[name] for name in self.metrics if name in last and any(name not in one for one in earlier)}
+    def last_metrics(self) -> Line:
+        """Each as of the last validation that has it."""
+        return {name: value for line in self.events("val") for name, value in line.items()}
+
+    @property
+    def left_out(self) -> int:
+        """The unreadable images that its score lacks."""
+        return (self.events("val") or [{}])[-1].get("left_out", 0)
+
+    @property
+    def has_diverged(self) -> bool:
+        """An older run has no line for that, and ends on a loss that is not finite."""
+        last = [*self.events("train")[-1:], *self.events("val")[-1:]]
+        return bool(self.events("diverged")) or any(
+            line.get("loss", 0) is None for line in last if self.config.get("former_rules")
+        )
+
+    @property
+    def idle(self) -> dict[str, str]:
+        """The methods that have not acted, as `idle_methods` gives them."""
+        known = {name: self.config[name] for name in ("has_hidden_layers", "powersgd_start") if name in self.config}
+        ends = [0, *(line["global_step"] for line in self.events("switch"))]  # there the optimizer starts afresh
+        ends.append(max((line["global_step"] for line in self.lines), default=0))
+        steps = (
+            max(end - start for start, end in pairwise(ends))
+            if "slim" in str(self.config["flags"].get("optimizer"))
+            else ends[-1]
+        )
+        ranks = max(
+            [
+                self.config["world_size"],
+                2 * any(change.startswith("ranks") for change in self.config.get("changes", ())),
+            ]
+        )
+        is_trained_by_ours = "kfac_update_freq" in self.config["flags"] and not self.config["flags"].get("evaluate")
+        return idle_methods(self.config["flags"] | known, ranks, steps) if is_trained_by_ours else {}
+
+    @property
+    def changes(self) -> str:
+        return "; ".join(self.config.get("changes") or [])
 
     @property
     def seed(self) -> int | None:
@@ -69,7 +109,7 @@ class RunRecord:
         flags = self.config["flags"]
         # A validation has the number of its epoch, and the checkpoint after it that of the next.
         ended = max((line["epoch"] + (line["event"] == "val") for line in self.lines), default=0)
-        return bool(flags.get("evaluate")) or ended >= flags.get("epochs", 0)
+        return bool(flags.get("evaluate")) or (ended >= flags.get("epochs", 0) and not self.has_diverged)
 
     @property
     def best_validation(self) -> Line:
@@ -132,16 +172,13 @@ def read_runs(paths: Sequence[Path]) -> list[RunRecord]:
     """Each path is a run, or a folder with runs somewhere in it. Files, which a shell's * brings, are ignored."""
     folders: dict[Path, Path] = {}
     for path in paths:
-        found = (
-            [path]
-            if (path / "metrics.jsonl").exists()
-            else sorted(file.parent for file in path.glob("**/metrics.jsonl"))
-        )
+        found = sorted(file.parent for file in path.glob("**/metrics.jsonl"))
         if not found and not path.is_file():
             problem = "holds no run" if path.exists() else "does not exist"
             raise UserError(f"{path} {problem}. Name folders that have a metrics.jsonl, or a folder above them.")
-        # What --fresh has moved aside counts only when it is named.
-        folders |= {folder.resolve(): folder for folder in found if folder.parent not in found}
+        # What a run has moved aside counts only when it is named.
+        aside = [one for one in found if any(map(_ASIDE.fullmatch, one.relative_to(path).parts))]
+        folders |= {folder.resolve(): folder for folder in found if folder not in aside}
     if not folders:
         raise UserError("These are files. Name the folders of runs.")
     return [_read_run(RunFolder(folder)) for folder in folders.values()]

@@ -33,10 +33,15 @@ def paper_columns(rows: Sequence[Row], metrics: Sequence[str] = ()) -> list[Colu
     score = f" {min(scores)}" if len(scores) == 1 else ""
     columns = [Column("name", [row.get("name") or row["run"] for row in rows], True), _numbers("n", rows, "n", _whole)]
     if len({row["epochs"] for row in rows}) > 1 or any(row.get("unfinished") for row in rows):
-        columns.append(Column("epochs", [_whole(r["epochs"]) + " (unfinished)" * r.get("unfinished", 0) for r in rows]))
+        columns.append(
+            Column(
+                "epochs",
+                [_whole(r["epochs"]) + " (unfinished)" * (r.get("unfinished", 0) > r.get("diverged", 0)) for r in rows],
+            )
+        )
     if len(scores) > 1:
         columns.append(Column("metric", [row["metric"] or "-" for row in rows], True))
-    columns += [_numbers(f"{key}{score}", rows, key, _score) for key in ("best", "last")]
+    columns += [_numbers(f"{key}{score}", rows, key, _score) for key in ("last", "best")]
     columns += [_numbers(name, rows, f"val/{name}", _score) for name in metrics if {name} != scores]
     columns += [_numbers("parameters", rows, "parameters", _count), _numbers("FLOPs", rows, "flops", _count)]
 
@@ -50,6 +55,8 @@ def paper_columns(rows: Sequence[Row], metrics: Sequence[str] = ()) -> list[Colu
     if "target" in rows[0]:
         times = _numbers(f"time to {rows[0]['target']:g} ({unit})", rows, "seconds_to_target", duration)
         columns.append(times._replace(cells=[_missed(row) or c for row, c in zip(rows, times.cells, strict=True)]))
+    if any(row.get("remarks") for row in rows):
+        columns.append(Column("remarks", [row.get("remarks", "") for row in rows], True))
     return columns
 
 
@@ -112,7 +119,7 @@ def _missed(row: Row) -> str:
         return ""
     if row["reached_target"]:
         return f"only {row['reached_target']} of {row['n']}"
-    return "not yet" if row["unfinished"] else "never"
+    return "not yet" if row["unfinished"] and not row.get("diverged") else "never"
 
 
 def _whole(value: float, _mean: float = 0) -> str:

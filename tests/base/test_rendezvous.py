@@ -65,7 +65,7 @@ def test_ranks_that_wait_for_another_obey_sigterm(images, tmp_path, present):
     for rank in range(len(present)):
         job.send(signal.SIGTERM, rank)
         time.sleep(0.7)  # so that rank 0 takes the store away while rank 1 still waits
-    assert not any(job.wait(timeout=30)), job.output
+    job.stopped_by(signal.SIGTERM, timeout=30)
     assert "Traceback" not in job.output and ("Stopped by SIGTERM" in job.output) == (0 in present)
 
 

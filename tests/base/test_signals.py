@@ -1,10 +1,16 @@
+import os
+import shlex
 import signal
+import subprocess
+import sys
 from functools import partial
+from subprocess import PIPE, STDOUT
 
 import pytest
 
 from common.run import Run
-from tests.helpers import train
+from testbed.jobs import ROOT
+from tests.helpers import imagenet_flags, start
 
 
 def hang_up(inherited, _rank):
@@ -22,4 +28,19 @@ def hang_up(inherited, _rank):
     ("inherited", "words"), [(signal.SIG_DFL, "Stopped by SIGHUP and saved"), (signal.SIG_IGN, "Finished in")]
 )
 def test_a_hangup_saves_unless_nohup_ignores_it(images, tmp_path, inherited, words):
-    assert words in train(images, tmp_path, "--epochs", 1, prepare=partial(hang_up, inherited))
+    job = start(images, tmp_path, "--epochs", 1, prepare=partial(hang_up, inherited))
+    assert words in (job.succeed() if inherited == signal.SIG_IGN else job.stopped_by(signal.SIGHUP))
+
+
+def test_ctrl_c_ends_a_shells_loop(few_images, tmp_path):
+    command = shlex.join(map(str, [sys.executable, "train_imagenet.py", *imagenet_flags(few_images, tmp_path)]))
+    loop = f"for seed in 0 1; do {command} --epochs 999; echo went on; done"
+    with subprocess.Popen(["bash", "-c", loop], cwd=ROOT, stdout=PIPE, stderr=STDOUT, start_new_session=True) as shell:
+        assert any(b"Epoch" in line for line in shell.stdout)
+        os.killpg(shell.pid, signal.SIGINT)
+        try:
+            output = shell.communicate(timeout=30)[0].decode()
+        except subprocess.TimeoutExpired:
+            os.killpg(shell.pid, signal.SIGKILL)
+            raise
+    assert "Stopped by SIGINT and saved" in output and "went on" not in output and "Traceback" not in output

@@ -60,17 +60,19 @@ def test_moot_flags_warn_once_each_and_leave_the_run_the_same():
     assert settings.training_flags == {}
 
 
-def test_default_folder_follows_the_training_flags_alone():
+def test_default_folder_follows_the_experiment():
     def folder(text):
         return str(parse_args(text.split())[1].default_output_dir)
 
-    # A literal: if the hash changed, users' commands would no longer find their runs.
-    assert (
-        folder("--lr 0.2")
-        == folder("--lr 0.2 --epochs 9 -b 8 --dali --resume True")
-        == "runs/train_imagenet/resnet18-d5292677"
-    )
-    assert len({folder(text) for text in ("", "--lr 0.2", "--seed 1", "--data x", "--amp")}) == 5
+    assert folder("--lr 0.2") == folder("--lr 0.2 -j 1 --dali --resume True")
+    others = ("--lr 0.2", "--seed 1", "--data x", "--amp", "--epochs 9", "-b 8", "--global-batch 8", "--resume x")
+    assert len({folder(text) for text in ("", "--start-epoch 1", *others)}) == 10
+
+
+@pytest.mark.parametrize("words", ["-b32 -e", "-eb32", "-b=32 -e", "-eb 32", "--batch_size=32 --evaluate"])
+def test_every_spelling_of_a_flag_counts_as_given(words):
+    parser = build_parser()
+    assert parser.parse(words.split()).batch_size == 32 and parser.given == {"batch_size", "evaluate"}
 
 
 def test_help_shows_groups_defaults_and_aliases():

@@ -9,6 +9,7 @@ import pytest
 
 from common.data import stalls
 from common.data.sources.folders import ImageFolder
+from common.run import Run
 from tests.helpers import assert_same_weights, needs_dali, start, train
 
 FLAGS = ["--deterministic", "--epochs", 1]
@@ -23,7 +24,11 @@ def hang_on(victim, _rank):
             os.mkfifo(victim)
         return read(folder, sample)
 
-    ImageFolder.read = hanging
+    def beginning(run, *given, **named):
+        begin(run, *given, **named)
+        ImageFolder.read = hanging
+
+    begin, Run.begin = Run.begin, beginning
 
 
 def stuck_and_stopped(images, tmp_path, split, *flags, ranks=1):
@@ -42,7 +47,7 @@ def stuck_and_stopped(images, tmp_path, split, *flags, ranks=1):
 )
 def test_a_stuck_loader_is_named_and_a_stop_saves(images, tmp_path, split, flags):
     codes, output = stuck_and_stopped(images, tmp_path, split, *flags)
-    assert codes == [0] and "Stopped by SIGTERM and saved" in output and f"The {split}" in output, output
+    assert codes == [143] and "Stopped by SIGTERM and saved" in output and f"The {split}" in output, output
     shutil.rmtree(tmp_path / "data")
     shutil.copytree(images, tmp_path / "data")
     for name in ("run", "unbroken"):

@@ -30,7 +30,7 @@ def write_classes(root):
     for split in ("train", "val"):
         for number in range(24):
             (root / f"{split}/{number:02}").mkdir(parents=True)
-            picture(40, 40, number).save(root / f"{split}/{number:02}/image.png")
+            picture(40, 40, number + 24 * (split == "val")).save(root / f"{split}/{number:02}/image.png")
     return root
 
 

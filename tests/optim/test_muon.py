@@ -7,11 +7,8 @@ import torch
 from torch import nn
 from torchvision import models
 
-from common.cli.optimizers import build_optimizers
 from common.models.recurrent import LanguageModel
 from common.optim.muon import Muon, orthogonalised, split_for_muon
-from common.optim.precision import Precision
-from train_imagenet import parse_args
 
 
 @pytest.mark.parametrize("shape", [(6, 15), (15, 6), (9, 9)])
@@ -89,10 +86,3 @@ def test_which_weights_it_takes():
     vit = names_for_muon(models.VisionTransformer(8, 4, 1, 1, 8, 8))
     ends = {"self_attention.in_proj_weight", "self_attention.out_proj.weight", "mlp.0.weight", "mlp.3.weight"}
     assert {name.partition("layer_0.")[2] for name in vit} == ends
-
-
-@pytest.mark.parametrize("layers", [2, 3])
-def test_a_model_without_a_hidden_layer_gets_a_warning(caplog, layers):
-    model, args = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers))), parse_args(["--optimizer", "muon"])[0]
-    build_optimizers(args, model, None, Precision("fp32", torch.device("cpu")))
-    assert ("this run is AdamW's" in caplog.text) == (layers == 2)

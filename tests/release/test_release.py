@@ -83,7 +83,7 @@ def test_a_finished_run_is_scored_and_loaded_and_trains_on(run, beside, launch):
         assert f"top1 {last['top1']:g}  top5 {last['top5']:g}" in launch(*flags, "--evaluate", script=script)
     torch.testing.assert_close(load_model(run).model.state_dict(), weights(run), atol=0, rtol=0, check_stride=False)
     assert file_contents(run) == before
-    assert f"Resuming from {run}/" in launch(*flags_of(run), "--epochs", 3, script=script)
+    assert f"Resuming from {run}/" in launch(*flags_of(run), "--epochs", 3, "--resume", run, script=script)
     assert [line["epoch"] for line in events(run, "val")] == [0, 1, 2]
 
 
@@ -137,20 +137,31 @@ def test_an_old_run_and_todays_have_the_same_flags_and_pool_as_seeds(beside, lau
         today = import_module(config_in(run)["script"]).parse_args(flags)[-1].flags
         old = read_config(run / "config.json")["flags"]
         assert old.keys() == today.keys()
-        assert {name for name in old if old[name] != today[name]} <= {"precision", "output_dir", "tensorboard"}
+        assert {name for name in old if old[name] != today[name]} <= {"precision", "lr", "output_dir", "tensorboard"}
     (run,) = Path("runs/trainer_multi").iterdir()
-    launch(*flags_of(run), "--seed", 1, script=import_module("trainer_multi"))
+    launch(*flags_of(run), "--seed", 1, "--lr", 0.1, script=import_module("trainer_multi"))
     (experiment,), _ = find_experiments(read_runs([run.parent]), {}, ["code", "data"])  # the data has moved
     assert len(experiment.runs) == 2
+
+
+def test_an_old_runs_changes_and_training_images_are_known(beside, launch):
+    beside(SECOND / "finished")
+    launches = [json.loads(line) for line in Path("runs/amp/launches.jsonl").read_text().splitlines()]
+    assert read_config(Path("runs/amp/config.json"))["changes"] == []
+    launches[0]["flags"]["batch_size"] = 2
+    Path("runs/amp/launches.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in launches))
+    assert read_config(Path("runs/amp/config.json"))["changes"] == ["--batch-size 2 -> 16 at step 7"]
+    flags = ["-e", "--init-from", "runs/amp", "--data", "images", "--val-split", 0.1, "-j", 0]
+    assert "has trained on 64 of 64" in launch(*flags, fails=True)
 
 
 def test_amp_after_a_recipes_auto_stays_fp16():
     config = config_in(SECOND / "stopped/runs/amp")
     config["flags"]["auto_precision"] = True  # as `@recipes/classic.args --amp` left it
-    assert upgraded(config, "the test")["flags"]["precision"] == "fp16"
+    assert upgraded(config, SECOND)["flags"]["precision"] == "fp16"
 
 
 def test_an_own_scripts_flags_are_left_alone():
     config = config_in(next(SECOND.glob("stopped/runs/minimal/*")))
     config["flags"] |= {"amp": True, "opt_level": "O1", "dnn": "mine", "optimizer": "ADAM"}
-    assert upgraded(config, "the test")["flags"] == config["flags"]
+    assert upgraded(config, SECOND)["flags"] == config["flags"] | {"allow_edits": False}

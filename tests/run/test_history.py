@@ -93,8 +93,8 @@ class UserActions(RuleBasedStateMachine):
     def kill_between_a_best_model_and_its_checkpoint(self):
         save_best = WeightFiles.save_best
 
-        def fatal(*arguments):
-            save_best(*arguments)
+        def fatal(*arguments, **named):
+            save_best(*arguments, **named)
             raise Killed
 
         WeightFiles.save_best = fatal

@@ -33,7 +33,7 @@ def photos():
 
 def vectors():
     labels = torch.arange(64) % 4
-    return [TensorDataset(torch.eye(4)[labels], labels)] * 2
+    return [TensorDataset(torch.eye(4)[labels], labels) for _ in range(2)]
 
 
 def linear(classes):
@@ -79,4 +79,18 @@ def streams():
 
 
 def pillow():
-    return [datasets.ImageFolder(f"{os.environ['OWN_IMAGES']}/val")] * 2
+    return [datasets.ImageFolder(f"{os.environ['OWN_IMAGES']}/{split}") for split in ("train", "val")]
+
+
+def with_weight_norm(num_classes):
+    model = Net(num_classes)
+    nn.utils.weight_norm(model.head)
+    return model
+
+
+class WithExtraState(Net):
+    def get_extra_state(self):
+        return {"version": 1}
+
+    def set_extra_state(self, state):
+        assert state == {"version": 1}

@@ -1,5 +1,6 @@
 """examples/fast_cifar.py: its model and augmentation, and its exact resume."""
 
+import shutil
 from functools import partial
 
 import pytest
@@ -48,7 +49,8 @@ def test_an_overflow_changes_no_state():
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_it_learns_and_resumes_bit_equal(images, few_images, tmp_path, precision):
-    data = few_images / ("train" if precision == "fp32" else "val")  # fp16 is slow on most CPUs
+    few = shutil.copytree(images / "train", tmp_path / "few", ignore=shutil.ignore_patterns("0[1-9]*", "00[2-9]*"))
+    data = few_images / "train" if precision == "fp32" else few  # fp16 is slow on most CPUs
     flags = ["--data", data, images / "val", "--width", 8, "-b", 20, "--epochs", 4, "--precision", precision, "-p", 1]
     for name, stop in (("unbroken", []), *[("run", ["--max-steps", 3])] * 2, ("run", [])):
         own = [*flags, *stop, "--deterministic", "--device", "cpu", "--output-dir", tmp_path / name]

@@ -68,7 +68,8 @@ def test_sigkill_with_a_message_in_flight(few_images, tmp_path):
 def test_every_mode_stops_on_a_signal_and_goes_on_to_learn(images, tmp_path, mode):
     flags = [*mode, "-b", 8, "--deterministic", "-p", 10, "--train_fast", "--image-size", 16]
     stop = partial(signal_self, signal.SIGTERM, 3, "end_step", 2)
-    assert "Stopped by SIGTERM and saved" in start(images, tmp_path, *flags, ranks=4, prepare=stop).succeed()
+    job = start(images, tmp_path, *flags, ranks=4, prepare=stop)
+    assert "Stopped by SIGTERM and saved" in job.stopped_by(signal.SIGTERM)
     assert "averaged model" not in start(images, tmp_path, *flags, ranks=4).succeed()
     assert events(tmp_path, "val")[-1]["top1"] > 50
 

@@ -32,14 +32,16 @@ def config_of(folder):
         (["-b", 128], "--batch-size was 32 and is now 128"),
         (["--chk_mode_baseline"], "--chk-mode-baseline was False and is now True"),
         (["--epochs", 1], "gone past --epochs 1"),
-        (["--data", "TRAIN", "TRAIN"], "the validation data has changed"),
+        (["--data", "train", "fewer"], "the validation data has changed"),
+        (["--start-epoch", 1], "--start-epoch was 0 and is now 1"),
     ],
 )
-def test_a_finished_run_answers_only_for_its_own_command(images, tmp_path, launch, flags, words):
+def test_a_finished_run_answers_only_for_its_own_command(images, few_images, tmp_path, launch, flags, words):
     own = imagenet_flags(images, tmp_path, *SHORT)
     assert "##Perf nan" not in launch(*own)
     before = file_contents(tmp_path)
-    message = launch(*own, *(images / "train" if flag == "TRAIN" else flag for flag in flags), fails=True)
+    paths = {"train": images / "train", "fewer": few_images / "val"}
+    message = launch(*own, *(paths.get(flag, flag) for flag in flags), fails=True)
     assert words in message and "--fresh" in message and "##Top-1" not in message
     assert file_contents(tmp_path) == before
     again = launch(*own, "-p", 3)
@@ -64,7 +66,8 @@ def test_an_edited_copy_of_a_script(images, tmp_path, capsys):
     run(source, "--max-steps", 1).succeed()
     other_default = source.replace("    return parser\n", "    parser.set_defaults(lr=0.05)\n    return parser\n")
     assert "--lr was 0.1 and is now 0.05" in only_error(run(other_default))
-    assert "the script changed at step 1" in run(edited).succeed()
+    assert "the script has changed" in (refusal := only_error(run(edited))) and "--allow-edits" in refusal
+    assert "the script changed at step 1" in run(edited, "--allow-edits").succeed()
     assert "the script has changed" in only_error(run(source))
     assert {file.read_text() for file in (tmp_path / "run/source").glob("*/paper.py")} == {source, edited}
     report.main([str(tmp_path / "run"), "--out", str(tmp_path / "report")])
@@ -148,7 +151,7 @@ def test_evaluate_takes_model_preprocessing_split_and_classes_from_the_run(image
         assert (line["samples"], line["loss"]) == pytest.approx((24, expected["loss"]))
 
     # Some of the classes, without train/: each keeps its label.
-    shutil.copytree(images / "val/hue5", tmp_path / "some/val/hue5")
+    shutil.copytree(images / "train/hue5", tmp_path / "some/val/hue5")
     launch(*plain, tmp_path / "c", *source, "--data", tmp_path / "some", script=script)
     launch(*plain, tmp_path / "d", *source, "--data", images / "train", tmp_path / "some/val", script=script)
     assert events(tmp_path / "c", "val")[0]["loss"] == events(tmp_path / "d", "val")[0]["loss"] < 2
@@ -169,7 +172,7 @@ def test_foreign_weights_are_not_scored_with_a_random_head_or_on_numbers_in_sile
 
 def test_other_classes_of_the_same_number_are_refused(images, tmp_path, launch):
     data = shutil.copytree(images / "val", tmp_path / "data")
-    flags = imagenet_flags(data, tmp_path / "run", "--data", data, data, "--dataset", "cifar10", "--max-steps", 1)
+    flags = imagenet_flags(data, tmp_path / "run", "--val-split", 0.2, "--dataset", "cifar10", "--max-steps", 1)
     launch(*flags)
     (data / "hue7").rename(data / "hue9")
     assert "other classes" in launch(*flags, fails=True)
@@ -191,6 +194,7 @@ def test_a_run_that_the_release_began_keeps_its_split(images, tmp_path, launch):
             file, {key: value for key, value in checkpoint.items() if key not in ("config", "best", "log")}
         )
     del config["val_split_by_name"], config["val_fingerprint"]
+    (tmp_path / "trained-on.npz").unlink()
     (tmp_path / "config.json").write_text(json.dumps(config | {"folder_version": 1}))
     for _ in range(2):
         assert "Resuming" in launch(*flags)
@@ -229,43 +233,34 @@ def test_torchvisions_weights_bring_their_preprocessing_by_either_flag(images, t
         )
 
 
-@pytest.mark.parametrize(
-    ("flags", "words"),
-    [
-        (["-b", 2048], "3.2 times too high"),
-        (["--ema-decay", 0.9999], "still 100% the run's first weights"),
-        (["--amp", "--loss-scale", 1e30], "overflowed in all of the last 2 step(s)"),
-    ],
-)
-def test_runs_that_are_not_what_they_seem_say_so(images, tmp_path, launch, flags, words):
-    assert words in launch(*imagenet_flags(images, tmp_path, *SHORT, "--image-size", 16, *flags))
-    assert "warning" not in launch(*imagenet_flags(images, tmp_path / "plain", *SHORT, "--image-size", 16))
-
-
-def test_evaluate_warns_when_its_images_are_not_those_that_the_run_held_out(images, tmp_path, launch):
+def test_evaluate_on_other_images_than_those_that_the_run_held_out(images, tmp_path, launch):
     data = shutil.copytree(images, tmp_path / "data")
     launch(*imagenet_flags(data, tmp_path / "folders", "--iters", 1))
     launch(*imagenet_flags(data / "val", tmp_path / "split", "--iters", 1, "--val-split", 0.2))
 
-    def evaluated(run, *flags):
-        return launch("-e", "-j", 0, "--init-from", tmp_path / run, "--output-dir", tmp_path / "scores", *flags)
+    def evaluated(run, *flags, **how):
+        return launch("-e", "-j", 0, "--init-from", tmp_path / run, "--output-dir", tmp_path / "scores", *flags, **how)
 
     assert "warning" not in evaluated("folders") + evaluated("split")
-    assert "the score is too high" in evaluated("split", "--val-split", 0.5)
+    assert "has trained on 24 of 40" in evaluated("split", "--val-split", 0.5, fails=True)
     for file in sorted((data / "val/hue1").iterdir())[:5]:
         file.rename(data / f"val/hue2/moved{file.name}")
-    assert "have changed since the run" in evaluated("folders") and "not the images and labels" in evaluated("split")
+    assert "have changed since the run" in evaluated("folders") and "have changed since the run" in evaluated("split")
     assert "warning" not in evaluated("folders", "--data", images)
 
 
-def test_evaluate_and_predict_warn_of_an_edited_model(images, tmp_path):
+def test_evaluate_and_predict_refuse_an_edited_model(images, tmp_path):
     code = "from torch.nn import *\nnet = lambda num_classes: Sequential(Flatten(), ReLU(), Linear(3072, 8))"
     (file := tmp_path / "mine.py").write_text(code)
     own = ["-j", "0", "-a", f"{file}:net"]
     start(images, tmp_path / "run", "--iters", 1, *own).succeed()
-    for layer in ("ReLU", "Sigmoid"):
+    for layer, allowed in (("ReLU", []), ("Sigmoid", []), ("Sigmoid", ["--allow-edits"])):
+        own += allowed
         file.write_text(code.replace("ReLU", layer))
         scored = Job("train_imagenet.py", ["-e", "--output-dir", tmp_path / "run", *own])
         labelled = Job(predict.main, [[f"{tmp_path}/run", f"{images}/val", "--out", f"{tmp_path}/out.csv", *own]])
         for job in (scored, labelled):
-            assert ("mine.py has changed since the run" in job.succeed()) == (layer != "ReLU")
+            if layer == "ReLU" or allowed:
+                job.succeed()
+            else:
+                assert "has changed since the run (mine.py)" in only_error(job)

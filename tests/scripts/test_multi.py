@@ -230,7 +230,15 @@ def test_each_optimizers_run_equals_a_plain_loop(images, tmp_path, flags, build)
     model = tiny_net(8, batch_norm=False)
     torch.save(model.state_dict(), tmp_path / "start.pt")
     recipe = "--recipe standard -a tiny_groupnorm --image-size 16 -j 0 -b 64 --epochs 1 --warmup-epochs 0"
-    rates = ["--lr", 0.05 * 256 / 64, "--momentum", 0.8, "--wd", 0.01, "--optimizer", *flags.split()]
+    rates = [
+        "--lr",
+        0.05 * 256 / 64,
+        *["--momentum", 0.8] * (flags != "ADAM"),
+        "--wd",
+        0.01,
+        "--optimizer",
+        *flags.split(),
+    ]
     in_process(tmp_path / "run", *recipe.split(), *rates, "--data", images, "--init-from", tmp_path / "start.pt")
 
     optimizer, kfac = build(model), None
@@ -331,9 +339,9 @@ def test_flags_without_effect_are_named():
 
     assert warnings("--dataset ptb --optimizer KFAC --damping 0.1 --decay-steps 3 --num-steps 9") == ()
     assert warnings("--recipe mlbfgs --optimizer SLIM --damping=0.5 --dali --decay_steps 3") == (
+        "No effect without --lr-schedule step: --decay-steps.",
         "No effect on cifar10: --dali.",
         "No effect under slim: --damping.",
-        "No effect without --lr-schedule step: --decay-steps.",
     )
 
 
@@ -358,7 +366,7 @@ def test_normalised_sgd():
     [
         (["--dataset", "ptb", "--dnn", "lenet"], "one of: lstm"),
         (["--phases", "[{'ep': 0, 'sz': open('x')}]"], "Entry 1 of --phases"),
-        (["--phases", PHASES, "--model", "deit"], "deit cannot take images of 16 pixels"),
+        (["--phases", PHASES, "--model", "deit"], "deit cannot take images of 12 pixels"),
         (["--dataset", "mnist", "--pretrain", "nowhere.pt"], "no file nowhere.pt"),
         (["--dataset", "mnist", "--optimizer", "KFAC", "--skip-layers", "linear", "conv2d"], "fewer --skip-layers"),
     ],

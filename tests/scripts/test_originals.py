@@ -35,7 +35,6 @@ def refusal(script, command, capsys):
 @pytest.mark.parametrize(
     ("script", "command", "named", "remedy"),
     [
-        ("train_imagenet", "--checkfreq --synchronous", "leave it out", "--chk-freq 5"),
         ("train_gossip", "--resume False", "--fresh", "--fresh"),
         ("train_gossip", "--resume=false --tag a", "--fresh", "--fresh"),
         ("trainer_multi", "--recipe mlbfgs --model deit", "--init-from", "--init-from deit.pth"),
@@ -72,6 +71,13 @@ def test_keep_checkpoints_is_in_every_script_and_names_the_same_run(script):
     plain, keeping = settings(script, ""), settings(script, "--keep-checkpoints")
     assert keeping.saving.keep_epochs and not plain.saving.keep_epochs
     assert keeping.default_output_dir == plain.default_output_dir
+
+
+def test_synchronous_saves_go_on_under_checkfreq():
+    policies = [
+        settings("train_imagenet", f"--synchronous {more}").saving for more in ("--checkfreq", "", "--chk-freq 5")
+    ]
+    assert [(policy.blocking, policy.every) for policy in policies] == [(True, None), (True, 0), (True, 5)]
 
 
 def test_keep_checkpoints_keeps_every_epochs(images, tmp_path):

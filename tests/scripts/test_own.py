@@ -154,9 +154,9 @@ def test_named_files_are_the_runs_code_but_a_run_folder_imports_nothing(images, 
         load_model(run)
     assert not mark.exists()
 
-    assert "the script has changed" in only_error(Job("train_imagenet.py", flags))
+    assert "mine.py has changed" in only_error(Job("train_imagenet.py", flags))
     assert mark.exists()
-    last = events(run, "val")[-1]
+    last, named = events(run, "val")[-1], [*named, "--allow-edits"]
     assert f"loss {last['loss']:.5g}" in launch("-e", "--output-dir", run, *named, "-j", 0)
     assert f"Top-1 {last['top1']:.3f}" in launch(*labelling, *named, script=predict)
 

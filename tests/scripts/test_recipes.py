@@ -105,9 +105,9 @@ def test_a_run_equals_a_plain_torch_loop_on_whole_batches(images, tmp_path, opti
             plain.zero_grad()
             schedule.step()
             if step % 2 == 0:
-                average = {
-                    name: 0.75 * average.get(name, value) + 0.25 * value for name, value in model.state_dict().items()
-                }
+                decay = (0, 1 / 10, 2 / 11)[step // 2]  # it rises towards 0.75
+                state = model.state_dict()
+                average = {name: decay * average.get(name, 0) + (1 - decay) * state[name] for name in state}
     torch.testing.assert_close(weights(tmp_path / "run"), model.state_dict(), rtol=1e-4, atol=2e-5)
     torch.testing.assert_close(torch.load(tmp_path / "run/ema.pt"), average, rtol=1e-4, atol=2e-5)
 
@@ -155,7 +155,7 @@ def test_fine_tuning_gives_weights_that_plain_torchvision_uses(images, tmp_path)
 @pytest.mark.parametrize("script", ["train_lowrank.py", "train_gossip.py", "trainer_multi.py"])
 def test_the_other_scripts_take_a_flat_folder_and_bad_files(images, tmp_path, script):
     shutil.copytree(images / "val", tmp_path / "Train")
-    shutil.copytree(images / "val/hue2", tmp_path / "test")
+    shutil.copytree(images / "train/hue2", tmp_path / "test", ignore=shutil.ignore_patterns("0[1-9]*"))
     (tmp_path / "rows.csv").write_text("".join(f"{number:03}.jpg,hue2\n" for number in range(10)))
     for name in ("Train/hue0/000.jpg", "test/004.jpg"):
         (tmp_path / name).write_text("not found")

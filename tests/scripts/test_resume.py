@@ -68,7 +68,7 @@ def signal_self(number, victim, method, call, rank):
 def test_stop_signals_to_one_rank(images, tmp_path, unbroken):
     for number, victim, step in ((signal.SIGTERM, 1, 4), (signal.SIGINT, 0, 8), (signal.SIGUSR1, 1, 12)):
         stop = partial(signal_self, number, victim, "end_step", 3)
-        output = train(images, tmp_path, *EXACT, "-j", 2, ranks=2, prepare=stop)
+        output = start(images, tmp_path, *EXACT, "-j", 2, ranks=2, prepare=stop).stopped_by(number)
         assert f"Stopped by {number.name} and saved at step {step}." in output
     train(images, tmp_path, *EXACT, ranks=2)
     assert kills.differences(tmp_path, unbroken) == []
@@ -77,7 +77,8 @@ def test_stop_signals_to_one_rank(images, tmp_path, unbroken):
 def test_a_stop_during_validation(images, tmp_path):
     flags = ["--deterministic", "-b", 8, "--iters", 3, "-j", 1]
     stop = partial(signal_self, signal.SIGTERM, 1, "count_correct", 1)
-    assert "saved at step 3." in train(images, tmp_path / "run", *flags, ranks=2, prepare=stop)
+    job = start(images, tmp_path / "run", *flags, ranks=2, prepare=stop)
+    assert "saved at step 3." in job.stopped_by(signal.SIGTERM)
     assert not events(tmp_path / "run", "val")
     for name in ("run", "unbroken"):
         train(images, tmp_path / name, *flags, ranks=2)

@@ -76,4 +76,4 @@ def test_torchrun_ends_with_our_error(images, tmp_path, flags, words):
 def test_local_steps_say_how_often_they_average(images, tmp_path):
     flags = ["--sync", "diloco", "--iters", 5]
     assert "every 10 of the run's 10 steps" in train(images, tmp_path / "a", *flags, "--local-steps", 10, ranks=2)
-    assert "warning: The run has 10 steps, so the ranks never" in train(images, tmp_path / "b", *flags, ranks=2)
+    assert "warning: --sync diloco never acts in this run" in train(images, tmp_path / "b", *flags, ranks=2)

@@ -154,4 +154,4 @@ def test_a_plan_outlives_stops_and_repeats_a_run_across_the_switch_to_low_rank(f
     assert "has no plan for tensors of this model" in only_error(
         launch("other", "--buckets", file, "-rf", 2, "--classes", 9)
     )
-    assert "--buckets has no effect" in launch("alone", "--buckets", "auto", ranks=1).succeed()
+    assert "--buckets auto never acts" in launch("alone", "--buckets", "auto", ranks=1).succeed()

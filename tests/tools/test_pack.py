@@ -111,23 +111,22 @@ def test_shrinking(tmp_path, capsys):
         "b/3.png": encoded((32, 500), "PNG"),
         "b/4.jpg": encoded((400, 250))[:-400],
     }
-    data = write_tar(
-        tmp_path / "all.tar", {f"{split}/{name}": files[name] for name in files for split in ("train", "val")}
-    )
+    members = {f"train/{name}": files[name] for name in files} | {f"val/{n[:2]}v{n[2:]}": files[n] for n in files}
+    data = write_tar(tmp_path / "all.tar", members | {"val/a/first.jpg": encoded((9, 9))})
     run_pack(data, tmp_path / "small", "--short-side", 32)
     assert "all.tar/train/b/4.jpg" in capsys.readouterr().err
     _, train, val = opened(tmp_path / "small")
     originals = [*files.values()]
-    assert [content for content, _ in samples(val)] == originals and [train.read(3), train.read(4)] == originals[3:]
+    assert [content for content, _ in samples(val)][1:] == originals and [train.read(3), train.read(4)] == originals[3:]
     for sample, size in enumerate([(32, 51), (32, 57), (32, 32)]):
         small, large = (Image.open(io.BytesIO(content)) for content in (train.read(sample), originals[sample]))
         assert small.format == "JPEG" and (small := ImageOps.exif_transpose(small)).size == size
         expected = ImageOps.exif_transpose(large).convert("RGB").resize(size)
         assert np.abs(np.asarray(small, int) - np.asarray(expected)).mean() < 3
     run_pack(data, tmp_path / "all", "--short-side", 32, "--resize-val", "--quality", 50)
-    other = opened(tmp_path / "all")
+    other = opened(tmp_path / "all", val=False)._replace(val=opened(tmp_path / "all", train=False).val)
     assert (
-        other.val.read(0) == other.train.read(0) != train.read(0) and other.train.fingerprint() != train.fingerprint()
+        other.val.read(1) == other.train.read(0) != train.read(0) and other.train.fingerprint() != train.fingerprint()
     )
     status, report, _ = check(capsys, tmp_path / "small")
     assert status and "train-0000.tar/4.jpg" in report

@@ -95,7 +95,7 @@ def test_files_without_labels_with_a_bad_one_and_odd_names(run, images, tmp_path
     assert Path("predictions.confusion.csv").exists()
 
     Path("new/deep/er").mkdir(parents=True)
-    names = ['=a,"b".jpg', "new/é\n.JPG", "new/deep/er/c.jpeg"]
+    names = ['=a,"b".jpg', "new/é\n\x1b[2J.JPG", "new/deep/er/c.jpeg"]
     for number, name in enumerate(names):
         shutil.copy(images / f"val/hue3/00{number}.jpg", name)
     Path("new/bad.jpg").write_text("no image")
@@ -104,7 +104,9 @@ def test_files_without_labels_with_a_bad_one_and_odd_names(run, images, tmp_path
     assert not Path("predictions.confusion.csv").exists()
     first, bad, *rest = rows_of("predictions.csv")
     assert bad == {"path": "new/bad.jpg", "label": "", "probability": ""}
-    for row, name, (label, share) in zip([first, *rest], [f"./{names[0]}", *names[1:]], expected, strict=False):
+    for row, name, (label, share) in zip(
+        [first, *rest], [f"./{names[0]}", r"new/é\n\x1b[2J.JPG", names[2]], expected, strict=False
+    ):
         assert (row["path"], row["label"], float(row["probability"])) == (name, label, pytest.approx(share, 1e-4))
 
 

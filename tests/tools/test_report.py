@@ -37,7 +37,7 @@ def write_run(name, command="train_imagenet", scores=(50, 60, 70), *, pace=10, m
     """A folder with the flags that a real script resolves `command` to, and a validation every `pace` seconds."""
     script, *flags = command.split()
     settings = import_module(script).parse_args(["--recipe", "standard", *flags])[-1]
-    config = describe_launch(settings, 1, {"code": {"the script": script, "common/": "a"}})
+    config = describe_launch(settings, 4, {"code": {"the script": script, "common/": "a"}})
     if script == "train_lowrank":
         config["lowrank"] = {"base": "resnet18", "layers": {"fc": {"rank": 2}} if "--factorize" in flags else {}}
     for key in ("flags", "training_flags"):
@@ -227,7 +227,7 @@ def test_own_metrics_without_a_loss(tables, capsys):
     assert [row[name] for name in ("best mae", "last mae", "r2", "time to 0.1 (s)")] == [
         "2.00e-05",
         "-",
-        "0.9000",
+        "0.8000",
         "20.0",
     ]
     assert [rows()[0][name] for name in ("best", "val/r2_std", "code_changes")] == ["2e-05", "3", *changes]
@@ -353,7 +353,50 @@ def test_a_metric_of_only_the_last_validation(tables, capsys):
     write_run("b", "train_imagenet --seed 1", scores=(50, 60, {"top1": 70, "tta_top1": 72}))
     tables()
     assert [float(row["val/tta_top1"]) for row in rows()] == [64, 72, 68]
-    assert "Not every validation has tta_top1" in capsys.readouterr().out
+    assert "best was chosen on the split that it reports" in capsys.readouterr().out
+
+
+def test_the_last_validation_leads_and_no_seed_or_image_is_dropped_unmarked(tables):
+    write_run("a", scores=(50, 70, 60))
+    write_run("b", "train_imagenet --seed 1", scores=(50, 60, 64))
+    write_run("c", "train_imagenet --seed 2", scores=(90,), more=[{"event": "diverged", "epoch": 1, "elapsed": 11}])
+    write_run("d", "train_imagenet --seed 3", scores=(50,))
+    write_run("a/e", "train_imagenet --seed 4", scores=[{"top1": 99, "left_out": 2}] * 3)
+    write_run("a/previous-1", "train_imagenet --seed 5")
+    write_run("f", "train_imagenet --lr 9", scores=(90,), more=[{"event": "diverged", "epoch": 1, "elapsed": 11}])
+    table = tables()
+    assert [name for name in table["baseline"] if "top1" in name] == ["last top1", "best top1"]
+    assert {name: (row["n"], row["last top1"], row["remarks"]) for name, row in table.items()} == {
+        "baseline": ("2", "62.00 ± 2.83", "1 of 4 seeds diverged; 1 of 4 seeds unfinished"),
+        "2 images left out": ("1", "99.00", "2 images left out"),
+        "lr 9": ("1", "-", "diverged"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("flags", "details", "name"),
+    [
+        ("--optimizer slim --update-freq 46", {}, "slim never acted"),
+        ("--optimizer slim --update-freq 45", {}, "SLIM"),
+        ("--optimizer kfac --kfac-update-freq 0", {}, "kfac never acted"),
+        ("--optimizer muon --lr 0.1", {"has_hidden_layers": False}, "AdamW, muon never acted"),
+        ("--sync powersgd", {"powersgd_start": 90}, "powersgd never acted"),
+        ("--sync gossip --nprocs-per-node 4", {}, "no sync, gossip never acted"),
+        ("--sync diloco --local-steps 91", {}, "no sync, diloco never acted"),
+    ],
+)
+def test_a_method_that_never_acted_lends_no_name(tables, flags, details, name):
+    last = [{"event": "checkpoint", "epoch": 3, "elapsed": 31, "global_step": 90, "stall_s": 0}]
+    write_run("a", more=last)
+    write_run("b", f"train_imagenet {flags}", more=last, **details)
+    assert ("never acted" in tables()[name].get("remarks", "")) == ("never" in name)
+
+
+def test_control_codes_reach_no_file(tables):
+    write_run("a\x1b[2J", own={"tag": "\x1b[2J"}, classes=["\x1b[2J", "b"])
+    write_run("b")
+    tables()
+    assert not any(b"\x1b" in file.read_bytes() for file in Path().glob("report.*"))
 
 
 def test_the_usual_value_of_a_flag_that_some_rows_lack():

@@ -25,7 +25,7 @@ HALF = Validation(split=0.5)
 def fill(root, folders):
     for folder in folders.split():
         for number in range(2):
-            save(root / folder / f"{number}.jpg")
+            save(root / folder / f"{number}.jpg", quality=50 + len(folder))
 
 
 @pytest.mark.parametrize(

@@ -62,11 +62,15 @@ def test_names_links_and_clutter(tmp_path, dali, caplog):
     names = ["a b/IMG 1.JPG", "a b/deep/er/x.Png", "café/é.jpeg", "猫/写真.webp"]
     for split, spelling in (("train", "NFC"), ("Valid", "NFD")):
         for number, name in enumerate(names, 1):
-            save(tmp_path / split / unicodedata.normalize(spelling, name), Image.new("L", (9, 9), 50 * number), "PNG")
+            save(
+                tmp_path / split / unicodedata.normalize(spelling, name),
+                Image.new("L", (9 + (split == "train"),) * 2, 50 * number),
+                "PNG",
+            )
         for clutter in (".ipynb_checkpoints/x.jpg", "__MACOSX/a b/._x.jpg", "a b/._IMG 1.JPG", "a b/Thumbs.db"):
             (tmp_path / split / clutter).parent.mkdir(exist_ok=True, parents=True)
             (tmp_path / split / clutter).write_text("clutter")
-        (tmp_path / split / "link").symlink_to(tmp_path / "train/猫")
+        (tmp_path / split / "link").symlink_to(tmp_path / split / "猫")
     (tmp_path / "train/b empty").mkdir()
     with opened(tmp_path, dali=dali) as data:
         pixels, labels = levels(data.val.epoch(0))
@@ -95,13 +99,13 @@ def test_exif_rotation_gives_what_a_viewer_shows(tmp_path, kind, train, form):
     assert (results[0] - results[1]).abs().max() <= 2
 
 
-def test_photos_on_their_side_are_pointed_out(tmp_path, caplog):
+def test_photos_on_their_side_are_turned_upright(tmp_path, caplog):
     exif = Image.Exif()
     exif[0x0112] = 6
     for number in range(3):
         save(tmp_path / f"train/{number}/x.jpg", exif=exif)
-    with opened(tmp_path, val=False):
-        assert "3 of 3 images" in caplog.text and "--exif-rotate" in caplog.text
+    with caplog.at_level("INFO", "common"), opened(tmp_path, val=False, detects_rotation=True) as data:
+        assert "3 of 3 images" in caplog.text and data.preprocessing.exif_rotate
 
 
 @pytest.fixture(scope="module")
@@ -239,7 +243,7 @@ def test_the_split_depends_on_its_seed_and_takes_bare_class_folders(images):
 def test_stages_equal_loaders_that_were_built_for_them(images, tmp_path, dali):
     for root in ("data", "data-sz/small"):
         for split in ("train", "val"):
-            shutil.copytree(images / "val", tmp_path / root / split)
+            shutil.copytree(images / split, tmp_path / root / split, ignore=shutil.ignore_patterns("0[1-9]*"))
     shutil.copy(images / "train/hue0/000.jpg", tmp_path / "data-sz/small/train/hue0/more.jpg")
     stages = (Stage(1, 24, 27, 9, 0.5, "-sz/small"), Stage(3, 8))
     with opened(tmp_path / "data", dali=dali, stages=stages, last_epoch=3) as data:
@@ -264,7 +268,7 @@ def test_hdf5_equals_the_same_images_in_folders(tmp_path, dali):
         for split in ("train", "val"):
             content[f"{split}_img"], content[f"{split}_labels"] = pixels, np.arange(6, dtype=np.int16) // 2
             for number, image in enumerate(pixels):
-                save(tmp_path / f"{split}/{number // 2}/{number}.png", Image.fromarray(image), "PNG")
+                save(tmp_path / f"{split}/{number // 2}/{split}{number}.png", Image.fromarray(image), "PNG")
     options = LoaderOptions(4, 2, dali)
     with (
         open_image_data([file.parent], Preprocessing(16, 16), options, World(), 0) as packed,

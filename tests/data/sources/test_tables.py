@@ -66,7 +66,7 @@ def test_numbers_sort_as_numbers_and_a_flat_folder_is_split_by_name(tmp_path):
     assert len(set(samples(val)) - set(samples(fewer))) <= 1
 
 
-def test_lists_of_paths(tmp_path, caplog):
+def test_lists_of_paths(tmp_path):
     write_images(tmp_path, "b/1", "b/2", "a/1", "a/2", "c/1")
     (tmp_path / "val.txt").write_text("a/2.jpg\nb/2.jpg\n")
     classes, train, val = with_table(tmp_path, "b/1.jpg\na/1.jpg\n", val=True, labels_file=tmp_path / "val.txt")
@@ -77,10 +77,10 @@ def test_lists_of_paths(tmp_path, caplog):
         (b"b/2", 1),
     ]
     (tmp_path / "val.txt").write_text("a/1.jpg 1\n")
-    assert samples(with_table(tmp_path, "b/1.jpg 0\na/1.jpg 1\n", val=True, labels_file=tmp_path / "val.txt").val) == [
-        (b"a/1", 1)
-    ]
-    assert "are training images too" in caplog.text
+    numbered = with_table(tmp_path, "b/1.jpg 0\na/2.jpg 1\n", val=True, labels_file=tmp_path / "val.txt")
+    assert samples(numbered.val) == [(b"a/1", 1)]
+    with pytest.raises(UserError, match="are training images too"):
+        with_table(tmp_path, "b/1.jpg 0\na/1.jpg 1\n", val=True, labels_file=tmp_path / "val.txt")
     for row, words in (("1.jpg,x", "could be a/1.jpg, b/1.jpg"), ("c/2.jpg,x", "there is no image")):
         with pytest.raises(UserError, match=words):
             with_table(tmp_path, row)

@@ -1,0 +1,131 @@
+"""Held out means never trained on."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import trainer_multi
+from common.base.distributed import World
+from common.data.sources import trained_images
+from common.data.sources.folders import open_train_folder
+from common.data.sources.synthetic_sets import WRITERS
+from common.data.sources.trained_images import TrainedImages
+from common.tools import predict
+from tests.helpers import events
+from tests.tars import write_tar
+
+SMALL = ["-a", "tiny", "--image-size", 8, "-j", 0, "--device", "cpu", "-b", 8, "--iters", 1, "--epochs", 1]
+
+
+@pytest.fixture
+def photos(images, tmp_path, monkeypatch):
+    """Ten in each of 8 classes. `images` has other ones under the same names."""
+    monkeypatch.chdir(tmp_path)
+    return Path(shutil.copytree(images / "val", "photos"))
+
+
+@pytest.fixture
+def run(photos, launch):
+    launch(*SMALL, "--data", photos, "--val-split", 0.2, "--output-dir", "run")
+    return Path("run")
+
+
+@pytest.mark.parametrize("kind", ["same", "link", "copy", "one file", "tar", "resident"])
+def test_validation_on_training_images_is_refused(photos, images, launch, kind):
+    data = [photos, photos]
+    if kind == "link":
+        (val := Path("val")).symlink_to(photos)
+        data = [photos, val]
+    elif kind in ("copy", "one file"):
+        data[1] = shutil.copytree(photos if kind == "copy" else images / "train", "val")
+        shutil.copy(photos / "hue3/004.jpg", "val/hue3")
+    elif kind == "tar":
+        data = [
+            write_tar(Path("all.tar"), {str(f.relative_to(photos)): f.read_bytes() for f in photos.glob("*/*")})
+        ] * 2
+    message = launch(*SMALL, "--data", *data, *["--dataset", "cifar10"] * (kind == "resident"), fails=True)
+    assert f"{'1 of the 640' if kind == 'one file' else '80 of the 80'} validation images are training" in message
+
+
+@pytest.mark.parametrize("sets", ["[whole] * 2", "Subset(whole, range(50)), Subset(read(), range(49, 80))"])
+def test_so_are_own_datasets_that_share_samples(photos, launch, sets):
+    Path("mine.py").write_text(
+        "from torch.utils.data import Subset\nfrom torchvision import datasets, transforms as t\n"
+        "read = lambda: datasets.ImageFolder('photos', t.Compose([t.Resize((8, 8)), t.ToTensor()]))\n"
+        f"whole = read()\ndef sets(): return {sets}\n"
+    )
+    assert "are training samples too" in launch("-a", "tiny", "--data", "mine.py:sets", fails=True)
+
+
+@pytest.mark.parametrize(("dataset", "names"), [("ptb", "ptb.{}.txt"), ("an4", "an4_{}_manifest.csv")])
+def test_so_are_text_and_speech(tmp_path, launch, dataset, names):
+    WRITERS[dataset](tmp_path)
+    shutil.copy(tmp_path / names.format("train"), tmp_path / names.format("valid" if dataset == "ptb" else "val"))
+    flags = ["--dataset", dataset, "--data", tmp_path, "--hidden-size", 8, "--output-dir", tmp_path / "run"]
+    assert "training" in launch(*flags, script=trainer_multi, fails=True).partition("error:")[2]
+
+
+def test_another_split_is_refused_also_on_moved_data_and_in_a_later_generation(run, photos, launch):
+    launch(*SMALL, "--data", photos, "--val-split", 0.2, "--init-from", run, "--output-dir", "child")
+    photos.rename("moved")
+    shutil.copy("child/best.pt", "child/for-the-paper.pt")
+    for weights in (run, "child/for-the-paper.pt"):
+        flags = [*SMALL, "--data", "moved", "--init-from", weights, "--val-split"]
+        assert "Give that run's --val-split 0.2 --split-seed 0" in launch(*flags, 0.2, "--split-seed", 1, fails=True)
+        assert "has trained on 48 of 64" in launch(*flags, 0.8, "-e", fails=True)
+        assert "samples 16" in launch(*flags, 0.2, "-e")
+
+
+def test_a_run_remembers_what_its_first_weights_trained_on(run, photos, images, launch):
+    launch(*SMALL, "--data", images / "train", "--val-split", 0.1, "--init-from", run, "--output-dir", "child")
+    shutil.rmtree(run)
+    assert "has trained on 64 of 80" in launch("-e", "--init-from", "child", "--data", "none", photos, fails=True)
+
+
+def test_images_that_new_files_move_across_the_split_are_not_scored(run, photos, images, launch):
+    for file in images.glob("train/*/01[0-2].jpg"):  # each class now holds out three in place of two
+        shutil.copy(file, photos / file.parent.name)
+    flags = [*SMALL, "--data", photos, "--val-split", 0.2, "--init-from", run, "--output-dir", "child", "--epochs", 2]
+    assert "moved across the split" in launch(*flags, "--max-steps", 1)
+    shutil.rmtree(run)
+    assert "other validation data" not in launch(*flags)
+    assert 16 <= events(Path("child"), "val")[-1]["samples"] < 24
+
+
+@pytest.mark.parametrize("place", ["photos", "copy"])
+def test_predict_labels_all_images_and_scores_those_held_out(run, photos, launch, place):
+    shutil.copytree(photos, "copy")
+    output = launch(run, place, "-j", 0, script=predict)
+    assert f"Top-1 {events(run, 'val')[-1]['top1']:.3f}" in output and "of 16 images" in output
+    assert len(Path("predictions.csv").read_text().splitlines()) == 81
+    with open("predictions.classes.csv") as file:
+        assert [row["images"] for row in csv.DictReader(file)] == ["2"] * 8
+
+
+@given(chosen=st.sets(st.integers(0, 79), min_size=1), probes=st.sampled_from([1, 2000]))
+@settings(max_examples=20)
+def test_training_images_are_found_in_place_and_in_a_copy_but_not_in_namesakes(images, few_images, chosen, probes):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trained_images, "_MOST_PROBES", probes)
+        everything = open_train_folder(few_images / "train", World())
+        trained = TrainedImages.of(everything.subset(np.array(sorted(chosen))))
+        original, namesakes = (open_train_folder(images / split, World()) for split in ("train", "val"))
+        names = {everything.index.name(sample) for sample in chosen}
+        for folder, expected in ((everything, names), (original, names), (namesakes, set())):
+            assert {folder.index.name(sample) for sample in np.flatnonzero(trained.among(folder))} == expected
+
+
+def test_evaluate_scores_no_random_weights_but_those_that_a_model_loads_itself(run, images, launch):
+    Path("mine.py").write_text(
+        "import torch\nfrom common.models.tiny import tiny_net\ndef loaded(classes):\n"
+        "    (model := tiny_net(classes)).load_state_dict(torch.load('run/weights.pt'))\n    return model\n"
+    )
+    flags = [*SMALL, "--data", images, "-e", "--output-dir", "mistyped"]
+    for model in ("tiny", "mine.py:tiny_net"):
+        assert "random weights" in launch(*flags, "-a", model, fails=True)
+    assert "Validation" in launch(*flags, "-a", "mine.py:loaded")
