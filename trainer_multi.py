@@ -34,7 +34,7 @@ MLBFGS_LOSS_SCALE = 1024.0
 # fmt: off
 # A data set's row changes the parser's defaults, and the mlbfgs row then changes those.
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "mnist":    {"warmup_epochs": 5, "decay_steps": [81, 122, 155], "arch": "lenet"},
+    "mnist":    {"warmup_epochs": 5, "decay_steps": [81, 122, 155], "arch": "lenet", "lr": 0.02},
     "cifar10":  {"warmup_epochs": 5, "decay_steps": [81, 122, 155]},
     "cifar100": {"warmup_epochs": 5, "decay_steps": [81, 122, 155]},
     "imagenet": {"warmup_epochs": 5, "decay_steps": [30, 60, 80], "momentum": 0.875, "weight_decay": 2**-14},
@@ -93,7 +93,7 @@ def build_parser() -> cli.Parser:
     cli.add_shared_flags(parser, papers=papers, datasets=datasets, schedules=["phases"])
     parser.set_defaults(recipe=None, dataset=None, warmup_epochs=0, clip_grad_norm=0.0, damping=0.001)
     parser.describe_default("--recipe", "mgwfbp; mlbfgs with --phases")
-    parser.describe_default("--lr", "22 on ptb and 0.0002 on an4")
+    parser.describe_default("--lr", "0.02 on mnist, 22 on ptb and 0.0002 on an4")
     parser.describe_default("--dataset", "imagenet; cifar10 under mlbfgs")
     for flag in ("--warmup-epochs", "--momentum", "--weight-decay", "--clip-grad-norm"):
         parser.describe_default(flag, "by --dataset")
@@ -116,8 +116,8 @@ def choose_defaults(given: argparse.Namespace) -> dict[str, Any]:
     chosen = {"recipe": recipe, "dataset": dataset, **DEFAULTS[dataset], **DEFAULTS.get(recipe, {})}
     if given.decay_period:
         chosen["decay_steps"] = None
-    if recipe == "mlbfgs" and dataset == "ptb":
-        chosen["lr"] = 2.0  # this recipe's momentum makes ten times the step
+    if dataset == "ptb" and (recipe == "mlbfgs" or given.optimizer.startswith("slim")):
+        chosen["lr"] = 2.0  # momentum or curvature lengthens the step
     if given.optimizer in ("adamw", "muon"):
         chosen["lr"] = cli.ADAMW_LR
     if recipe == "mlbfgs":

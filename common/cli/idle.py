@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 
-def idle_methods(flags: Mapping[str, Any], ranks: int, steps: int) -> dict[str, str]:
+def idle_methods(flags: Mapping[str, Any], ranks: int, steps: float) -> dict[str, str]:
     """The reason, by the name of the flag. `steps` are those that one optimizer takes."""
     optimizer, sync, idle = flags.get("optimizer"), flags.get("sync"), {}
     if optimizer in ("slim", "slimblock") and steps < (first_pair := 2 * flags["update_freq"]):

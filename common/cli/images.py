@@ -222,6 +222,8 @@ def restore_for_evaluation(
     args: argparse.Namespace, run: Run, model: nn.Module, details: dict[str, Any]
 ) -> AveragedModel | None:
     """Returns the run's moving average, if the flags name one."""
+    if args.ema_decay and run.is_resumed and not run.earlier.get("flags", {"ema_decay": True}).get("ema_decay"):
+        raise UserError("This run has kept no moving average, so there is none to score. Leave out --ema-decay.")
     ema = build_ema(args, model) if run.is_resumed else None
     register_training(run, model, ema=ema)
     run.begin(details)

@@ -42,7 +42,7 @@ class Parser(argparse.ArgumentParser):
         self.evaluated: dict[str, Any] = {}  # the config of the run whose weights --evaluate scores
         self._dependent_defaults = defaults
         self._known_modules = len(sys.modules)
-        self._typed: set[str] = set()  # those of `given` that are not from an @FILE
+        self.typed: set[str] = set()  # those of `given` that are not from an @FILE
         self._changeable_groups: list[argparse._ArgumentGroup] = []
         self._ignored: dict[str, str] = {}
         self._ignored_group: argparse._ArgumentGroup | None = None
@@ -108,7 +108,7 @@ class Parser(argparse.ArgumentParser):
         argv = sys.argv[1:] if argv is None else argv
         self.command = (self.prog, *argv)
         spelled = self._spelled_out(argv)
-        self.given, self._typed = self._names_in(spelled), self._names_in(map(self._respell, argv))
+        self.given, self.typed = self._names_in(spelled), self._names_in(map(self._respell, argv))
         self.objections, self.dropped, self.fitted = [], [], {}
         args, self.evaluated = self._with_defaults(spelled, {}), {}
         if getattr(args, "evaluate", False) and hasattr(args, "init_from"):
@@ -116,7 +116,6 @@ class Parser(argparse.ArgumentParser):
 
             self.evaluated, inherited = evaluated_run(self, args)
             args = self._with_defaults(spelled, inherited)
-        self._fit_warmup(args)
         self.warnings = [warning for name, warning in self._ignored.items() if vars(args).pop(name, None) is not None]
         return args
 
@@ -132,7 +131,7 @@ class Parser(argparse.ArgumentParser):
         """
         given = self.given.intersection(names)
         self.dropped += sorted(given)
-        refused = given & self._typed if fix else set()
+        refused = given & self.typed if fix else set()
         self.warn_if_given(given - refused, where)
         if refused:
             self.objections.append(f"{self._given_among(refused)} would have no effect {where}: {fix}.")
@@ -166,30 +165,28 @@ class Parser(argparse.ArgumentParser):
             flags=self.resolved_flags(args),
             training_flags=self.training_flags(args),
             defining_flags=tuple(self.defining_flags(args)),
-            typed_flags=tuple(self._typed),
+            typed_flags=tuple(self.typed),
             set_flags=vars(args).update,
             command=self.command,
             objections=tuple(dict.fromkeys(self.objections)),
             dropped_flags=tuple(dict.fromkeys(self.dropped)),
             fitted_flags=self.fitted,
+            named_paths=self._named_paths(args),
             known_modules=self._known_modules,
         )
 
     def error(self, message: str) -> NoReturn:
         exit_before_joining(f"{message.rstrip('.')}. See {self.prog} --help-all.", status=2)
 
-    def _fit_warmup(self, args: argparse.Namespace) -> None:
-        """A cosine begins where the warm-up ends, so a run within its warm-up would end at its highest rate."""
-        flags = vars(args)
-        if flags.get("lr_schedule") != "cosine" or flags.get("evaluate") or flags.get("warmup_epochs", 0) < args.epochs:
-            return
-        if "warmup_epochs" in self._typed:
-            self.objections.append(
-                f"The cosine would never fall, since it begins after --warmup-epochs {args.warmup_epochs}, and the "
-                f"run has {args.epochs}. Lower --warmup-epochs."
-            )
-        else:
-            self.fitted["warmup_epochs"], args.warmup_epochs = args.warmup_epochs, (args.epochs + 1) // 4
+    def _named_paths(self, args: argparse.Namespace) -> dict[str, Path]:
+        """Those of the defining flags. Plain text counts if it looks like a file's name, unlike `gossip`."""
+        paths = {}
+        for name in sorted({*self.defining_flags(args)} - {"train_labels"}):  # whose rows are in the data's fingerprint
+            values = value if isinstance(value := getattr(args, name), list) else [value]
+            for place, each in enumerate(values):
+                if isinstance(each, Path) or (isinstance(each, str) and {"/", "."} & {*each}):
+                    paths[f"--{name.replace('_', '-')}" + f" {place + 1}" * bool(place)] = Path(each)
+        return paths
 
     def _with_defaults(self, argv: list[str], inherited: Mapping[str, Any]) -> argparse.Namespace:
         return self._parse(argv, {**self._dependent_defaults(self._parse(argv, inherited)), **inherited})

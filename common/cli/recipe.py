@@ -86,6 +86,8 @@ def check_recipe_flags(parser: Parser, args: argparse.Namespace) -> None:
         Augmentation(args.trivial_augment, args.random_erase, args.rand_augment)
     except UserError as error:
         parser.error(str(error))
+    if args.lr_schedule == "cosine" and args.warmup_epochs >= args.epochs and not args.evaluate:
+        _fit_warmup(parser, args)
 
     def in_use(names: str) -> list[str]:
         return [name for name in names.split() if getattr(args, name) != parser.get_default(name)]
@@ -97,6 +99,17 @@ def check_recipe_flags(parser: Parser, args: argparse.Namespace) -> None:
         parser.refuse_if_given(in_use(_FOR_FOLDERS), where, "give its images as class folders, with --dataset imagenet")
     if args.dataset == "mnist":
         parser.refuse_if_given(in_use("repeat_augment"), where, "its copies would be equal, so leave the flag out")
+
+
+def _fit_warmup(parser: Parser, args: argparse.Namespace) -> None:
+    """A cosine begins where the warm-up ends, so a run within its warm-up would end at its highest rate."""
+    if "warmup_epochs" in parser.typed:
+        parser.objections.append(
+            f"The cosine would never fall, since it begins after --warmup-epochs {args.warmup_epochs}, and the run has "
+            f"{args.epochs}. Lower --warmup-epochs."
+        )
+    else:
+        parser.fitted["warmup_epochs"], args.warmup_epochs = args.warmup_epochs, (args.epochs + 1) // 4
 
 
 def build_recipe(args: argparse.Namespace, model: nn.Module, classes: int) -> Recipe:

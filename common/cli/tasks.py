@@ -78,7 +78,9 @@ def _image_task(
     stack: ExitStack,
 ) -> Task:
     if args.dataset != "imagenet" and any(s.min_crop_area or s.train_suffix or s.val_suffix for s in stages):
-        run.warn(f"No effect on {args.dataset}: min_scale, trndir and valdir in --phases.")
+        dropped = "min_scale, trndir and valdir in --phases"
+        run.warn(f"No effect on {args.dataset}: {dropped}.")
+        run.record(dropped_flags=[*run.settings.dropped_flags, dropped])
     loading: dict[str, Any] = {"default_path": default_path, "imagenet_statistics": args.recipe == "mlbfgs"}
     if stages:
         loading["stages"] = tuple(stages)

@@ -75,17 +75,14 @@ def changed_code(config: Config, settings: RunSettings) -> list[str]:
     return edits_since(config, settings) + ["common/"] * is_updated
 
 
-def read_named_files(settings: RunSettings, folder: Path) -> dict[str, str]:
-    """The digest of each file that a defining flag names. A run's folder stands for its weights."""
+def read_named_files(paths: Mapping[str, Path], own_folder: Path) -> dict[str, str]:
+    """The digest of each that is a file, but not one that the run writes. A run's folder stands for its weights."""
     digests = {}
-    for name in sorted({*settings.defining_flags} - {"train_labels"}):  # which counts by its rows, in the fingerprint
-        values = value if isinstance(value := settings.flags.get(name), list) else [value]
-        for place, text in enumerate(values):
-            if isinstance(text, str) and text and name != "arch":
-                file = Path(text, "weights.pt") if os.path.isdir(text) else Path(text)
-                if os.path.isfile(file) and file.resolve().parent != folder.resolve():
-                    with suppress(OSError):  # whoever reads it says so
-                        digests[f"--{name.replace('_', '-')}" + f" {place + 1}" * bool(place)] = content_digest(file)
+    for flag, path in paths.items():
+        file = path / "weights.pt" if os.path.isdir(path) else path
+        if os.path.isfile(file) and file.resolve().parent != own_folder.resolve():
+            with suppress(OSError):  # whoever reads it says so
+                digests[flag] = content_digest(file)
     return digests
 
 

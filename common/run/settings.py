@@ -59,12 +59,13 @@ class RunSettings:
     evaluated: dict[str, Any] = field(default_factory=dict)  # the config of the run whose weights --evaluate scores
     named_modules: tuple[str, ...] = ()  # that the flags point to, and that are part of the run's code
     known_modules: int = sys.maxsize  # how many were loaded before the flags were read
+    named_paths: dict[str, Path] = field(default_factory=dict)  # by the defining flag that names each
     notes: tuple[str, ...] = ()  # said at the start
     typed_flags: tuple[str, ...] = ()  # the names of those on the command line itself, and not in an @FILE
     set_flags: Callable[[dict[str, Any]], None] = lambda _: None  # gives the script a continued run's own values
     # `start_run` fills these in.
     code: Code = field(default_factory=Code)
-    named_files: dict[str, str] = field(default_factory=dict)  # the digests of the files that flags name, by flag
+    named_files: dict[str, str] = field(default_factory=dict)  # the digests of those paths that are files
 
     @property
     def default_output_dir(self) -> Path:

@@ -69,7 +69,7 @@ def start_run(settings: RunSettings) -> Iterator[Run]:
         folder = RunFolder(world.from_main(lambda: choose_folder(settings)))
         stack.callback(folder.release)
         code, files = world.from_main(
-            lambda: (read_code(script, settings.named_modules), read_named_files(settings, folder.path))
+            lambda: (read_code(script, settings.named_modules), read_named_files(settings.named_paths, folder.path))
         )
         settings = replace(settings, code=code, named_files=files)
         writes, starts_over, repeats_fresh = world.from_main(lambda: _prepare(folder, settings, launch))

@@ -93,7 +93,8 @@ def _from_version_2(config: dict[str, Any], folder: Path) -> dict[str, Any]:
 
     is_typed = any(word.partition("=")[0] in ("--lr", "--learning-rate") for word in config.get("command", ()))
     if flags.get("recipe") in ("mgwfbp", "mlbfgs") and not (is_typed or flags["test"]) and flags["lr"] == 0.1:
-        rates = {"ptb": 22.0 if flags["recipe"] == "mgwfbp" else 2.0, "an4": 0.0002}
+        is_plain = flags["recipe"] == "mgwfbp" and not flags["optimizer"].startswith("slim")
+        rates = {"mnist": 0.02, "ptb": 22.0 if is_plain else 2.0, "an4": 0.0002}
         if rate := 0.001 if flags["optimizer"] == "adamw" else rates.get(flags["dataset"]):
             config["changed_defaults"] = config.get("changed_defaults", {}) | {"lr": rate}
 

@@ -59,7 +59,9 @@ def conditions_of(runs: Sequence["RunRecord"]) -> list[Conditions]:
         elif any(flags[name] is None for flags in having):  # then None is "choose for me", as for --tf32
             for flags in having:
                 flags[name] = "off" if flags[name] is False else flags[name]
-    return [flags | _data(run) | _code(run, runs) for run, flags in zip(runs, all_flags, strict=True)]
+    return [
+        flags | _data(run) | _left_out(run, runs) | _code(run, runs) for run, flags in zip(runs, all_flags, strict=True)
+    ]
 
 
 def differing(conditions: Sequence[Conditions]) -> list[str]:
@@ -114,16 +116,14 @@ def _flags(run: "RunRecord") -> Conditions:
 
     # A method that did nothing lends no name, and nor does a flag that was dropped.
     idle = run.idle
-    flags["never_acted"] = ", ".join(
-        f"{flags[name] if name in ('optimizer', 'sync') else name} never acted" for name in idle if name in flags
-    )
-    flags |= {"optimizer": "adamw" if flags["optimizer"] == "muon" else "sgd"} if "optimizer" in idle else {}
-    flags |= (
-        {"sync": "allreduce" if flags["sync"] == "powersgd" or flags["ranks"] == 1 else "no sync"}
-        if "sync" in idle
-        else {}
-    )
-    flags |= {"changes": run.changes, "left_out": run.left_out or None}
+    methods = (flags[name] if name in ("optimizer", "sync") else name.replace("_", " ") for name in idle)
+    flags["never_acted"] = ", ".join(f"{method} never acted" for method in methods)
+    if "optimizer" in idle:
+        flags["optimizer"] = "adamw" if flags["optimizer"] == "muon" else "sgd"
+    if "sync" in idle:
+        is_all_reduce = flags["sync"] == "powersgd" or flags["ranks"] == flags.get("nprocs_per_node")
+        flags["sync"] = "allreduce" if is_all_reduce else "no sync"
+    flags["changes"] = run.changes
     unused = _unused(flags, {} if idle else config["training_flags"])
     unused |= {*config.get("dropped_flags", ()), *idle.keys() - {"optimizer", "sync"}}
     return {name: value for name, value in flags.items() if name not in unused}
@@ -150,6 +150,12 @@ def _data(run: "RunRecord") -> Conditions:
     paths = flags.get("data") or (None if flags.get("test") else ["."])
     marks = {key: config[key] for key in config if key in ("classes", "vocabulary", "labels") or "fingerprint" in key}
     return {"data_version": _digest(marks)} | ({"data": paths and _absolute(config, paths)} if "data" in flags else {})
+
+
+def _left_out(run: "RunRecord", runs: Sequence["RunRecord"]) -> Conditions:
+    """A seed that has ended before its first validation stays with the others on its data."""
+    alike = (one for one in (run, *runs) if one.config.get("val_fingerprint") == run.config.get("val_fingerprint"))
+    return {"left_out": next((one.left_out for one in alike if one.events("val")), 0) or None}
 
 
 def _code(run: "RunRecord", runs: Sequence["RunRecord"]) -> Conditions:

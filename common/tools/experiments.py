@@ -68,7 +68,7 @@ def remarks_on(experiment: Experiment) -> str:
     remarks = {
         "diverged" if len(all_seeds) == 1 else f"{len(diverged)} of {len(all_seeds)} seeds diverged": diverged,
         f"{len(behind)} of {len(all_seeds)} seeds unfinished": behind,
-        f"{lacking:,} images left out": lacking,
+        f"{lacking:,} image(s) left out": lacking,
         f"{', '.join(idle)} never acted": idle,
         "changed midway": any(run.changes or run.code_changes for run in seeds),
     }

@@ -30,7 +30,7 @@ _PHRASES = {
     "ranks": "{} ranks",
     "epochs": "{} epochs",
     "fr_warmup_epoch": "switch at epoch {}",
-    "left_out": "{} images left out",
+    "left_out": "{} image(s) left out",
 }
 
 

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -69,23 +68,16 @@ class RunRecord:
 
     @property
     def idle(self) -> dict[str, str]:
-        """The methods that have not acted, as `idle_methods` gives them."""
-        known = {name: self.config[name] for name in ("has_hidden_layers", "powersgd_start") if name in self.config}
-        ends = [0, *(line["global_step"] for line in self.events("switch"))]  # there the optimizer starts afresh
-        ends.append(max((line["global_step"] for line in self.lines), default=0))
-        steps = (
-            max(end - start for start, end in pairwise(ends))
-            if "slim" in str(self.config["flags"].get("optimizer"))
-            else ends[-1]
-        )
-        ranks = max(
-            [
-                self.config["world_size"],
-                2 * any(change.startswith("ranks") for change in self.config.get("changes", ())),
-            ]
-        )
-        is_trained_by_ours = "kfac_update_freq" in self.config["flags"] and not self.config["flags"].get("evaluate")
-        return idle_methods(self.config["flags"] | known, ranks, steps) if is_trained_by_ours else {}
+        """The methods that never act, as `idle_methods` gives them. In an unfinished run they may yet."""
+        config, flags = self.config, self.config["flags"]
+        if "kfac_update_freq" not in flags or flags.get("evaluate"):  # a script without our methods
+            return {}
+        steps = max((line["global_step"] for line in self.lines), default=0) if self.is_finished else math.inf
+        if flags["optimizer"].startswith("slim") and (switches := self.events("switch")):  # it starts afresh there
+            steps = max(switches[0]["global_step"], steps - switches[0]["global_step"])
+        had_peers = any(change.startswith("ranks") for change in config.get("changes", ()))
+        known = {name: config[name] for name in ("has_hidden_layers", "powersgd_start") if name in config}
+        return idle_methods(flags | known, max(config["world_size"], 2 if had_peers else 1), steps)
 
     @property
     def changes(self) -> str:

@@ -14,7 +14,7 @@ from torch.nn.utils import parameters_to_vector
 from common.checkpoint.weights import read_weights
 from common.models.trained import load_model
 from common.run.config import read_config
-from common.run.upgrade import upgraded
+from common.run.upgrade import former_defaults, upgraded
 from common.tools import report
 from common.tools.experiments import find_experiments
 from common.tools.runs import read_runs
@@ -153,6 +153,17 @@ def test_an_old_runs_changes_and_training_images_are_known(beside, launch):
     assert read_config(Path("runs/amp/config.json"))["changes"] == ["--batch-size 2 -> 16 at step 7"]
     flags = ["-e", "--init-from", "runs/amp", "--data", "images", "--val-split", 0.1, "-j", 0]
     assert "has trained on 64 of 64" in launch(*flags, fails=True)
+
+
+@pytest.mark.parametrize("recipe", ["mgwfbp", "mlbfgs"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "slim"])
+def test_an_old_run_of_trainer_multi_keeps_its_default_rate(recipe, optimizer):
+    config = config_in(next(SECOND.glob("stopped/runs/trainer_multi/*")))
+    for dataset in ("mnist", "cifar10", "ptb", "an4"):
+        chosen = {"recipe": recipe, "optimizer": optimizer, "dataset": dataset}
+        today = import_module("trainer_multi").parse_args([f"--{name}={value}" for name, value in chosen.items()])[-1]
+        old = upgraded(config | {"flags": config["flags"] | chosen}, SECOND)
+        assert (today.flags | former_defaults(old, today.flags, ()))["lr"] == 0.1
 
 
 def test_amp_after_a_recipes_auto_stays_fp16():

@@ -39,6 +39,8 @@ def rates():
     [
         ("--optimizer adam", 0.001),
         ("--dataset ptb", 22),
+        ("--dataset ptb --optimizer slimblock", 2),
+        ("--dataset mnist", 0.02),
         ("--dataset an4", 0.0002),
         ("--dataset ptb --optimizer adam", 0.001),
     ],

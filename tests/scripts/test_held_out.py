@@ -129,3 +129,4 @@ def test_evaluate_scores_no_random_weights_but_those_that_a_model_loads_itself(r
     for model in ("tiny", "mine.py:tiny_net"):
         assert "random weights" in launch(*flags, "-a", model, fails=True)
     assert "Validation" in launch(*flags, "-a", "mine.py:loaded")
+    assert "no moving average" in launch("-e", "--output-dir", run, "--ema-decay", 0.9, fails=True)

@@ -368,7 +368,7 @@ def test_the_last_validation_leads_and_no_seed_or_image_is_dropped_unmarked(tabl
     assert [name for name in table["baseline"] if "top1" in name] == ["last top1", "best top1"]
     assert {name: (row["n"], row["last top1"], row["remarks"]) for name, row in table.items()} == {
         "baseline": ("2", "62.00 ± 2.83", "1 of 4 seeds diverged; 1 of 4 seeds unfinished"),
-        "2 images left out": ("1", "99.00", "2 images left out"),
+        "2 image(s) left out": ("1", "99.00", "2 image(s) left out"),
         "lr 9": ("1", "-", "diverged"),
     }
 
@@ -381,7 +381,7 @@ def test_the_last_validation_leads_and_no_seed_or_image_is_dropped_unmarked(tabl
         ("--optimizer kfac --kfac-update-freq 0", {}, "kfac never acted"),
         ("--optimizer muon --lr 0.1", {"has_hidden_layers": False}, "AdamW, muon never acted"),
         ("--sync powersgd", {"powersgd_start": 90}, "powersgd never acted"),
-        ("--sync gossip --nprocs-per-node 4", {}, "no sync, gossip never acted"),
+        ("--sync gossip --nprocs-per-node 4", {}, "gossip never acted"),
         ("--sync diloco --local-steps 91", {}, "no sync, diloco never acted"),
     ],
 )
@@ -390,6 +390,15 @@ def test_a_method_that_never_acted_lends_no_name(tables, flags, details, name):
     write_run("a", more=last)
     write_run("b", f"train_imagenet {flags}", more=last, **details)
     assert ("never acted" in tables()[name].get("remarks", "")) == ("never" in name)
+
+
+def test_a_seed_that_diverges_early_stays_in_its_row(tables):
+    write_run(
+        "a", "train_imagenet --optimizer slim --update-freq 5", [{"top1": 9, "left_out": 1, "global_step": 99}] * 3
+    )
+    diverged = [{"event": "diverged", "epoch": 0, "elapsed": 1}]
+    write_run("b", "train_imagenet --optimizer slim --update-freq 5 --seed 1", (), more=diverged)
+    assert [row["remarks"] for row in tables().values()] == ["1 of 2 seeds diverged; 1 image(s) left out"]
 
 
 def test_control_codes_reach_no_file(tables):
