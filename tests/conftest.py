@@ -34,6 +34,7 @@ def pytest_runtest_setup(item):
 def private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(QUICK_START), prepend=os.pathsep)
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each rank would compile its test's module
         patch.setenv("OMP_NUM_THREADS", "1")  # idle threads spin, which starves the other tests
         # Compiled kernels outlast the tests. Compiling needs no pool of processes, nor the probes for vector units.
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/training-scripts-inductor-{os.getuid()}")

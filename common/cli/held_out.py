@@ -1,13 +1,13 @@
-"""Held out means never trained on, also by the run whose weights a launch starts from or scores."""
+"""Held out means never trained on, also by the runs whose weights a launch uses."""
 
 import argparse
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial, reduce
+from functools import reduce
 from operator import or_
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -47,6 +47,8 @@ def trained_images(weights: Path) -> TrainedImages | None:
     with suppress(UserError):
         if isinstance(train := open_splits(paths, validation, World(), val=False).train, ImageFolder):
             return TrainedImages.of(train)
+    if not paths[0].exists():
+        log.warning(f"{weights} has no record of its training images, and {paths[0]} is gone. Score none of them.")
     return None
 
 
@@ -55,54 +57,65 @@ def _holds_image_files(paths: list[Path], flags: Mapping[str, Any]) -> bool:
     return bool(len(paths) > 1 or flags.get("val_split") or flags.get("train_labels") or (paths[0] / "train").is_dir())
 
 
+class _Ancestor(NamedTuple):
+    source: Path
+    config: Mapping[str, Any]
+    trained: TrainedImages | None
+
+    @property
+    def split(self) -> tuple[float | None, int]:
+        return self.config["flags"].get("val_split"), self.config["flags"].get("split_seed", 0)
+
+
 class Ancestry:
-    """What this launch's first weights have trained on. Only rank 0 knows the images."""
+    """The runs that this launch continues, starts from or learns from, as from a teacher. Only rank 0 knows them."""
 
     def __init__(self, args: argparse.Namespace, run: Run) -> None:
-        self._args, self._run, self._source = args, run, run.restored_from or args.init_from
-        self._trained: TrainedImages | None = None
-        self._config: Mapping[str, Any] = {}
-        if self._source and run.world.is_main:
-            self._config = run.earlier or config_of_weights(self._source)
-            self._trained = trained_images(self._source)
+        self._args, self._run = args, run
+        sources = [run.restored_from] if run.restored_from else run.settings.named_paths.values()
+        configs = {source: config_of_weights(source) for source in sources if run.world.is_main}
+        self._ancestors = [_Ancestor(path, config, trained_images(path)) for path, config in configs.items() if config]
 
     def unseen(self, val: ImageFolder) -> np.ndarray:
         """The validation images that count."""
-        is_seen = self._trained.among(val) if self._trained else np.zeros(len(val.labels), bool)
-        if not is_seen.any():
-            return np.flatnonzero(~is_seen)
-        examples = first_few(map(val.path, np.flatnonzero(is_seen)[:3]))
-        problem = f"{self._source} has trained on {is_seen.sum():,} of {len(is_seen):,} validation images"
-        if self._args.val_split and self._split == (self._args.val_split, self._args.split_seed) and not is_seen.all():
-            log.info(f"{problem}, which new files have moved across the split. They are not scored: {examples}.")
-            return np.flatnonzero(~is_seen)
-        raise UserError(f"{problem}, such as {examples}, so their score would be too high. {self._fix}")
+        is_unseen = np.ones(len(val.labels), bool)
+        for ancestor in self._ancestors:
+            is_its_own = ancestor.config.get("val_fingerprint") == val.fingerprint()
+            if ancestor.trained and (is_seen := ancestor.trained.among(val, across_packs=not is_its_own)).any():
+                self._require_same_split(ancestor, val, is_seen)
+                is_unseen &= ~is_seen
+        return np.flatnonzero(is_unseen)
 
     def check_datasets(self, data: ImageData) -> None:
         """A user's own Datasets need not have files, but --split-seed decides their `random_split`."""
-        is_same_code = self._config.get("flags", {}).get("data") == [*map(str, self._args.data)]
-        is_other_split = self._split[1] != self._args.split_seed
-        if is_same_code and is_other_split and self._config.get("val_fingerprint") != data.val_fingerprint:
-            raise UserError(
-                f"{self._source} has trained on samples that --split-seed {self._args.split_seed} holds out, so their "
-                f"score would be too high. Give its --split-seed {self._split[1]}."
-            )
+        for ancestor in self._ancestors:
+            is_same_code = ancestor.config["flags"].get("data") == [*map(str, self._args.data)]
+            is_other_split = ancestor.split[1] != self._args.split_seed
+            if is_same_code and is_other_split and ancestor.config.get("val_fingerprint") != data.val_fingerprint:
+                raise UserError(
+                    f"{ancestor.source} has trained on samples that --split-seed {self._args.split_seed} holds out, so "
+                    f"their score would be too high. Give its --split-seed {ancestor.split[1]}."
+                )
 
     def record(self, training: Sequence[ImageFolder]) -> None:
-        """Have the run keep these and its own training images, for the runs that start from it."""
-        if training or self._trained:
-            self._run.add_file(self._run.folder.trained_on, partial(self._write, training))
+        """Have the run keep their training images and its own, for the runs that start from it."""
+        theirs = [ancestor.trained for ancestor in self._ancestors if ancestor.trained]
 
-    def _write(self, training: Sequence[ImageFolder], file: BinaryIO) -> None:
-        reduce(or_, [*map(TrainedImages.of, training), *filter(None, [self._trained])]).save(file)
+        def write(file: BinaryIO) -> None:
+            reduce(or_, [*map(TrainedImages.of, training), *theirs]).save(file)
 
-    @property
-    def _split(self) -> tuple[float | None, int]:
-        flags = self._config.get("flags", {})
-        return flags.get("val_split"), flags.get("split_seed", 0)
+        if training or theirs:
+            self._run.add_file(self._run.folder.trained_on, write)
 
-    @property
-    def _fix(self) -> str:
-        if self._split[0]:
-            return "Give that run's --val-split {} --split-seed {}, or other validation images.".format(*self._split)
-        return "Validate on images that it has not seen, such as that run's own validation images."
+    def _require_same_split(self, ancestor: _Ancestor, val: ImageFolder, is_seen: np.ndarray) -> None:
+        """Only then are there few of them, which new files have moved across."""
+        examples = first_few(map(val.path, np.flatnonzero(is_seen)[:3]))
+        problem = f"{ancestor.source} has trained on {is_seen.sum():,} of {len(is_seen):,} validation images"
+        share, seed = ancestor.split
+        is_same_split = share and (share, seed) == (self._args.val_split, self._args.split_seed)
+        if not is_same_split or is_seen.all():
+            fix = f"Give that run's --val-split {share} --split-seed {seed}, or" if share else "Give"
+            raise UserError(
+                f"{problem}, such as {examples}, so their score would be too high. {fix} images that it has not seen."
+            )
+        log.info(f"{problem}, which new files have moved across the split. They are not scored: {examples}.")

@@ -21,6 +21,8 @@ def idle_methods(flags: Mapping[str, Any], ranks: int, steps: float) -> dict[str
     elif sync in ("local", "slowmo", "diloco") and steps < flags["local_steps"]:
         idle["sync"] = f"its first round takes {flags['local_steps']:,} steps, its --local-steps"
 
+    if flags.get("ema_decay") and 1 < steps <= flags["ema_steps"]:
+        idle["ema_decay"] = f"the average is updated only every {flags['ema_steps']:,} steps, its --ema-steps"
     if ranks == 1:
         usual = {"buckets": "default", "comm_dtype": "fp32", "sync_bn": False}
         idle |= {name: "it needs more than one rank" for name, off in usual.items() if flags.get(name, off) != off}

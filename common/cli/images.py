@@ -72,8 +72,9 @@ def open_data(
     """`changes` set the fields of `LoaderOptions`. With a `precision`, batches come in its type where that is safe."""
     opened = partial(_opened, args, run, model_name, precision, default_path, imagenet_statistics, changes)
     if run.repeats_fresh:
-        with opened(None) as data:  # with first weights, the validation set is only final in the second opening
-            run.start_over_unless_on(data.fingerprint, None if args.init_from else data.val_fingerprint)
+        with opened(None) as data:  # with others' weights, the validation set is final only in the second opening
+            details = data.describe() | ({"val_fingerprint": None} if run.settings.named_paths else {})
+            run.start_over_unless_on(data.fingerprint, details)
     ancestry = Ancestry(args, run)
     with opened(ancestry.unseen) as data:
         if own_data(args.data):

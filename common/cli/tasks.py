@@ -36,7 +36,7 @@ def open_task(args: argparse.Namespace, run: Run, stages: Sequence[Stage], preci
             run.record(**model_size(task.model))
             if args.freeze:
                 freeze(task.model, args.freeze)
-            run.start_over_unless_on(task.fingerprint, task.details["val_fingerprint"])
+            run.start_over_unless_on(task.fingerprint, task.details)
             if not run.is_resumed:
                 load_first_weights(args, run.world, task.model, args.arch)
         else:

@@ -80,6 +80,7 @@ class ImageData:
     val_fingerprint: str | None = None
     locate: Callable[[int], object] = "training image {}".format  # for `train_path`
     training_files: tuple[Any, ...] = ()  # the `ImageFolder`s of the training images, if they are files
+    content_sample: list[str] | None = None  # digests of a few training images
 
     @property
     def train(self) -> Loader:
@@ -111,4 +112,5 @@ class ImageData:
             "classes": self.classes,
             "preprocessing": asdict(self.preprocessing),
             "val_fingerprint": self.val_fingerprint,
+            "content_sample": self.content_sample,
         }

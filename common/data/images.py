@@ -26,6 +26,7 @@ from common.data.sources.encoded import orientation
 from common.data.sources.folders import ImageFolder, find_splits
 from common.data.sources.source import ImageSource
 from common.data.sources.splits import Splits, open_splits
+from common.data.sources.trained_images import content_sample
 
 if TYPE_CHECKING:  # a run imports only the loader that it uses
     from common.data.pipeline.dali import DaliLoader
@@ -129,7 +130,11 @@ def open_image_data(
         fingerprint = "".join(source.fingerprint() for source in sources) or None
         how, val_fingerprint = final.for_validation(preprocessing), splits.val.fingerprint() if splits.val else None
         files = tuple(source for source in sources if isinstance(source, ImageFolder))
-        yield ImageData(splits.classes, how, fingerprint, {**loaders}, begin_epoch, val_fingerprint, locate, files)
+        train = splits.train
+        sample = world.from_main(lambda: content_sample(train)) if isinstance(train, ImageFolder) else None
+        yield ImageData(
+            splits.classes, how, fingerprint, {**loaders}, begin_epoch, val_fingerprint, locate, files, sample
+        )
 
 
 def _with_suffixes(paths: Sequence[Path], train_suffix: str, val_suffix: str) -> Sequence[Path]:

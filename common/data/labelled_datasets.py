@@ -6,12 +6,13 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 from torchvision.datasets import DatasetFolder
 
 from common.base.distributed import World
@@ -145,31 +146,35 @@ def _classes(train: Any, val: Any, name: str, count: int | None) -> list[str]:
     return classes
 
 
-def _unwrapped(dataset: Any) -> tuple[Any, np.ndarray]:
-    """The Dataset inside any Subsets, and the indices of its samples that they take."""
-    indices = np.arange(len(dataset))
-    while isinstance(dataset, Subset):
-        dataset, indices = dataset.dataset, np.asarray(dataset.indices, np.int64)[indices]
-    return dataset, indices
+def _parts(dataset: Any, indices: np.ndarray | None = None) -> list[tuple[Any, np.ndarray]]:
+    """The Datasets inside any Subsets and ConcatDatasets, each with the indices of its samples that are taken."""
+    indices = np.arange(len(dataset)) if indices is None else indices
+    if isinstance(dataset, Subset):
+        return _parts(dataset.dataset, np.asarray(dataset.indices, np.int64)[indices])
+    if not isinstance(dataset, ConcatDataset):
+        return [(dataset, indices)]
+    spans = zip(dataset.datasets, [0, *dataset.cumulative_sizes], dataset.cumulative_sizes, strict=False)
+    return [part for one, a, b in spans for part in _parts(one, indices[(a <= indices) & (indices < b)] - a)]
 
 
 def _files_of(dataset: Any, classes: list[str]) -> ImageFolder | None:
-    """If it lists them as torchvision's ImageFolder does."""
-    whole, indices = _unwrapped(dataset)
-    if not isinstance(whole, DatasetFolder) or len(whole.samples) != len(whole):
+    """Those that it lists as torchvision's ImageFolder does."""
+    listed = [(one, taken) for one, taken in _parts(dataset) if isinstance(one, DatasetFolder)]
+    samples = [one.samples[index] for one, taken in listed if len(one.samples) == len(one) for index in taken]
+    if not samples:
         return None
-    paths, labels = zip(*(whole.samples[index] for index in indices), strict=True)
-    names = [os.fsencode(os.path.abspath(path)).lstrip(b"/") for path in paths]
-    return ImageFolder(Path("/"), FolderIndex.of(classes, np.clip(labels, 0, len(classes) - 1), names))
+    names = [os.fsencode(os.path.abspath(path)).lstrip(b"/") for path, _ in samples]
+    labels = np.clip([label for _, label in samples], 0, len(classes) - 1)
+    return ImageFolder(Path("/"), FolderIndex.of(classes, labels, names))
 
 
 def _require_apart(
     train: Any, val: Any, files: tuple[ImageFolder | None, ImageFolder | None], name: str, validation: Validation
 ) -> None:
-    (whole, trained), (other, held) = _unwrapped(train), _unwrapped(val)
-    both = np.isin(held, trained).sum() if whole is other else 0
+    pairs = product(_parts(train), _parts(val))
+    both = sum(np.isin(held, trained).sum() for (one, trained), (other, held) in pairs if one is other)
     if files[0] and files[1]:
-        both = TrainedImages.of(files[0], compared_with=files[1]).among(files[1]).sum()
+        both = max(both, TrainedImages.of(files[0], compared_with=files[1]).among(files[1]).sum())
     if both:
         raise UserError(
             f"{both:,} of the {len(val):,} validation samples of {name} are training samples too, so their score "

@@ -29,6 +29,7 @@ from common.data.sources.folders import ImageFolder, find_splits
 from common.data.sources.small_files import LabelledImages, has_cifar_batches, read_cifar, read_mnist
 from common.data.sources.source import ImageSource
 from common.data.sources.splits import open_splits
+from common.data.sources.trained_images import content_sample
 
 log = logging.getLogger(__name__)
 
@@ -152,8 +153,11 @@ def open_small_images(
     if options.whole_val:
         opened["whole_val"] = whole_val = copy.copy(loaders["val"])
         whole_val.sampler = replace(whole_val.sampler, rank=0, world_size=1)
-    files = (sources["train"],) if isinstance(sources.get("train"), ImageFolder) else ()
-    return ImageData(classes, whole, fingerprints.get("train"), opened, begin_epoch, fingerprints["val"], locate, files)
+    files = tuple(source for source in [sources.get("train")] if isinstance(source, ImageFolder))
+    sample = world.from_main(lambda: content_sample(files[0])) if files else None
+    return ImageData(
+        classes, whole, fingerprints.get("train"), opened, begin_epoch, fingerprints["val"], locate, files, sample
+    )
 
 
 def _read(

@@ -1,5 +1,6 @@
 """The classifier that a run has trained, ready for use."""
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -63,9 +64,9 @@ def load_model(run: str | Path, build: Callable[..., nn.Module] | None = None, *
     outputs = flags.get("classes") or len(config["classes"])
     with torch.random.fork_rng([]):  # loading a teacher must not change what the student draws
         if build:
+            model = build_own(build, getattr(build, "__name__", name or "build"), outputs)
             if not allow_edits:
                 require_unedited(edits_of(build, config), "add --allow-edits, or in Python pass allow_edits=True")
-            model = build_own(build, getattr(build, "__name__", name or "build"), outputs)
         elif not name:
             raise UserError(
                 "This run's script builds its own model. Add -a FILE.py:NAME, where NAME builds it from the number of "
@@ -88,8 +89,11 @@ def load_model(run: str | Path, build: Callable[..., nn.Module] | None = None, *
 
 
 def edits_of(function: Callable[..., Any], config: dict[str, Any]) -> list[str]:
-    """The files behind a user's function that have changed since the run."""
-    return Code().with_modules([getattr(function, "__module__", "")]).edits_since(config)
+    """The files behind a user's function that have changed since the run. Its call may have loaded more."""
+    files = config.get("code_files", {}).keys() - {config.get("script_file")}
+    recorded = {file.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for file in files}
+    modules = [*sorted(recorded & sys.modules.keys()), getattr(function, "__module__", "")]
+    return Code().with_modules(modules).edits_since(config)
 
 
 def _weights_file(path: Path) -> Path:

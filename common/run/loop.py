@@ -32,7 +32,7 @@ from common.run.evaluating import check_evaluation
 from common.run.metrics_file import as_numbers
 from common.run.opening import Opening
 from common.run.progress import Progress, Step, plan_steps
-from common.run.resuming import announce_resume, as_begun, carried_over, check_data, check_flags
+from common.run.resuming import announce_resume, as_begun, carried_over, check_data, check_flags, is_other_data
 from common.run.runfolder import RunFolder
 from common.run.runlog import RunLog
 from common.run.settings import RunSettings
@@ -137,13 +137,13 @@ class Run:
         """Have rank 0 write it once, when the run begins. Before `begin`."""
         self._opening.files[path] = write
 
-    def start_over_unless_on(self, data: str | None, val_data: str | None) -> None:
-        """Under a repeated --fresh, other data is another run. It takes fingerprints, before anything is registered."""
-        restored, old_val_data = self._keeper.restored, self.earlier.get("val_fingerprint")
-        if not (self.repeats_fresh and restored):
+    def start_over_unless_on(self, data: str | None, details: Mapping[str, Any]) -> None:
+        """Under a repeated --fresh, other data is another run. It takes what `begin` will, before any `register`."""
+        if not (self.repeats_fresh and (restored := self._keeper.restored)):
             return
         self.repeats_fresh = False
-        if restored.shared["training"]["data"] == data and len({val_data, old_val_data} - {None}) < 2:
+        val_data = {record.get("val_fingerprint") for record in (self.earlier, details)} - {None}
+        if len(val_data) < 2 and not is_other_data(restored, self.earlier, details, data):
             return
         log.info("The data has changed, so --fresh starts over after all.")
         self.world.from_main(lambda: self.folder.prepare_to_start_over(self.settings))
@@ -332,7 +332,7 @@ class Run:
 
     def _continue_from(self, restored: Restored, details: Mapping[str, Any], *, is_finished: bool) -> None:
         progress, world, settings = self.progress, self.world, self.settings
-        if self.repeats_fresh and restored.shared["training"]["data"] != self._training["data"]:
+        if self.repeats_fresh and is_other_data(restored, self.earlier, details, self._training["data"]):
             world.from_main(lambda: self.folder.prepare_to_start_over(settings))
             world.from_main(self.folder.move_aside)
             raise UserError("The data has changed, so --fresh has moved the old run aside. Run the command again.")
@@ -349,7 +349,7 @@ class Run:
             self._keeper.saved_at = (progress.epoch, progress.global_step)
         if is_finished:
             folder = "" if settings.output_dir else f", and add --output-dir {self.folder.path}"
-            log.info(f"This run is finished: it has {progress.epoch} epochs. Raise --epochs to train on{folder}.")
+            log.info(f"This run is finished: it has {progress.epoch} epoch(s). Raise --epochs to train on{folder}.")
             if world.from_main(lambda: not self.folder.weights.exists()):
                 self._weights.save_final()
         else:

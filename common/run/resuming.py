@@ -58,14 +58,21 @@ def as_begun(earlier: Config, settings: RunSettings) -> RunSettings:
     return with_flags(settings, own)
 
 
+def is_other_data(restored: Restored, earlier: Config, details: Config, fingerprint: str | None) -> bool:
+    """A few images may differ, since a user may replace bad files."""
+    pairs = [*zip(earlier.get("content_sample") or (), details.get("content_sample") or (), strict=False)]
+    return restored.shared["training"]["data"] != fingerprint or sum(a != b for a, b in pairs) > len(pairs) / 2
+
+
 def check_data(
     restored: Restored, earlier: Config, details: Config, fingerprint: str | None, *, is_finished: bool
 ) -> bool:
     """Returns whether the run's validation data is still the same."""
-    if restored.shared["training"]["data"] != fingerprint:
+    if is_other_data(restored, earlier, details, fingerprint):
+        is_same_list = restored.shared["training"]["data"] == fingerprint
+        other = "other images under these names" if is_same_list else "another list of files or labels"
         raise UserError(
-            f"{restored.path} was trained on another list of files, so its place in the epoch means nothing "
-            "here. Restore the data as it was, or start a new run from its weights: "
+            f"{restored.path} was trained on {other}. Restore the data as it was, or start a new run from its weights: "
             f"--init-from {restored.path} with another --output-dir."
         )
     require_same_labels(earlier, details, restored.path)
@@ -114,5 +121,6 @@ def announce_resume(restored: Restored, progress: Progress, training: Mapping[st
 def _finished_otherwise(restored: Restored, how: str) -> UserError:
     return UserError(
         f"The run of {restored.path} is finished, and its result is not this command's: {how}. To train anew, "
-        f"{_WAYS_ON}. To score its model, add --evaluate, and to train it on, raise --epochs."
+        f"{_WAYS_ON}. To score its model, add --evaluate, and to train it on, raise --epochs. After an edit, both "
+        "need --allow-edits."
     )

@@ -60,7 +60,8 @@ def conditions_of(runs: Sequence["RunRecord"]) -> list[Conditions]:
             for flags in having:
                 flags[name] = "off" if flags[name] is False else flags[name]
     return [
-        flags | _data(run) | _left_out(run, runs) | _code(run, runs) for run, flags in zip(runs, all_flags, strict=True)
+        flags | _data(run, runs) | _left_out(run, runs) | _code(run, runs)
+        for run, flags in zip(runs, all_flags, strict=True)
     ]
 
 
@@ -107,6 +108,8 @@ def _flags(run: "RunRecord") -> Conditions:
     if config.get("best_by"):
         flags["best_by"] = f"{'highest' if run.sign > 0 else 'lowest'} {run.metric}"
 
+    if flags.get("evaluate"):  # it has trained for none
+        flags.pop("epochs", None)
     if config.get("named_files"):
         flags["named_files"] = _digest(config["named_files"])
     if config.get("preprocessing", {}).get("exif_rotate") and "exif_rotate" in flags:
@@ -144,11 +147,13 @@ def _unused(flags: Conditions, changed: Conditions) -> set[str]:
     return {*names, *_WITHOUT_EFFECT}
 
 
-def _data(run: "RunRecord") -> Conditions:
-    """The path counts as well as the fingerprints, which do not cover the files' content."""
+def _data(run: "RunRecord", runs: Sequence["RunRecord"]) -> Conditions:
+    """The path counts as well as the fingerprints, which cover at most a sample of the files' content."""
     config, flags = run.config, run.config["flags"]
     paths = flags.get("data") or (None if flags.get("test") else ["."])
     marks = {key: config[key] for key in config if key in ("classes", "vocabulary", "labels") or "fingerprint" in key}
+    if all("content_sample" in one.config for one in runs):  # older runs have none
+        marks["content_sample"] = config["content_sample"]
     return {"data_version": _digest(marks)} | ({"data": paths and _absolute(config, paths)} if "data" in flags else {})
 
 

@@ -167,9 +167,9 @@ def _through_own_transform(
         named = first_few(trained.config["flags"]["data"])
         raise UserError(f"This run's own Dataset prepared its images, and only you may name code. Add --data {named}")
     datasets = named_callable(args.data, "--data")
+    transform = inner_attribute(check_pair(datasets(), args.data)[1], "transform")
     if not args.allow_edits:
         require_unedited(edits_of(datasets, trained.config))
-    transform = inner_attribute(check_pair(datasets(), args.data)[1], "transform")
     if not callable(transform):
         raise UserError(f"The validation set of {args.data} has no `transform`. Give it one that takes a PIL image.")
     shape = trained.config["input_shape"]

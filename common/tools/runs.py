@@ -119,8 +119,8 @@ class RunRecord:
 
     def first_to_reach(self, target: float) -> Line | None:
         """The first validation whose `metric` is as good as `target`."""
-        metric, sign = self.metric, self.sign
-        return next((line for line in self.events("val") if sign * number(line, metric) >= sign * target), None)
+        metric, sign, lines = self.metric, self.sign, [] if self.has_diverged else self.events("val")
+        return next((line for line in lines if sign * number(line, metric) >= sign * target), None)
 
     def reaches_at_full_rank(self, target: float) -> bool:
         reached = self.first_to_reach(target)
@@ -131,12 +131,13 @@ class RunRecord:
         validations, switches = self.events("val"), self.events("switch")
         rates = [line["samples_per_s"] for line in self.events("train") if line["samples_per_s"]]
         seconds = max((line["elapsed"] for line in self.lines), default=0) or math.nan
+        epochs = max((line["epoch"] + 1 for line in validations or self.events("train")), default=0)
         sizes = {
             name: number(switches[-1], f"{name}_after") if switches else number(self.config, name)
             for name in ("parameters", "flops")
         }
         return {
-            "epochs": max((line["epoch"] + 1 for line in validations or self.events("train")), default=0),
+            "epochs": 0 if self.config["flags"].get("evaluate") else epochs,
             "best": self.best_score,
             "last": number(validations[-1], self.metric) if validations else math.nan,
             "seconds": seconds,

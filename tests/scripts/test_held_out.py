@@ -15,8 +15,9 @@ from common.data.sources import trained_images
 from common.data.sources.folders import open_train_folder
 from common.data.sources.synthetic_sets import WRITERS
 from common.data.sources.trained_images import TrainedImages
-from common.tools import predict
-from tests.helpers import events
+from common.tools import pack, predict
+from testbed.jobs import Job
+from tests.helpers import events, only_error
 from tests.tars import write_tar
 
 SMALL = ["-a", "tiny", "--image-size", 8, "-j", 0, "--device", "cpu", "-b", 8, "--iters", 1, "--epochs", 1]
@@ -52,14 +53,17 @@ def test_validation_on_training_images_is_refused(photos, images, launch, kind):
     assert f"{'1 of the 640' if kind == 'one file' else '80 of the 80'} validation images are training" in message
 
 
-@pytest.mark.parametrize("sets", ["[whole] * 2", "Subset(whole, range(50)), Subset(read(), range(49, 80))"])
+@pytest.mark.parametrize(
+    "sets",
+    ["[whole] * 2", "Subset(whole, range(50)), Subset(read(), range(49, 80))", "whole + read(), Subset(read(), [3])"],
+)
 def test_so_are_own_datasets_that_share_samples(photos, launch, sets):
     Path("mine.py").write_text(
         "from torch.utils.data import Subset\nfrom torchvision import datasets, transforms as t\n"
         "read = lambda: datasets.ImageFolder('photos', t.Compose([t.Resize((8, 8)), t.ToTensor()]))\n"
         f"whole = read()\ndef sets(): return {sets}\n"
     )
-    assert "are training samples too" in launch("-a", "tiny", "--data", "mine.py:sets", fails=True)
+    assert "are training samples too" in launch("-a", "tiny", "--data", "mine.py:sets", "--classes", 8, fails=True)
 
 
 @pytest.mark.parametrize(("dataset", "names"), [("ptb", "ptb.{}.txt"), ("an4", "an4_{}_manifest.csv")])
@@ -105,6 +109,22 @@ def test_predict_labels_all_images_and_scores_those_held_out(run, photos, launch
     assert len(Path("predictions.csv").read_text().splitlines()) == 81
     with open("predictions.classes.csv") as file:
         assert [row["images"] for row in csv.DictReader(file)] == ["2"] * 8
+
+
+def test_a_pack_hides_no_training_image(run, photos, launch):
+    launch(photos, "pack", "--val-split", 0.2, script=pack)
+    launch(*SMALL, "--data", "pack", "--output-dir", "on-pack")
+    assert "of 16 images" in launch(run, "pack", "-j", 0, script=predict)
+    assert "of 16 images" in launch("on-pack", photos, "-j", 0, script=predict)
+    assert "samples 16" in launch("-e", "--init-from", run, "--data", "pack", "-j", 0)
+    launch(photos, "other", "--val-split", 0.8, script=pack)
+    assert "has trained on 48 of 64" in launch("-e", "--init-from", run, "--data", "other", fails=True)
+
+
+def test_nor_may_a_teacher_have_trained_on_them(run, photos):
+    flags = [*SMALL, "--data", photos.absolute(), "--teacher", run.absolute(), "--val-split", 0.8]
+    student = Job("examples/distill.py", [*flags, "--output-dir", Path("student").absolute()])
+    assert "has trained on 48 of 64" in only_error(student)
 
 
 @given(chosen=st.sets(st.integers(0, 79), min_size=1), probes=st.sampled_from([1, 2000]))

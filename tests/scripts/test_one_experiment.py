@@ -15,6 +15,7 @@ from common.checkpoint import store
 from common.data.sources import index
 from common.models.tiny import tiny_net
 from common.run import code
+from common.tools import predict
 from common.tools.experiments import find_experiments
 from common.tools.runs import read_runs
 from testbed.jobs import ROOT, Job
@@ -79,6 +80,19 @@ def test_every_module_of_the_users_is_the_runs_code(flags, top, inside, edited):
     before = file_contents(Path("run"))
     Path(edited).write_text("DROP = 0.95\n")
     assert f"{edited} has changed" in only_error(job(flags)) and file_contents(Path("run")) == before
+    labelling = [*map(str, [next(Path("run/checkpoints").iterdir()), flags[1] / "val"]), "-a", "mine.py:net"]
+    assert f"({edited})" in only_error(job([labelling], predict.main))
+
+
+def test_other_images_under_the_same_names_are_other_data(flags, launch):
+    flags += ["--data", shutil.copytree(flags[1], "data"), "--output-dir", "run"]
+    launch(*flags, "--max-steps", 1)
+    first, *others = sorted(Path("data/train").glob("*/*"))
+    shutil.copy(others[0], first)  # as in mending a bad file
+    assert "Finished" in launch(*flags)
+    for file in others[1:]:
+        shutil.copy(first, file)
+    assert "other images under these names" in launch(*flags, fails=True)
 
 
 def test_an_update_of_common_alone_resumes(flags, launch, monkeypatch):

@@ -79,7 +79,7 @@ def _held_out(splits: Splits, validation: Validation, world: World) -> Splits:
 
 
 def require_apart(train: ImageFolder, val: ImageFolder) -> None:
-    if len(both := np.flatnonzero(TrainedImages.of(train, compared_with=val).among(val))):
+    if len(both := np.flatnonzero(TrainedImages.of(train, compared_with=val).among(val, across_packs=False))):
         raise UserError(
             f"{len(both):,} of the {len(val.labels):,} validation images are training images too, or copies of them, "
             f"so their score would be too high: {first_few(map(val.path, both[:3]))}. Give other validation images, "

@@ -13,6 +13,8 @@ import numpy as np
 from common.data.sources.folders import ImageFolder
 
 _MOST_PROBES, _MOST_PROBED_BYTES = 2000, 2**28
+_COPIED_SHARE = 0.1
+_SAMPLED = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +24,7 @@ class TrainedImages:
     paths: np.ndarray  # of each image's real path
     names: np.ndarray  # of its class and its file's name, which a copy of the data keeps
     probes: np.ndarray  # a row for some of them: that name, and the content
+    is_packed: bool = False  # a pack numbers its images, so only their content tells them
 
     @classmethod
     def of(cls, images: ImageFolder, compared_with: ImageFolder | None = None) -> "TrainedImages":
@@ -32,21 +35,22 @@ class TrainedImages:
             order = order[np.isin(names[order], _hashes(compared_with)[1])]
         contents = _contents(images, order)
         probes = np.array([(names[sample], content) for sample, content in contents.items()], np.uint64)
-        return cls(paths, names, probes.reshape(-1, 2))
+        return cls(paths, names, probes.reshape(-1, 2), _is_packed(images))
 
     @classmethod
     def load(cls, file: Path) -> "TrainedImages":
         with np.load(file) as saved:
-            return cls(saved["paths"], saved["names"], saved["probes"])
+            return cls(saved["paths"], saved["names"], saved["probes"], bool(saved["is_packed"]))
 
     def save(self, file: BinaryIO) -> None:
-        np.savez(file, paths=self.paths, names=self.names, probes=self.probes)
+        np.savez(file, paths=self.paths, names=self.names, probes=self.probes, is_packed=self.is_packed)
 
     def __or__(self, other: "TrainedImages") -> "TrainedImages":
         probes = np.unique(np.concatenate([self.probes, other.probes]), axis=0)
-        return TrainedImages(np.union1d(self.paths, other.paths), np.union1d(self.names, other.names), probes)
+        paths, names = np.union1d(self.paths, other.paths), np.union1d(self.names, other.names)
+        return TrainedImages(paths, names, probes, self.is_packed or other.is_packed)
 
-    def among(self, images: ImageFolder) -> np.ndarray:
+    def among(self, images: ImageFolder, *, across_packs: bool = True) -> np.ndarray:
         """For each of `images`, whether it is a training image, or a copy of one with its class and its name."""
         paths, names = _hashes(images)
         by_path, by_name = np.isin(paths, self.paths), np.isin(names, self.names)
@@ -58,7 +62,27 @@ class TrainedImages:
         is_replaced = by_path[probed].any() and not is_equal.any()
         found = (by_path & (not is_replaced)) | (by_name & is_copy)
         found[probed[~is_equal & ~by_path[probed]]] = False
-        return found
+        is_renamed = across_packs and (self.is_packed or _is_packed(images)) and not by_path.any()
+        return found | self._by_content(images, np.argsort(names)) if is_renamed else found
+
+    def _by_content(self, images: ImageFolder, order: np.ndarray) -> np.ndarray:
+        """Many data sets have a few duplicates of their own, which do not make them a copy."""
+        contents, found = _contents(images, order), np.zeros(len(order), bool)
+        found[[*contents]] = np.isin(np.array([*contents.values()], np.uint64), self.probes[:, 1])
+        coverage = min(1, len(self.probes) / len(self.names)) * len(contents) / len(order)
+        is_copy = found.sum() >= max(_COPIED_SHARE * coverage * len(order), 1 if coverage > 0.9 else 5)
+        return (found | (coverage <= 0.9)) & is_copy  # of a large set, no more is known than that it is one
+
+
+def content_sample(images: ImageFolder) -> list[str]:
+    """Digests of a few images, which tell other pictures under the same names."""
+    samples = np.linspace(0, len(images.labels) - 1, _SAMPLED).astype(int)
+    contents = _contents(images, samples)
+    return [f"{contents.get(sample, 0):016x}"[:8] for sample in samples.tolist()]
+
+
+def _is_packed(images: ImageFolder) -> bool:
+    return bool(getattr(images, "pack", None))
 
 
 def _hashes(images: ImageFolder) -> tuple[np.ndarray, np.ndarray]:
