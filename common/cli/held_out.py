@@ -2,7 +2,7 @@
 
 import argparse
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import reduce
 from operator import or_
@@ -19,7 +19,7 @@ from common.data.image_data import ImageData, Validation
 from common.data.sources.folders import ImageFolder
 from common.data.sources.index import CACHE_ERRORS
 from common.data.sources.splits import open_splits
-from common.data.sources.trained_images import TrainedImages
+from common.data.sources.trained_images import TrainedImages, overlap
 from common.run.config import folder_near, located
 from common.run.loop import Run
 from common.run.runfolder import RunFolder
@@ -46,10 +46,19 @@ def trained_images(weights: Path) -> TrainedImages | None:
     validation = Validation(None, flags.get("val_split"), flags.get("split_seed", 0), train_labels=table, **how)
     with suppress(UserError):
         if isinstance(train := open_splits(paths, validation, World(), val=False).train, ImageFolder):
-            return TrainedImages.of(train)
+            trained = TrainedImages.of(train)
+            with suppress(UserError):
+                val = open_splits(paths, validation, World(), train=False, classes=train.index.classes).val
+                if isinstance(val, ImageFolder):
+                    return trained.without_copies_in(val, _copies(train, val))
+            return trained
     if not paths[0].exists():
         log.warning(f"{weights} has no record of its training images, and {paths[0]} is gone. Score none of them.")
     return None
+
+
+def _copies(train: ImageFolder, val: object) -> np.ndarray:
+    return overlap(train, val)[1] if isinstance(val, ImageFolder) else np.zeros(0, int)
 
 
 def _holds_image_files(paths: list[Path], flags: Mapping[str, Any]) -> bool:
@@ -97,15 +106,24 @@ class Ancestry:
                     f"their score would be too high. Give its --split-seed {ancestor.split[1]}."
                 )
 
-    def record(self, training: Sequence[ImageFolder]) -> None:
+    def record(self, data: ImageData) -> None:
         """Have the run keep their training images and its own, for the runs that start from it."""
+        run, training, val = self._run, data.training_files, data.validation_files
         theirs = [ancestor.trained for ancestor in self._ancestors if ancestor.trained]
+        copies = _copies(training[-1], val) if training and run.world.is_main else np.zeros(0, int)
+        if len(copies):
+            run.record(validation_copies=len(copies))
+            run.warn(
+                f"{len(copies):,} validation image(s) are copies of training images, so the score is too high, and the "
+                f"report says so: {first_few(map(val.path, copies[:3]))}. Remove them from one split."
+            )
 
         def write(file: BinaryIO) -> None:
-            reduce(or_, [*map(TrainedImages.of, training), *theirs]).save(file)
+            trained = reduce(or_, [*map(TrainedImages.of, training), *theirs])
+            (trained.without_copies_in(val, copies) if len(copies) else trained).save(file)
 
         if training or theirs:
-            self._run.add_file(self._run.folder.trained_on, write)
+            run.add_file(run.folder.trained_on, write)
 
     def _require_same_split(self, ancestor: _Ancestor, val: ImageFolder, is_seen: np.ndarray) -> None:
         """Only then are there few of them, which new files have moved across."""

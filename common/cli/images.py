@@ -80,7 +80,7 @@ def open_data(
         if own_data(args.data):
             ancestry.check_datasets(data)
         if not args.evaluate:
-            ancestry.record(data.training_files)
+            ancestry.record(data)
         yield data
 
 

@@ -81,6 +81,7 @@ class ImageData:
     locate: Callable[[int], object] = "training image {}".format  # for `train_path`
     training_files: tuple[Any, ...] = ()  # the `ImageFolder`s of the training images, if they are files
     content_sample: list[str] | None = None  # digests of a few training images
+    validation_files: Any = None  # as one `ImageFolder`
 
     @property
     def train(self) -> Loader:

@@ -133,7 +133,16 @@ def open_image_data(
         train = splits.train
         sample = world.from_main(lambda: content_sample(train)) if isinstance(train, ImageFolder) else None
         yield ImageData(
-            splits.classes, how, fingerprint, {**loaders}, begin_epoch, val_fingerprint, locate, files, sample
+            splits.classes,
+            how,
+            fingerprint,
+            {**loaders},
+            begin_epoch,
+            val_fingerprint,
+            locate,
+            files,
+            sample,
+            splits.val,
         )
 
 

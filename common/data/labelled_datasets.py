@@ -24,7 +24,7 @@ from common.data.pipeline.crops import Preprocessing
 from common.data.sources.classes import describe_classes
 from common.data.sources.folders import ImageFolder
 from common.data.sources.index import FolderIndex
-from common.data.sources.trained_images import TrainedImages
+from common.data.sources.trained_images import overlap
 
 log = logging.getLogger(__name__)
 
@@ -96,6 +96,7 @@ def open_datasets(
         side, channels = zeros.shape[-1], zeros.shape[1] if zeros.ndim > 1 else 1
         how = Preprocessing(side, side, mean=(0.0,) * channels, std=(1.0,) * channels)
         known: dict[str, Any] = {"val_fingerprint": fingerprints[1], "training_files": files[:1] if files[0] else ()}
+        known["validation_files"] = files[1]
         yield DatasetData(classes, how, fingerprints[0], loaders, zeros=zeros, **known)
 
 
@@ -174,7 +175,7 @@ def _require_apart(
     pairs = product(_parts(train), _parts(val))
     both = sum(np.isin(held, trained).sum() for (one, trained), (other, held) in pairs if one is other)
     if files[0] and files[1]:
-        both = max(both, TrainedImages.of(files[0], compared_with=files[1]).among(files[1]).sum())
+        both = max(both, len(overlap(files[0], files[1])[0]))
     if both:
         raise UserError(
             f"{both:,} of the {len(val):,} validation samples of {name} are training samples too, so their score "

@@ -156,7 +156,16 @@ def open_small_images(
     files = tuple(source for source in [sources.get("train")] if isinstance(source, ImageFolder))
     sample = world.from_main(lambda: content_sample(files[0])) if files else None
     return ImageData(
-        classes, whole, fingerprints.get("train"), opened, begin_epoch, fingerprints["val"], locate, files, sample
+        classes,
+        whole,
+        fingerprints.get("train"),
+        opened,
+        begin_epoch,
+        fingerprints["val"],
+        locate,
+        files,
+        sample,
+        sources.get("val"),
     )
 
 

@@ -16,7 +16,7 @@ from common.data.pipeline.crops import Preprocessing
 from common.models.by_dataset import build_image_model, is_own_model
 from common.models.lowrank import Factors, factorize, factorized_names
 from common.models.own import build_own
-from common.run.code import Code, require_unedited
+from common.run.code import Code, loaded_since, require_unedited
 from common.run.config import config_near
 
 
@@ -64,9 +64,11 @@ def load_model(run: str | Path, build: Callable[..., nn.Module] | None = None, *
     outputs = flags.get("classes") or len(config["classes"])
     with torch.random.fork_rng([]):  # loading a teacher must not change what the student draws
         if build:
+            known_modules = len(sys.modules)
             model = build_own(build, getattr(build, "__name__", name or "build"), outputs)
             if not allow_edits:
-                require_unedited(edits_of(build, config), "add --allow-edits, or in Python pass allow_edits=True")
+                edits = edits_of(build, config, known_modules)
+                require_unedited(edits, "pass allow_edits=True to load_model")
         elif not name:
             raise UserError(
                 "This run's script builds its own model. Add -a FILE.py:NAME, where NAME builds it from the number of "
@@ -88,11 +90,9 @@ def load_model(run: str | Path, build: Callable[..., nn.Module] | None = None, *
     return Trained(model.eval(), config["classes"], how, config)
 
 
-def edits_of(function: Callable[..., Any], config: dict[str, Any]) -> list[str]:
-    """The files behind a user's function that have changed since the run. Its call may have loaded more."""
-    files = config.get("code_files", {}).keys() - {config.get("script_file")}
-    recorded = {file.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for file in files}
-    modules = [*sorted(recorded & sys.modules.keys()), getattr(function, "__module__", "")]
+def edits_of(function: Callable[..., Any], config: dict[str, Any], known_modules: int) -> list[str]:
+    """The files behind a user's function that have changed since the run. It has loaded all but `known_modules`."""
+    modules = [*loaded_since(known_modules), getattr(function, "__module__", "")]
     return Code().with_modules(modules).edits_since(config)
 
 

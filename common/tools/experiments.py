@@ -65,10 +65,12 @@ def remarks_on(experiment: Experiment) -> str:
     diverged = {run.seed for run in runs if run.has_diverged} - {run.seed for run in seeds if run.is_finished}
     behind, lacking = all_seeds - scored - diverged, max(run.left_out for run in seeds)
     idle = dict.fromkeys(as_typed(flag, run.config["flags"]) for run in seeds for flag in run.idle)
+    copies = max(run.config.get("validation_copies", 0) for run in seeds)
     remarks = {
         "diverged" if len(all_seeds) == 1 else f"{len(diverged)} of {len(all_seeds)} seeds diverged": diverged,
         f"{len(behind)} of {len(all_seeds)} seeds unfinished": behind,
         f"{lacking:,} image(s) left out": lacking,
+        f"scored on {copies:,} copies of training images": copies,
         f"{', '.join(idle)} never acted": idle,
         "changed midway": any(run.changes or run.code_changes for run in seeds),
     }

@@ -81,9 +81,11 @@ def label_pictures(args: argparse.Namespace) -> None:
         raise UserError("predict is one process. Start it with plain python.")
     device = choose_device(args.device, launch)
     require_free(args.out)
-    trained = load_model(
-        args.run, named_callable(args.arch, "--arch") if args.arch else None, allow_edits=args.allow_edits
-    )
+    known_modules = len(sys.modules)
+    build = named_callable(args.arch, "--arch") if args.arch else None
+    trained = load_model(args.run, build, allow_edits=True)
+    if build and not args.allow_edits:
+        require_unedited(edits_of(build, trained.config, known_modules))
     pictures = find_pictures(args.paths, trained.classes)
     bad = BadFiles(len(pictures.labels), max_share=1)
     if trained.preprocessing:
@@ -166,10 +168,11 @@ def _through_own_transform(
     if not args.data:
         named = first_few(trained.config["flags"]["data"])
         raise UserError(f"This run's own Dataset prepared its images, and only you may name code. Add --data {named}")
+    known_modules = len(sys.modules)
     datasets = named_callable(args.data, "--data")
     transform = inner_attribute(check_pair(datasets(), args.data)[1], "transform")
     if not args.allow_edits:
-        require_unedited(edits_of(datasets, trained.config))
+        require_unedited(edits_of(datasets, trained.config, known_modules))
     if not callable(transform):
         raise UserError(f"The validation set of {args.data} has no `transform`. Give it one that takes a PIL image.")
     shape = trained.config["input_shape"]

@@ -15,7 +15,7 @@ from common.data.sources import trained_images
 from common.data.sources.folders import open_train_folder
 from common.data.sources.synthetic_sets import WRITERS
 from common.data.sources.trained_images import TrainedImages
-from common.tools import pack, predict
+from common.tools import pack, predict, report
 from testbed.jobs import Job
 from tests.helpers import events, only_error
 from tests.tars import write_tar
@@ -36,21 +36,32 @@ def run(photos, launch):
     return Path("run")
 
 
-@pytest.mark.parametrize("kind", ["same", "link", "copy", "one file", "tar", "resident"])
+@pytest.mark.parametrize("kind", ["same", "link", "one link", "one hard link", "tar", "resident"])
 def test_validation_on_training_images_is_refused(photos, images, launch, kind):
     data = [photos, photos]
     if kind == "link":
         (val := Path("val")).symlink_to(photos)
         data = [photos, val]
-    elif kind in ("copy", "one file"):
-        data[1] = shutil.copytree(photos if kind == "copy" else images / "train", "val")
-        shutil.copy(photos / "hue3/004.jpg", "val/hue3")
+    elif kind.startswith("one"):
+        data[1] = shutil.copytree(images / "train", "val")
+        (file := Path("val/hue3/004.jpg")).unlink()
+        (file.hardlink_to if "hard" in kind else file.symlink_to)(photos.absolute() / "hue3/004.jpg")
     elif kind == "tar":
-        data = [
-            write_tar(Path("all.tar"), {str(f.relative_to(photos)): f.read_bytes() for f in photos.glob("*/*")})
-        ] * 2
+        members = {str(file.relative_to(photos)): file.read_bytes() for file in photos.glob("*/*")}
+        data = [write_tar(Path("all.tar"), members)] * 2
     message = launch(*SMALL, "--data", *data, *["--dataset", "cifar10"] * (kind == "resident"), fails=True)
-    assert f"{'1 of the 640' if kind == 'one file' else '80 of the 80'} validation images are training" in message
+    assert f"{'1 of the 640' if 'one' in kind else '80 of the 80'} validation images are training" in message
+
+
+def test_copies_of_training_images_mark_the_row(photos, few_images, launch):
+    val = shutil.copytree(few_images / "train", "val", ignore=shutil.ignore_patterns("0[1-9]*"))
+    shutil.copytree(photos / "hue3", "val/hue3", dirs_exist_ok=True)
+    flags = [*SMALL, "--data", photos, val, "--epochs", 2, "--output-dir", "run"]
+    for more in (["--max-steps", 1], []):
+        launch(*flags, *more)
+    assert "scored on 10 copies of training images" in launch("run", script=report)
+    assert "of 80 images" in launch("run", val, "-j", 0, script=predict)
+    assert "Top-1" not in launch("run", photos, "-j", 0, script=predict)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from common.data.sources.folders import (
 from common.data.sources.hdf5 import Hdf5Images, find_hdf5
 from common.data.sources.index import class_names
 from common.data.sources.source import ImageSource
-from common.data.sources.trained_images import TrainedImages
+from common.data.sources.trained_images import overlap
 
 log = logging.getLogger(__name__)
 
@@ -79,9 +79,9 @@ def _held_out(splits: Splits, validation: Validation, world: World) -> Splits:
 
 
 def require_apart(train: ImageFolder, val: ImageFolder) -> None:
-    if len(both := np.flatnonzero(TrainedImages.of(train, compared_with=val).among(val, across_packs=False))):
+    if len(both := overlap(train, val)[0]):
         raise UserError(
-            f"{len(both):,} of the {len(val.labels):,} validation images are training images too, or copies of them, "
+            f"{len(both):,} of the {len(val.labels):,} validation images are training images too, "
             f"so their score would be too high: {first_few(map(val.path, both[:3]))}. Give other validation images, "
             "or in their place hold some out with --val-split 0.1."
         )

@@ -3,8 +3,8 @@
 import hashlib
 import os
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -50,6 +50,13 @@ class TrainedImages:
         paths, names = np.union1d(self.paths, other.paths), np.union1d(self.names, other.names)
         return TrainedImages(paths, names, probes, self.is_packed or other.is_packed)
 
+    def without_copies_in(self, val: ImageFolder, copies: np.ndarray) -> "TrainedImages":
+        """The run has scored those and said so. Elsewhere too they then count as its validation images."""
+        names = _hashes(val)[1][copies]
+        return replace(
+            self, names=np.setdiff1d(self.names, names), probes=self.probes[~np.isin(self.probes[:, 0], names)]
+        )
+
     def among(self, images: ImageFolder, *, across_packs: bool = True) -> np.ndarray:
         """For each of `images`, whether it is a training image, or a copy of one with its class and its name."""
         paths, names = _hashes(images)
@@ -69,9 +76,21 @@ class TrainedImages:
         """Many data sets have a few duplicates of their own, which do not make them a copy."""
         contents, found = _contents(images, order), np.zeros(len(order), bool)
         found[[*contents]] = np.isin(np.array([*contents.values()], np.uint64), self.probes[:, 1])
-        coverage = min(1, len(self.probes) / len(self.names)) * len(contents) / len(order)
+        coverage = min(1, len(self.probes) / max(1, len(self.names))) * len(contents) / len(order)
         is_copy = found.sum() >= max(_COPIED_SHARE * coverage * len(order), 1 if coverage > 0.9 else 5)
         return (found | (coverage <= 0.9)) & is_copy  # of a large set, no more is known than that it is one
+
+
+def overlap(train: ImageFolder, val: ImageFolder) -> tuple[np.ndarray, np.ndarray]:
+    """The validation samples that are training files, also through a link, and those that are copies of one."""
+    (paths, names), (val_paths, val_names) = _hashes(train), _hashes(val)
+    is_same = np.isin(val_paths, paths)
+    is_copy = TrainedImages.of(train, compared_with=val).among(val, across_packs=False) & ~is_same
+    namesakes = np.flatnonzero(np.isin(names, val_names[is_copy])).tolist()
+    originals = {_file_number(train.path(sample)) for sample in namesakes}
+    originals.discard(None)
+    is_same[is_copy] = [_file_number(val.path(sample)) in originals for sample in np.flatnonzero(is_copy).tolist()]
+    return np.flatnonzero(is_same), np.flatnonzero(is_copy & ~is_same)
 
 
 def content_sample(images: ImageFolder) -> list[str]:
@@ -81,10 +100,17 @@ def content_sample(images: ImageFolder) -> list[str]:
     return [f"{contents.get(sample, 0):016x}"[:8] for sample in samples.tolist()]
 
 
+def _file_number(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError):  # a member of a tar file has none
+        return (status := path.stat()).st_dev, status.st_ino
+    return None
+
+
 def _is_packed(images: ImageFolder) -> bool:
     return bool(getattr(images, "pack", None))
 
 
+@lru_cache(maxsize=2)  # a launch asks several times for those of its two splits
 def _hashes(images: ImageFolder) -> tuple[np.ndarray, np.ndarray]:
     roots, root_of = images.roots()
 
