@@ -98,7 +98,8 @@ def build_sync(
     world, dtype = run.world, DTYPES[args.comm_dtype]
     wrapping = {"deterministic": args.deterministic, "compile": args.compile, "compile_mode": args.compile_mode}
     wrap: Any = partial(data_parallel, world=world, **wrapping)
-    steps = math.ceil(loader.sampler.steps_per_epoch / (batches_per_update or args.accum_steps)) * args.epochs
+    updates_per_epoch = math.ceil(loader.sampler.steps_per_epoch / (batches_per_update or args.accum_steps))
+    steps = updates_per_epoch * args.epochs
     for name, reason in idle_methods(vars(args), world.size, steps).items() if not run.steps_this_launch else ():
         run.warn(f"{as_typed(name, vars(args))} never acts in this run: {reason}. The report says so.")
     if args.sync_bn:
@@ -119,7 +120,7 @@ def build_sync(
     if world.size == 1:
         return AllReduce(model, wrap(model))
     if args.sync == "powersgd":
-        return sync_methods.build_powersgd(args, model, wrap, run, loader, batches_per_update or args.accum_steps)
+        return sync_methods.build_powersgd(args, model, wrap, run, updates_per_epoch)
     return sync_methods.build_merged(args, model, wrap, run)
 
 

@@ -14,7 +14,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from common.base.errors import UserError
 from common.cli.parser import Parser
-from common.data.loader import Loader
 from common.optim.precision import DTYPES
 from common.run.loop import Run
 from common.sync.all_reduce import AllReduce
@@ -82,27 +81,22 @@ def build_agents(args: argparse.Namespace, model: nn.Module) -> Gossip:
     return LocalSteps(model, args.sync, args.local_steps, args.outer_lr, args.outer_momentum, graph, **options)
 
 
-def _updates_per_epoch(loader: Loader, batches_per_update: int) -> int:
-    return math.ceil(loader.sampler.steps_per_epoch / batches_per_update)
-
-
 def build_powersgd(
     args: argparse.Namespace,
     model: nn.Module,
     wrap: Callable[..., Any],
     run: Run,
-    loader: Loader,
-    batches_per_update: int,
+    updates_per_epoch: int,
 ) -> AllReduce:
     from common.sync.powersgd import PowerSGD
 
     if run.world.device.type == "cpu" and torch.cuda.is_available():
         raise UserError("torch's PowerSGD fails on the CPU while a GPU is visible. Set CUDA_VISIBLE_DEVICES=''.")
-    per_epoch = _updates_per_epoch(loader, batches_per_update)
     warmup = args.warmup_epochs if args.warmup_epochs < args.epochs else 0
-    usual = max(2, math.ceil(per_epoch * max(args.epochs / 10, warmup)))
+    usual = max(2, math.ceil(updates_per_epoch * max(args.epochs / 10, warmup)))
     start = args.powersgd_start or run.settle("powersgd_start", usual)
-    run.say(f"PowerSGD of rank {args.powersgd_rank} compresses from step {start:,} of {per_epoch * args.epochs:,} on.")
+    steps = updates_per_epoch * args.epochs
+    run.say(f"PowerSGD of rank {args.powersgd_rank} compresses from step {start:,} of {steps:,} on.")
     return PowerSGD(model, wrap, rank=args.powersgd_rank, start=start, seed=args.seed, step=run.progress.global_step)
 
 
