@@ -35,7 +35,10 @@ def test_a_hangup_saves_unless_nohup_ignores_it(images, tmp_path, inherited, wor
 def test_ctrl_c_ends_a_shells_loop(few_images, tmp_path):
     command = shlex.join(map(str, [sys.executable, "train_imagenet.py", *imagenet_flags(few_images, tmp_path)]))
     loop = f"for seed in 0 1; do {command} --epochs 999; echo went on; done"
-    with subprocess.Popen(["bash", "-c", loop], cwd=ROOT, stdout=PIPE, stderr=STDOUT, start_new_session=True) as shell:
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # `make test &` inherits an ignored SIGINT
+    with subprocess.Popen(
+        ["bash", "-c", loop], cwd=ROOT, stdout=PIPE, stderr=STDOUT, start_new_session=True, preexec_fn=heed_ctrl_c
+    ) as shell:
         assert any(b"Epoch" in line for line in shell.stdout)
         os.killpg(shell.pid, signal.SIGINT)
         try:
