@@ -232,7 +232,7 @@ class Training:
             self.kfac.close()
         lowrank.require_finite_weights(model)
         energies = self.split_layers(decompose=run.world.is_main)
-        run.world.copy_from_main(filter(torch.is_tensor, model.state_dict().values()))
+        run.world.copy_from_main(model.state_dict().values())
         optimizer = self.new_optimizer()
         run.progress.best_val = None
         lowrank.free_the_full_model()  # and the old DDP, which must let go of the layers that stay

@@ -94,6 +94,7 @@ def build_parser() -> cli.Parser:
     parser.set_defaults(recipe=None, dataset=None, warmup_epochs=0, clip_grad_norm=0.0, damping=0.001)
     parser.describe_default("--recipe", "mgwfbp; mlbfgs with --phases")
     parser.describe_default("--lr", "0.02 on mnist, 22 on ptb and 0.0002 on an4")
+    parser.describe_default("--kl-clip", "0.001; 1 on ptb")
     parser.describe_default("--dataset", "imagenet; cifar10 under mlbfgs")
     for flag in ("--warmup-epochs", "--momentum", "--weight-decay", "--clip-grad-norm"):
         parser.describe_default(flag, "by --dataset")
@@ -118,6 +119,8 @@ def choose_defaults(given: argparse.Namespace) -> dict[str, Any]:
         chosen["decay_steps"] = None
     if dataset == "ptb" and (recipe == "mlbfgs" or given.optimizer.startswith("slim")):
         chosen["lr"] = 2.0  # momentum or curvature lengthens the step
+    if dataset == "ptb" and given.optimizer == "kfac":
+        chosen["kl_clip"] = 1.0  # the bound that suits images would stall the text's large rate
     if given.optimizer in ("adamw", "muon"):
         chosen["lr"] = cli.ADAMW_LR
     if recipe == "mlbfgs":

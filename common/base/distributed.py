@@ -71,10 +71,11 @@ class World:
             dist.all_reduce(total, group=self.control)
         return total
 
-    def copy_from_main(self, tensors: Iterable[torch.Tensor]) -> None:
+    def copy_from_main(self, values: Iterable[Any]) -> None:
+        """The tensors among them. A state_dict may hold other things."""
         if self.size > 1:
             self.barrier()  # rank 0 may take longer to get them than NCCL would wait
-            for tensor in tensors:
+            for tensor in filter(torch.is_tensor, values):
                 dense = tensor.detach().contiguous()
                 dist.broadcast(dense, src=0)
                 tensor.detach().copy_(dense)

@@ -85,6 +85,13 @@ def heads_of(model: nn.Module) -> list[str]:
     return [last]
 
 
+def keep_one_head(model: nn.Module) -> None:
+    """Make `heads_of` give only the last."""
+    for module in model.modules():
+        if isinstance(settings := getattr(module, "pretrained_cfg", None), dict):
+            vars(module)["pretrained_cfg"] = settings | {"classifier": None}
+
+
 def load_weights(model: nn.Module, weights: Weights, source: object, *, require_head: bool = False) -> None:
     """Copy `weights` into `model`. A head that is missing or differs stays as initialised, unless it is required."""
     own = {name: value for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)}

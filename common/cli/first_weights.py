@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
 from common.base.distributed import World
@@ -30,7 +29,7 @@ def load_first_weights(
     weights = prepare(_read(args, model, name, data) if world.is_main else {})
     if world.is_main:
         load_weights(model, weights, args.init_from or f"the pretrained {name}", require_head=args.evaluate)
-    world.copy_from_main(filter(torch.is_tensor, model.state_dict().values()))
+    world.copy_from_main(model.state_dict().values())
     return True
 
 

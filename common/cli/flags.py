@@ -206,8 +206,6 @@ def loader_options(args: argparse.Namespace, run: Run, **changes: Any) -> Loader
             f"Remove it, and give an --output-dir outside {data[0].absolute()}."
         )
     by_position = bool(args.val_split) and not run.settle("val_split_by_name", True)
-    if by_position and args.evaluate:
-        run.warn("This run split its files by their positions. If any was added or removed since, the score is wrong.")
     options = LoaderOptions(
         args.batch_size,
         args.workers,

@@ -23,6 +23,10 @@ def idle_methods(flags: Mapping[str, Any], ranks: int, steps: float) -> dict[str
 
     if flags.get("ema_decay") and 1 < steps <= flags["ema_steps"]:
         idle["ema_decay"] = f"the average is updated only every {flags['ema_steps']:,} steps, its --ema-steps"
+    if flags.get("train_sizes") and flags["train_sizes"][0] >= flags["epochs"]:
+        idle["train_sizes"] = "the run ends before the first of its epochs"
+    if flags.get("backbone_lr_factor") and flags.get("has_backbone") is False:
+        idle["backbone_lr_factor"] = "all that learns is the head"
     if ranks == 1:
         usual = {"buckets": "default", "comm_dtype": "fp32", "sync_bn": False}
         idle |= {name: "it needs more than one rank" for name, off in usual.items() if flags.get(name, off) != off}
@@ -31,4 +35,5 @@ def idle_methods(flags: Mapping[str, Any], ranks: int, steps: float) -> dict[str
 
 def as_typed(name: str, flags: Mapping[str, Any]) -> str:
     flag = f"--{name.replace('_', '-')}"
-    return flag if flags[name] is True else f"{flag} {flags[name]}"
+    values = flags[name] if isinstance(flags[name], list) else [] if flags[name] is True else [flags[name]]
+    return " ".join([flag, *map(str, values)])

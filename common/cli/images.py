@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from common.base.errors import UserError
-from common.checkpoint.weights import head_of, heads_of
+from common.checkpoint.weights import keep_one_head
 from common.cli.first_weights import load_first_weights
 from common.cli.flags import loader_options, uses_channels_last
 from common.cli.held_out import Ancestry
@@ -162,8 +162,8 @@ def new_model(
         require_logits(model, name, example, classes)
     run.record(**model_size(model, example))
     require_image_sizes(model, name, args.train_sizes[1::2], "--train-sizes", channels)
-    if args.backbone_lr_factor and not args.head and "one head" in run.former_rules and len(heads_of(model)) > 1:
-        args.head = [head_of(model)]
+    if "one head" in run.former_rules:
+        keep_one_head(model)
     if initialise:
         initialise(model)
     if args.freeze:

@@ -12,6 +12,7 @@ from torch import nn
 
 from common.base.distributed import collective_timeout
 from common.base.errors import UserError, first_few
+from common.checkpoint.weights import heads_of
 from common.cli.parser import (
     BOOL,
     Parser,
@@ -131,7 +132,6 @@ def build_optimizers(
 
 
 def _with_slow_backbone(args: argparse.Namespace, model: nn.Module, groups: Groups) -> Groups:
-    from common.checkpoint.weights import heads_of
     from common.models.finetuning import parameters_named, slow_backbone
 
     heads = [name.removesuffix(".v") or "*" for name in heads_of(model)]  # both factors, if it is of low rank
@@ -149,7 +149,7 @@ def _optimizer(args: argparse.Namespace, model: nn.Module, groups: Groups) -> to
     if name == "muon":
         from common.optim.muon import Muon, split_for_muon
 
-        groups = split_for_muon(model, groups)
+        groups = split_for_muon(model, groups, heads_of(model))
         counts = [
             sum(p.numel() for group in groups if group["muon"] == is_muon for p in group["params"])
             for is_muon in (True, False)

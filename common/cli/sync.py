@@ -165,7 +165,12 @@ def _check_methods(run: Run, ema: Any, objects: dict[str, Any]) -> None:
     """What only the built objects can tell of a run."""
     if ema and "plain average" in run.former_rules:
         ema.warms_up = False
-    if {group.get("muon") for group in getattr(objects.get("optimizer"), "param_groups", ())} == {False}:
+    groups = getattr(objects.get("optimizer"), "param_groups", ())
+    is_slowed = run.settings.flags.get("backbone_lr_factor") not in (None, 1)
+    if is_slowed and {group.get("lr_factor") for group in groups} == {1}:
+        run.record(has_backbone=False)
+        run.warn("--backbone-lr-factor never acts in this run: all that learns is the head. The report says so.")
+    if {group.get("muon") for group in groups} == {False}:
         run.record(has_hidden_layers=False)
         run.warn("Muon never acts in this run: the model has no hidden layer, so it is AdamW's. The report says so.")
     unknown = [name for name in getattr(objects.get("kfac"), "unknown_skips", ()) if not name.endswith((".u", ".v"))]

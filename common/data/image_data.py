@@ -80,8 +80,8 @@ class ImageData:
     val_fingerprint: str | None = None
     locate: Callable[[int], object] = "training image {}".format  # for `train_path`
     training_files: tuple[Any, ...] = ()  # the `ImageFolder`s of the training images, if they are files
-    content_sample: list[str] | None = None  # digests of a few training images
     validation_files: Any = None  # as one `ImageFolder`
+    content_samples: dict[str, list[str] | None] = field(default_factory=dict)  # digests of a few of each split's
 
     @property
     def train(self) -> Loader:
@@ -113,5 +113,6 @@ class ImageData:
             "classes": self.classes,
             "preprocessing": asdict(self.preprocessing),
             "val_fingerprint": self.val_fingerprint,
-            "content_sample": self.content_sample,
+            "content_sample": self.content_samples.get("train"),
+            "val_content_sample": self.content_samples.get("val"),
         }

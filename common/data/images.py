@@ -130,20 +130,9 @@ def open_image_data(
         fingerprint = "".join(source.fingerprint() for source in sources) or None
         how, val_fingerprint = final.for_validation(preprocessing), splits.val.fingerprint() if splits.val else None
         files = tuple(source for source in sources if isinstance(source, ImageFolder))
-        train = splits.train
-        sample = world.from_main(lambda: content_sample(train)) if isinstance(train, ImageFolder) else None
-        yield ImageData(
-            splits.classes,
-            how,
-            fingerprint,
-            {**loaders},
-            begin_epoch,
-            val_fingerprint,
-            locate,
-            files,
-            sample,
-            splits.val,
-        )
+        samples = world.from_main(lambda: {"train": content_sample(splits.train), "val": content_sample(splits.val)})
+        known = val_fingerprint, locate, files, splits.val, samples
+        yield ImageData(splits.classes, how, fingerprint, {**loaders}, begin_epoch, *known)
 
 
 def _with_suffixes(paths: Sequence[Path], train_suffix: str, val_suffix: str) -> Sequence[Path]:

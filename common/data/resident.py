@@ -154,19 +154,9 @@ def open_small_images(
         opened["whole_val"] = whole_val = copy.copy(loaders["val"])
         whole_val.sampler = replace(whole_val.sampler, rank=0, world_size=1)
     files = tuple(source for source in [sources.get("train")] if isinstance(source, ImageFolder))
-    sample = world.from_main(lambda: content_sample(files[0])) if files else None
-    return ImageData(
-        classes,
-        whole,
-        fingerprints.get("train"),
-        opened,
-        begin_epoch,
-        fingerprints["val"],
-        locate,
-        files,
-        sample,
-        sources.get("val"),
-    )
+    samples = world.from_main(lambda: {split: content_sample(source) for split, source in sources.items()})
+    known = fingerprints["val"], locate, files, sources.get("val"), samples
+    return ImageData(classes, whole, fingerprints.get("train"), opened, begin_epoch, *known)
 
 
 def _read(

@@ -28,11 +28,14 @@ def orthogonalised(matrix: torch.Tensor, iterations: int = 5) -> torch.Tensor:
     return x
 
 
-def split_for_muon(model: nn.Module, groups: Iterable[Group] | None = None) -> list[Group]:
-    """Each group in two, by its key `muon`: False for the first layer, the head, embeddings and the like."""
+def split_for_muon(model: nn.Module, groups: Iterable[Group] | None = None, heads: Iterable[str] = ()) -> list[Group]:
+    """Each group in two, by its key `muon`: False for the first layer, the last, further `heads` and embeddings."""
+    outer = [*map(model.get_submodule, heads)]
     layers = [layer for layer in model.modules() if isinstance(layer, (nn.Linear, nn.Embedding, *_CONVOLUTIONS))]
     hidden: list[nn.Module] = [
-        layer for layer in layers[1:-1] if not isinstance(layer, nn.Embedding) and getattr(layer, "groups", 1) == 1
+        layer
+        for layer in layers[1:-1]
+        if layer not in outer and not isinstance(layer, nn.Embedding) and getattr(layer, "groups", 1) == 1
     ]
     hidden += [layer for layer in model.modules() if isinstance(layer, nn.RNNBase | nn.MultiheadAttention)]
     matrices = {p for layer in hidden for name, p in layer.named_parameters(recurse=False) if "weight" in name}

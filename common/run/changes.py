@@ -12,9 +12,21 @@ def changes_between(before: Mapping[str, Any], after: Mapping[str, Any]) -> list
     pairs = {f"--{name.replace('_', '-')}": (old[name], new.get(name)) for name in _FLAGS if name in old}
     pairs["ranks"] = (before["world_size"], after["world_size"])
     changes = [f"{name} {_text(a)} -> {_text(b)}" for name, (a, b) in pairs.items() if a != b]
-    if len({before.get("val_fingerprint"), after.get("val_fingerprint")} - {None}) > 1:
+    if is_other_validation(before, after):
         changes.append("other validation data")
     return [f"{change} at step {after.get('first_step', 0)}" for change in changes]
+
+
+def is_other_validation(before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
+    """Other files or labels, or other images under the same names. False if one of the two has none."""
+    old, new = before.get("val_fingerprint"), after.get("val_fingerprint")
+    return None not in (old, new) and (old != new or are_other_images(before, after, "val_content_sample"))
+
+
+def are_other_images(before: Mapping[str, Any], after: Mapping[str, Any], sample: str) -> bool:
+    """By the digests under the key `sample`. A few may differ, since a user may replace bad files."""
+    pairs = [*zip(before.get(sample) or (), after.get(sample) or (), strict=False)]
+    return sum(old != new for old, new in pairs) > len(pairs) / 2
 
 
 def _text(value: Any) -> str:

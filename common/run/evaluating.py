@@ -4,6 +4,7 @@ import logging
 
 from common.base.errors import UserError
 from common.checkpoint.store import Restored
+from common.run.changes import is_other_validation
 from common.run.code import require_unedited
 from common.run.identity import Config, is_same, require_same_labels
 from common.run.settings import RunSettings
@@ -23,6 +24,10 @@ def check_evaluation(restored: Restored | None, earlier: Config, settings: RunSe
         )
     if not settings.allow_edits:
         require_unedited(settings.code.edits_since(earlier, is_same_script=earlier.get("script") == settings.script))
-    old, new = earlier.get("val_fingerprint"), details.get("val_fingerprint")
-    if None not in (old, new) and old != new and is_same(earlier["flags"].get("data"), settings.flags.get("data")):
+    if is_other_validation(earlier, details) and is_same(earlier["flags"].get("data"), settings.flags.get("data")):
+        if details.get("val_split_by_name") is False:
+            raise UserError(
+                "This run split its files by their positions, and files have come or gone since, so it has trained on "
+                "many that are now held out. Restore the data as it was, or score other images: --data TRAIN VAL."
+            )
         log.warning("The validation images or labels have changed since the run, so the score is not comparable.")

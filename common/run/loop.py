@@ -27,6 +27,7 @@ from common.data.stalls import StallWatch
 from common.optim.precision import OVERFLOWS_IN_A_ROW, Precision
 from common.run.autosave import Keeper
 from common.run.best import BestChoice
+from common.run.changes import is_other_validation
 from common.run.code import loaded_since
 from common.run.evaluating import check_evaluation
 from common.run.metrics_file import as_numbers
@@ -43,6 +44,8 @@ from common.run.upgrade import unrecorded_choices
 from common.run.weight_files import WeightFiles
 
 log = logging.getLogger(__name__)
+
+BLOW_UP = 1000  # times the first loss. A healthy run may start with a spike of a tenth of that
 
 
 class Stopped(Exception):
@@ -142,8 +145,7 @@ class Run:
         if not (self.repeats_fresh and (restored := self._keeper.restored)):
             return
         self.repeats_fresh = False
-        val_data = {record.get("val_fingerprint") for record in (self.earlier, details)} - {None}
-        if len(val_data) < 2 and not is_other_data(restored, self.earlier, details, data):
+        if not (is_other_validation(self.earlier, details) or is_other_data(restored, self.earlier, details, data)):
             return
         log.info("The data has changed, so --fresh starts over after all.")
         self.world.from_main(lambda: self.folder.prepare_to_start_over(self.settings))
@@ -367,6 +369,9 @@ class Run:
             losses = [validation.get("loss", 0), 0 if self._last_loss is None else float(self._last_loss)]
             if not all(self.world.gather(all(map(math.isfinite, losses)))):
                 raise Diverged(f"Training has diverged: the last loss is not finite. {DIVERGED}")
+            first, last = progress.first_loss, min(self.world.gather(losses[1]))
+            if first is not None and last > BLOW_UP * max(1, abs(first)):
+                raise Diverged(f"Training has diverged: the loss has risen from {first:.3g} to {last:.3g}. {DIVERGED}")
 
     def _register(self, objects: dict[str, Stateful], *, per_rank: bool) -> None:
         if self._began_epoch is not None and (late := self._keeper.new_names(objects)):

@@ -36,6 +36,7 @@ class Progress:
     elapsed: float = 0.0  # seconds, over all launches
     samples_seen: int = 0
     train_seconds: float = 0.0
+    first_loss: float | None = None  # of the first batch, by which a finite loss is known to have blown up
     last_val: dict[str, float] | None = None
     best_val: dict[str, float] | None = None
     skipped: list[str] = field(default_factory=list)  # the unreadable files that this epoch has met

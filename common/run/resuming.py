@@ -6,7 +6,7 @@ from typing import Any
 
 from common.base.errors import UserError, first_few
 from common.checkpoint.store import Restored
-from common.run.changes import changes_between
+from common.run.changes import are_other_images, changes_between, is_other_validation
 from common.run.identity import (
     Config,
     changed_code,
@@ -59,9 +59,7 @@ def as_begun(earlier: Config, settings: RunSettings) -> RunSettings:
 
 
 def is_other_data(restored: Restored, earlier: Config, details: Config, fingerprint: str | None) -> bool:
-    """A few images may differ, since a user may replace bad files."""
-    pairs = [*zip(earlier.get("content_sample") or (), details.get("content_sample") or (), strict=False)]
-    return restored.shared["training"]["data"] != fingerprint or sum(a != b for a, b in pairs) > len(pairs) / 2
+    return restored.shared["training"]["data"] != fingerprint or are_other_images(earlier, details, "content_sample")
 
 
 def check_data(
@@ -76,8 +74,7 @@ def check_data(
             f"--init-from {restored.path} with another --output-dir."
         )
     require_same_labels(earlier, details, restored.path)
-    old, new = earlier.get("val_fingerprint"), details.get("val_fingerprint")
-    if old is None or new in (None, old):
+    if not is_other_validation(earlier, details):
         return True
     if is_finished:
         raise _finished_otherwise(restored, "the validation data has changed")

@@ -90,6 +90,9 @@ class RunLog:
             return
         (reading, step, global_step, more), self._pending = self._pending, None
         figures = self.meter.figures(reading) | more
+        if not self._progress.samples_seen:
+            loss_sums = reading.wait()[0]
+            self._progress.first_loss = loss_sums[0] * len(loss_sums) / reading.samples
         self._progress.samples_seen += reading.samples
         self._progress.train_seconds += reading.seconds
         loss, samples, seconds = self._epoch_sums

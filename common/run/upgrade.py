@@ -97,6 +97,8 @@ def _from_version_2(config: dict[str, Any], folder: Path) -> dict[str, Any]:
         rates = {"mnist": 0.02, "ptb": 22.0 if is_plain else 2.0, "an4": 0.0002}
         if rate := 0.001 if flags["optimizer"] == "adamw" else rates.get(flags["dataset"]):
             config["changed_defaults"] = config.get("changed_defaults", {}) | {"lr": rate}
+    if (flags.get("dataset"), flags.get("optimizer"), flags.get("kl_clip")) == ("ptb", "kfac", 0.001):
+        config["changed_defaults"] = config.get("changed_defaults", {}) | {"kl_clip": 1.0}
 
     # The launches that led to this one. A later one that starts earlier has rolled the others back.
     line: list[dict[str, Any]] = []

@@ -110,6 +110,8 @@ def _flags(run: "RunRecord") -> Conditions:
 
     if flags.get("evaluate"):  # it has trained for none
         flags.pop("epochs", None)
+    if sizes := flags.get("train_sizes"):  # without those that the run ends before
+        flags["train_sizes"] = sizes[: 2 * sum(epoch < config["flags"]["epochs"] for epoch in sizes[::2])]
     if config.get("named_files"):
         flags["named_files"] = _digest(config["named_files"])
     if config.get("preprocessing", {}).get("exif_rotate") and "exif_rotate" in flags:
@@ -152,8 +154,9 @@ def _data(run: "RunRecord", runs: Sequence["RunRecord"]) -> Conditions:
     config, flags = run.config, run.config["flags"]
     paths = flags.get("data") or (None if flags.get("test") else ["."])
     marks = {key: config[key] for key in config if key in ("classes", "vocabulary", "labels") or "fingerprint" in key}
-    if all("content_sample" in one.config for one in runs):  # older runs have none
-        marks["content_sample"] = config["content_sample"]
+    for key in ("content_sample", "val_content_sample"):
+        if all(key in one.config for one in runs):  # older runs have none
+            marks[key] = config[key]
     return {"data_version": _digest(marks)} | ({"data": paths and _absolute(config, paths)} if "data" in flags else {})
 
 

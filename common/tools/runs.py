@@ -76,7 +76,9 @@ class RunRecord:
         if flags["optimizer"].startswith("slim") and (switches := self.events("switch")):  # it starts afresh there
             steps = max(switches[0]["global_step"], steps - switches[0]["global_step"])
         had_peers = any(change.startswith("ranks") for change in config.get("changes", ()))
-        known = {name: config[name] for name in ("has_hidden_layers", "powersgd_start") if name in config}
+        known = {
+            name: config[name] for name in ("has_hidden_layers", "has_backbone", "powersgd_start") if name in config
+        }
         return idle_methods(flags | known, max(config["world_size"], 2 if had_peers else 1), steps)
 
     @property

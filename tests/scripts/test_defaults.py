@@ -11,11 +11,12 @@ from torch import nn
 
 import train_lowrank
 import trainer_multi
-from common.checkpoint.weights import heads_of
+from common.checkpoint.weights import heads_of, keep_one_head
 from common.models.deit import deit_tiny
 from common.models.finetuning import freeze
 from common.models.lowrank_models import load_lowrank_model
-from common.tools import predict, predictions
+from common.optim.muon import split_for_muon
+from common.tools import predict, predictions, report
 from testbed.jobs import ROOT, Job
 from tests.helpers import events, only_error, weights
 from tests.scripts.test_own import OWN, needs_timm
@@ -47,6 +48,34 @@ def rates():
 )
 def test_the_default_rate_suits_optimizer_and_data(command, rate):
     assert trainer_multi.parse_args(command.split())[0].lr == rate
+
+
+def test_kfac_may_take_long_steps_on_text():
+    clips = [trainer_multi.parse_args(["--optimizer", "kfac", "--dataset", name])[0].kl_clip for name in ("ptb", "an4")]
+    assert clips == [1, 0.001]
+
+
+def test_a_finite_blow_up_is_a_failure(flags, launch):
+    Path("linear.py").write_text("from torch import nn\nnet = lambda n: nn.Sequential(nn.Flatten(), nn.Linear(192, n))")
+    command = [*flags, "-a", "linear.py:net", "--lr", 1e5, "--warmup-epochs", 0, "--precision", "fp32"]
+    launch(*command, "--max-steps", 1)
+    assert "the loss has risen from 2." in launch(*command, fails=True)
+    assert events(RUN, "diverged") and not (RUN / "weights.pt").exists()
+
+
+@pytest.mark.parametrize("more", ["--train-sizes 1 16", "--backbone-lr-factor 0.1 --head *"])
+def test_a_stage_or_a_backbone_that_is_not_there_never_acts(flags, launch, more):
+    launch(*flags, *more.split())
+    assert f"{more.partition(' --')[0]} never acted" in launch(RUN, script=report)
+
+
+@needs_timm
+def test_muon_leaves_both_heads_to_adamw():
+    model = pytest.importorskip("timm").create_model("deit_tiny_distilled_patch16_224", depth=1)
+    hidden = {p for group in split_for_muon(model, heads=heads_of(model)) if group["muon"] for p in group["params"]}
+    assert len(hidden) == 4 and not hidden & {model.head.weight, model.head_dist.weight}
+    keep_one_head(model)
+    assert heads_of(model) == ["head_dist"]
 
 
 @pytest.mark.parametrize(("script", "epochs"), [("train_imagenet", 1), ("train_imagenet", 5), ("trainer_multi", 1)])

@@ -95,6 +95,15 @@ def test_other_images_under_the_same_names_are_other_data(flags, launch):
     assert "other images under these names" in launch(*flags, fails=True)
 
 
+def test_other_validation_images_under_the_same_names_are_a_change(flags, launch):
+    flags += ["--data", shutil.copytree(flags[1], "data"), "--output-dir", "run"]
+    launch(*flags)
+    first, *others = sorted(Path("data/val").glob("*/*"))
+    for file in others:
+        shutil.copy(first, file)
+    assert "the validation data has changed" in launch(*flags, fails=True)
+
+
 def test_an_update_of_common_alone_resumes(flags, launch, monkeypatch):
     launch(*flags, "--max-steps", 1)
     monkeypatch.setattr(code, "COMMON", ROOT / "common/optim")

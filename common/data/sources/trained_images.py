@@ -93,8 +93,10 @@ def overlap(train: ImageFolder, val: ImageFolder) -> tuple[np.ndarray, np.ndarra
     return np.flatnonzero(is_same), np.flatnonzero(is_copy & ~is_same)
 
 
-def content_sample(images: ImageFolder) -> list[str]:
+def content_sample(images: object) -> list[str] | None:
     """Digests of a few images, which tell other pictures under the same names."""
+    if not isinstance(images, ImageFolder):
+        return None
     samples = np.linspace(0, len(images.labels) - 1, _SAMPLED).astype(int)
     contents = _contents(images, samples)
     return [f"{contents.get(sample, 0):016x}"[:8] for sample in samples.tolist()]
