@@ -39,5 +39,5 @@ gpu-check:
 .venv-floor/installed: requirements.txt
 	$(FLOOR_PYTHON) -m venv .venv-floor
 	sed 's/>=/==/' requirements.txt > .venv-floor/requirements.txt
-	.venv-floor/bin/pip install -r .venv-floor/requirements.txt hypothesis "pytest>=9" pytest-xdist
+	.venv-floor/bin/pip install -r .venv-floor/requirements.txt hypothesis "pytest>=9" pytest-xdist safetensors soundfile
 	touch $@

@@ -22,7 +22,7 @@ from common.data.images import image_loader
 from common.data.pipeline.crops import Preprocessing
 from common.data.pipeline.feeder import Feeder
 from common.data.sampler import Sampler
-from common.data.sources.folders import open_train_folder
+from common.data.sources.folders import Folder
 from testbed.jobs import Job
 
 BATCH = 256
@@ -31,7 +31,7 @@ SOUND_SHARES = (0.5, 0.95)  # around DALI's `hw_decoder_load`; at 1, the log has
 
 def decode(folder: Path) -> None:
     world = World(device=default_device())
-    feeder = Feeder(open_train_folder(folder, world), Sampler(BATCH + 1, BATCH), Preprocessing())
+    feeder = Feeder(Folder(folder, world).images(), Sampler(BATCH + 1, BATCH), Preprocessing())
     with closing(image_loader(feeder, world, LoaderOptions(BATCH, dali=True))) as loader:
         for epoch, start in ((0, BATCH), (1, 0)):
             list(loader.epoch(epoch, start))

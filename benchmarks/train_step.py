@@ -40,7 +40,7 @@ from common.data.images import image_loader
 from common.data.pipeline.crops import Preprocessing
 from common.data.pipeline.feeder import Feeder
 from common.data.sampler import Sampler
-from common.data.sources.folders import open_train_folder
+from common.data.sources.folders import Folder
 from common.data.sources.synthetic import write_image_folders
 from common.models.classifiers import build_classifier
 from common.models.layout import place
@@ -121,7 +121,7 @@ def model_ratios(args: argparse.Namespace, device: torch.device) -> dict[str, fl
             write_image_folders(Path(scratch, "generated"))
         link_photos(args.data or Path(scratch, "generated"), folder, samples)
         feeder = Feeder(
-            open_train_folder(folder, run.world), Sampler(samples, args.batch_size), Preprocessing(args.image_size)
+            Folder(folder, run.world).images(), Sampler(samples, args.batch_size), Preprocessing(args.image_size)
         )
         options = LoaderOptions(args.batch_size, args.workers, args.dali, channels_last=on_gpu, dtype=precision.dtype)
         model = place(build_classifier(args.arch, 8, args.image_size), device, on_gpu)

@@ -22,7 +22,6 @@ COMPILED_TEST = ["--test", "--device", "cpu", "--precision", "bf16", "-b", 32, "
 SAVED_FORMS = {
     "plain": str.encode,
     "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-    "utf-16": lambda text: text.encode("utf-16"),
     "old mac": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
     "no final newline": lambda text: text.rstrip("\n").encode(),

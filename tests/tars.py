@@ -53,5 +53,9 @@ def opened(*paths, train=True, val=True, classes=None, **validation):
     return open_splits(paths, Validation(**validation), World(), train=train, val=val, classes=classes)
 
 
+def open_val_folder(root, classes, labels_file=None):
+    return opened(root.with_name("no training"), root, train=False, classes=classes, labels_file=labels_file).val
+
+
 def samples(source):
     return [(source.read(sample), label) for sample, label in enumerate(source.labels.tolist())]

@@ -49,7 +49,7 @@ def test_only_scripts_and_cli_read_flags():
 
 def test_dependencies():
     allowed = {"common", "torch", "torchvision", "nvidia", "numpy", "PIL"}
-    allowed |= {"h5py", "matplotlib", "pyarrow", "scipy", "soundfile", "timm"}  # optional
+    allowed |= {"h5py", "matplotlib", "pyarrow", "safetensors", "scipy", "soundfile", "timm"}  # optional
     for path in [*MODULES, *SCRIPTS]:
         assert packages(path) <= allowed, path
     for name in ("kfac", "mlbfgs", "muon"):

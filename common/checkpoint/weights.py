@@ -1,6 +1,5 @@
 """Reading a model's weights alone."""
 
-import json
 import logging
 import re
 import zipfile
@@ -29,18 +28,6 @@ _RENAMED = {
 # torch can list the classes only in files of version 1.6 or later. These are the usual ones in older files.
 _LEGACY_CLASSES = ["argparse.Namespace", "numpy.dtype", "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar"]
 _AUXILIARY_HEADS = ("AuxLogits.", "aux1.", "aux2.")
-_MAX_SAFETENSORS_HEADER = 100_000_000
-_SAFETENSORS_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "BOOL": torch.bool,
-    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
-}
 
 
 def read_weights(path: Path) -> Weights:
@@ -185,9 +172,9 @@ class _NumpyPlaceholder:
 
 
 def _read_foreign(path: Path) -> Any:
+    if path.suffix == ".safetensors":
+        return _read_safetensors(path)
     try:
-        if path.suffix == ".safetensors":
-            return _read_safetensors(path)
         # Scripts save flags, scores and paths beside the weights. None of their classes is imported or called.
         is_zip = zipfile.is_zipfile(path)
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else _LEGACY_CLASSES
@@ -203,15 +190,16 @@ def _read_foreign(path: Path) -> Any:
 
 
 def _read_safetensors(path: Path) -> Weights:
-    content = memoryview(bytearray(path.read_bytes()))
-    header_size = int.from_bytes(content[:8], "little")
-    if header_size > _MAX_SAFETENSORS_HEADER:
-        raise ValueError("not a safetensors header")
-    header, data = json.loads(bytes(content[8 : 8 + header_size])), content[8 + header_size :]
-    header.pop("__metadata__", None)
-    weights = {}
-    for name, entry in header.items():
-        dtype, part = _SAFETENSORS_DTYPES[entry["dtype"]], data[slice(*entry["data_offsets"])]
-        values = torch.frombuffer(part, dtype=dtype) if part else torch.empty(0, dtype=dtype)
-        weights[name] = values.reshape(entry["shape"]).clone()
-    return weights
+    try:
+        from safetensors import SafetensorError
+        from safetensors.torch import load_file
+    except ImportError as error:
+        raise UserError(
+            f"Reading {path} needs a package that is not installed. Run: pip install safetensors"
+        ) from error
+    try:
+        return load_file(path)
+    except (SafetensorError, OSError) as error:
+        raise UserError(
+            f"Cannot read weights from {path} ({error}): it is damaged. Copy or download it again."
+        ) from error

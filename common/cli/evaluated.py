@@ -15,7 +15,7 @@ from common.run.identity import is_same
 from common.run.runfolder import RunFolder, find_default_folder, requested_checkpoints
 
 _OF_ANY_SCRIPT = ("arch", "dataset", "classes", "exif_rotate", "no_exif_rotate", "image_size", "val_resize")
-_OF_THE_DATA = ("val_split", "split_seed", "val_labels", "train_labels", "label_key", "test")
+_OF_THE_DATA = ("val_split", "split_seed", "val_labels", "train_labels", "label_key", "file_key", "test")
 
 
 def evaluated_run(parser: Parser, args: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -190,22 +190,18 @@ def uses_channels_last(args: argparse.Namespace, device: torch.device) -> bool:
 
 def loader_options(args: argparse.Namespace, run: Run, **changes: Any) -> LoaderOptions:
     """`changes` set the fields that only some scripts have flags for."""
-    from common.data.sources.archives import holds_tars
-    from common.data.sources.folders import has_bare_classes
-
-    data, tables = args.data or [Path()], {"train_labels": args.train_labels, "label_key": args.label_key}
-    labels = Validation(args.val_labels, args.val_split, args.split_seed, **tables)
-    if (
-        args.val_split
-        and not (args.test or labels.train_labels or holds_tars(data, labels))
-        and has_bare_classes(data)
-        and data[0].resolve() in run.folder.path.resolve().parents
-    ):
-        raise UserError(
-            f"The run folder {run.folder.path} lies among the class folders, and would count as a class. "
-            f"Remove it, and give an --output-dir outside {data[0].absolute()}."
-        )
-    by_position = bool(args.val_split) and not run.settle("val_split_by_name", True)
+    validation = Validation(
+        args.val_labels,
+        args.val_split,
+        args.split_seed,
+        by_position=bool(args.val_split) and not run.settle("val_split_by_name", True),
+        train_labels=args.train_labels,
+        label_key=args.label_key,
+        file_key=args.file_key,
+        class_order=(args.evaluate and (args.class_order or ("number" if args.pretrained else "ask"))) or None,
+        as_released="lenient readers" in run.former_rules,
+        run_folder=run.folder.path.resolve(),
+    )
     options = LoaderOptions(
         args.batch_size,
         args.workers,
@@ -213,7 +209,7 @@ def loader_options(args: argparse.Namespace, run: Run, **changes: Any) -> Loader
         args.dali_cpu,
         uses_channels_last(args, run.world.device),
         train=not args.evaluate,
-        validation=replace(labels, by_position=by_position),
+        validation=validation,
         max_bad_share=args.max_bad_share,
         last_epoch=args.epochs - 1,
         detects_rotation=not (args.exif_rotate or args.no_exif_rotate or run.earlier or run.is_resumed),

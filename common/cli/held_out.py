@@ -2,7 +2,8 @@
 
 import argparse
 import logging
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
 from operator import or_
@@ -18,6 +19,8 @@ from common.cli.own import own_data
 from common.data.image_data import ImageData, Validation
 from common.data.sources.folders import ImageFolder
 from common.data.sources.index import CACHE_ERRORS
+from common.data.sources.layout import is_pattern
+from common.data.sources.split_names import split_word
 from common.data.sources.splits import open_splits
 from common.data.sources.trained_images import TrainedImages, overlap
 from common.run.config import folder_near, located
@@ -27,43 +30,58 @@ from common.run.runfolder import RunFolder
 log = logging.getLogger(__name__)
 
 
-def trained_images(weights: Path) -> TrainedImages | None:
+def trained_images(weights: Path, moved_to: Sequence[Path] = ()) -> TrainedImages | None:
     """Of the run that a folder or a file is from, and of those that it started from. None if that is unknown."""
     file = weights / "weights.pt" if weights.is_dir() else weights
     if not (config := config_of_weights(file)):
         return None
-    folder, flags = RunFolder(folder_near(file)), config["flags"]
     with suppress(*CACHE_ERRORS):
-        return TrainedImages.load(folder.trained_on)
+        return TrainedImages.load(RunFolder(folder_near(file)).trained_on)
     # Without that record, the run's flags may still lead to its images.
-    if "classes" not in config or not flags.get("data") or own_data(flags["data"]):
+    if "classes" not in config or not (data := config["flags"].get("data")) or own_data(data):
         return None
-    paths = [located(config, path) for path in flags["data"]]
-    if flags.get("dataset", "imagenet") != "imagenet" and not _holds_image_files(paths, flags):
-        return None
-    table = flags.get("train_labels") and located(config, flags["train_labels"])
-    how = {"by_position": not config.get("val_split_by_name", True), "label_key": flags.get("label_key")}
-    validation = Validation(None, flags.get("val_split"), flags.get("split_seed", 0), train_labels=table, **how)
-    with suppress(UserError):
-        if isinstance(train := open_splits(paths, validation, World(), val=False).train, ImageFolder):
-            trained = TrainedImages.of(train)
-            with suppress(UserError):
-                val = open_splits(paths, validation, World(), train=False, classes=train.index.classes).val
-                if isinstance(val, ImageFolder):
-                    return trained.without_copies_in(val, _copies(train, val))
+    paths = [located(config, path) for path in data]
+    if os.path.exists(paths[0]) or is_pattern(paths[0]):
+        return _as_its_flags_say(config, paths, is_moved=False)
+    for elsewhere in (moved_to, [path.parent for path in moved_to if split_word(path.name)][:1]):
+        if elsewhere and (trained := _as_its_flags_say(config, elsewhere, is_moved=True)):
             return trained
-    if not paths[0].exists():
-        log.warning(f"{weights} has no record of its training images, and {paths[0]} is gone. Score none of them.")
+    log.warning(f"{weights} has no record of its training images, and {paths[0]} is gone. Score none of them.")
     return None
+
+
+def _as_its_flags_say(config: Mapping[str, Any], paths: Sequence[Path], *, is_moved: bool) -> TrainedImages | None:
+    """Data that `is_moved` must prove to be the run's, by its validation images."""
+    flags = config["flags"]
+    how = Validation(
+        flags.get("val_labels") and located(config, flags["val_labels"]),
+        flags.get("val_split"),
+        flags.get("split_seed", 0),
+        by_position=not config.get("val_split_by_name", True),
+        train_labels=flags.get("train_labels") and located(config, flags["train_labels"]),
+        label_key=flags.get("label_key"),
+        file_key=flags.get("file_key"),
+        as_released="lenient readers" in config.get("former_rules", ()),
+    )
+    if (dataset := flags.get("dataset", "imagenet")) != "imagenet":
+        from common.data.sources.small_files import holds_own_images
+
+        if not holds_own_images(dataset, paths, how):
+            return None
+    train = val = None
+    with suppress(UserError):
+        classes, train, _ = open_splits(paths, how, World(), val=False)
+        val = open_splits(paths, how, World(), train=False, classes=classes).val
+    if not isinstance(train, ImageFolder) or (
+        is_moved and (val and val.fingerprint()) != config.get("val_fingerprint")
+    ):
+        return None
+    trained = TrainedImages.of(train)
+    return trained.without_copies_in(val, _copies(train, val)) if isinstance(val, ImageFolder) else trained
 
 
 def _copies(train: ImageFolder, val: object) -> np.ndarray:
     return overlap(train, val)[1] if isinstance(val, ImageFolder) else np.zeros(0, int)
-
-
-def _holds_image_files(paths: list[Path], flags: Mapping[str, Any]) -> bool:
-    """As opposed to the files of MNIST or CIFAR, which bring their own split."""
-    return bool(len(paths) > 1 or flags.get("val_split") or flags.get("train_labels") or (paths[0] / "train").is_dir())
 
 
 class _Ancestor(NamedTuple):
@@ -83,7 +101,9 @@ class Ancestry:
         self._args, self._run = args, run
         sources = [run.restored_from] if run.restored_from else run.settings.named_paths.values()
         configs = {source: config_of_weights(source) for source in sources if run.world.is_main}
-        self._ancestors = [_Ancestor(path, config, trained_images(path)) for path, config in configs.items() if config]
+        self._ancestors = [
+            _Ancestor(path, config, trained_images(path, args.data or ())) for path, config in configs.items() if config
+        ]
 
     def unseen(self, val: ImageFolder) -> np.ndarray:
         """The validation images that count."""

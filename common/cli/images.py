@@ -36,7 +36,7 @@ from common.tasks.validation import score_models
 _FLAGS_BY_DATASETS = {
     ("imagenet",): ("dali", "dali_cpu", "val_resize", "crop_area", "crop_ratio"),
     ("imagenet", "cifar10", "cifar100"): (
-        *("val_split", "val_labels", "train_labels", "label_key"),
+        *("val_split", "val_labels", "train_labels", "label_key", "file_key", "class_order"),
         *("exif_rotate", "no_exif_rotate", "max_bad_share", "init_bn0"),
     ),
     ("imagenet", "cifar10", "cifar100", "mnist"): ("image_size", "channels_last", "mean", "std", "interpolation"),
@@ -125,13 +125,10 @@ def _opened(
             data = stack.enter_context(open_image_data(paths, how, options, run.world, args.seed))
         else:
             from common.data.resident import open_small_images
+            from common.data.sources.small_files import home_of
 
+            paths = [home_of(args.dataset)] if paths == [Path()] and not args.data else paths
             data = open_small_images(args.dataset, paths, how, options, run.world, args.seed)
-        if args.evaluate and not options.classes:
-            from common.data.sources.classes import numbered_classes_warning
-
-            if warning := numbered_classes_warning(data.classes):
-                run.warn(warning)
         yield data
 
 

@@ -13,7 +13,7 @@ from common.models.by_dataset import is_own_model
 # They prepare or choose image files, which a Dataset does by itself.
 _FOR_FILES = (
     "image_size val_resize crop_area crop_ratio exif_rotate mean std interpolation val_split val_labels train_sizes "
-    "trivial_augment rand_augment random_erase dali dali_cpu mint phases train_labels label_key"
+    "trivial_augment rand_augment random_erase dali dali_cpu mint phases train_labels label_key file_key class_order"
 )
 
 

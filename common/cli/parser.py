@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 
 from common.base.errors import UserError
 from common.base.launchers import exit_before_joining
-from common.base.rows import read_lines
 from common.base.shipped import shipped_files
+from common.base.text_files import read_lines
 from common.run.settings import RunSettings
 
 Defaults = Callable[[argparse.Namespace], Mapping[str, Any]]

@@ -44,6 +44,8 @@ def add_shared_flags(
     add = parser.group("labels from a table or from WebDataset shards", rare=True).add_argument
     add("--train-labels", type=path, metavar="FILE", help="rows of file and class that list the training images")
     add("--label-key", metavar="KEY", help="the column of classes in a table, or the label's field in a shard's JSON")
+    add("--file-key", metavar="KEY", help="the column of files in a table")
+    add("--class-order", choices=("number", "text"), help="how --init-from's weights count folders like 0, 1, 10, 2")
     add = parser.group("old checkpoints", may_change=True, rare=True).add_argument
     add("--keep-checkpoints", action="store_true", help="keep the checkpoint of every epoch, not only the newest two")
     add_speed_flags(parser)
@@ -109,6 +111,8 @@ def _drop_unused_flags(parser: Parser, args: argparse.Namespace) -> None:
     parser.drop_if_given(
         unused - harmless, f"under {args.optimizer}", "leave it out, or give the --optimizer that it is for"
     )
+    if not args.evaluate:
+        parser.drop_if_given(["class_order"], "without --evaluate", "leave it out")
     if args.global_batch:
         parser.drop_if_given(["batch_size"], "with --global-batch")
     if not (args.val_split or own_data(args.data)):

@@ -27,9 +27,11 @@ class Validation:
     by_position: bool = False  # in the file list, not by name: the split of runs that an earlier version began
     train_labels: Path | None = None  # a table of the training images
     label_key: str | None = None  # the column of that table, or the field of a WebDataset sample's JSON
-    unseen: Callable[[Any], np.ndarray] | None = (
-        None  # on rank 0, picks those that the first weights have not trained on
-    )
+    file_key: str | None = None  # the table's column of files
+    class_order: str | None = None  # of numbered folders, for weights that name no classes: text, number or ask
+    as_released: bool = False  # for a run that an earlier version began: images by their endings, and fewer refusals
+    run_folder: Path | None = None  # which must not become a class
+    unseen: Callable[[Any], np.ndarray] | None = None  # on rank 0: those that the first weights have not trained on
 
     @property
     def is_chosen(self) -> bool:

@@ -14,7 +14,7 @@ from PIL import Image
 
 from common.base.distributed import World
 from common.base.errors import UserError
-from common.data.image_data import ImageData, LoaderOptions
+from common.data.image_data import ImageData, LoaderOptions, Validation
 from common.data.pipeline.bad_files import BadFiles
 from common.data.pipeline.crops import Preprocessing
 from common.data.pipeline.feeder import Feeder
@@ -23,7 +23,8 @@ from common.data.sampler import Sampler
 from common.data.sources.cache import open_cache
 from common.data.sources.classes import describe_classes
 from common.data.sources.encoded import orientation
-from common.data.sources.folders import ImageFolder, find_splits
+from common.data.sources.folders import ImageFolder
+from common.data.sources.layout import find_splits
 from common.data.sources.source import ImageSource
 from common.data.sources.splits import Splits, open_splits
 from common.data.sources.trained_images import content_sample
@@ -69,7 +70,7 @@ def open_image_data(
 
     @cache
     def splits_of(train_suffix: str, val_suffix: str) -> Splits:
-        roots = _with_suffixes(paths, train_suffix, val_suffix)
+        roots = _with_suffixes(paths, train_suffix, val_suffix, world)
         return open_splits(
             roots, options.validation, world, train=options.train, val=options.val, classes=options.classes
         )
@@ -121,6 +122,8 @@ def open_image_data(
             name: stack.enter_context(closing(image_loader(feeder, world, options)))
             for name, feeder in feeders[final].items()
         }
+        for name in loaders.keys() - {"train"}:
+            vars(loaders[name])["left_out"] = getattr(splits.val, "left_out", 0)
         named = {"training": splits.train, "validation": splits.val}
         sizes = " and ".join(f"{len(source.labels):,} {name}" for name, source in named.items() if source)
         log.info(f"Data: {sizes} images in {len(splits.classes)} classes, {_loader_name(options, world)}.")
@@ -135,7 +138,7 @@ def open_image_data(
         yield ImageData(splits.classes, how, fingerprint, {**loaders}, begin_epoch, *known)
 
 
-def _with_suffixes(paths: Sequence[Path], train_suffix: str, val_suffix: str) -> Sequence[Path]:
+def _with_suffixes(paths: Sequence[Path], train_suffix: str, val_suffix: str, world: World) -> Sequence[Path]:
     def extended(path: Path, suffix: str) -> Path:
         """`-sz/160` lengthens the folder's name, and `160` is a folder inside it."""
         return Path(f"{path}{suffix}") if os.path.isdir(f"{path}{suffix}") else path / suffix.lstrip("/")
@@ -143,7 +146,8 @@ def _with_suffixes(paths: Sequence[Path], train_suffix: str, val_suffix: str) ->
     if not (train_suffix or val_suffix):
         return paths
     train_paths, val_paths = ([extended(path, suffix) for path in paths] for suffix in (train_suffix, val_suffix))
-    return [find_splits(train_paths)[0], find_splits(val_paths)[1]]
+    train, val = find_splits(train_paths, Validation(), world).train, find_splits(val_paths, Validation(), world).val
+    return [train.path if train else train_paths[0] / "train", val.path if val else val_paths[-1] / "val"]
 
 
 def _has_rotated_photos(source: ImageSource | None) -> bool:

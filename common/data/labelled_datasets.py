@@ -25,6 +25,7 @@ from common.data.sources.classes import describe_classes
 from common.data.sources.folders import ImageFolder
 from common.data.sources.index import FolderIndex
 from common.data.sources.trained_images import overlap
+from common.data.workers import Workers
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,10 @@ def open_datasets(
     """`pair` is what the callable `name` has returned. `count` is the number of classes, if the sets name none."""
     train, val = check_pair(pair, name)
     classes = _classes(train, val, name, count)
-    zeros = torch.zeros_like(_Checked(val, name, len(classes))[0][0])[None]
+    # In a worker, or all later ones would share any file that the Dataset opens at its first sample.
+    with closing(Workers(_Checked(val, name, len(classes)).__getitem__, min(1, options.workers), pin=False)) as probe:
+        ((first, _),) = probe.map([0])
+    zeros = torch.zeros_like(first)[None]
     with ExitStack() as stack:
 
         def loader(dataset: Any, world: World, *, is_training: bool) -> DatasetLoader:

@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import logging
-import os
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,10 +22,9 @@ from common.data.pipeline.feeder import Feeder
 from common.data.pipeline.native import decode_batch
 from common.data.pipeline.stages import stage_at
 from common.data.sampler import Sampler
-from common.data.sources.archives import PACK_INFO, holds_tars
 from common.data.sources.classes import describe_classes, labels_by_name
-from common.data.sources.folders import ImageFolder, find_splits
-from common.data.sources.small_files import LabelledImages, has_cifar_batches, read_cifar, read_mnist
+from common.data.sources.folders import ImageFolder
+from common.data.sources.small_files import LabelledImages, holds_own_images, read_cifar, read_mnist
 from common.data.sources.source import ImageSource
 from common.data.sources.splits import open_splits
 from common.data.sources.trained_images import content_sample
@@ -148,7 +146,8 @@ def open_small_images(
     fingerprints = {split: hashlib.sha256(images.labels.data).hexdigest()[:16] for split, images in splits.items()}
     size = loaders["val"].size
     whole = replace(preprocessing, size=size, val_resize=size, crop_area=(1, 1), crop_ratio=(1, 1))
-    loaders["val"].left_out = len(sources["val"].labels) - len(splits["val"].labels) if sources else 0
+    if val := sources.get("val"):
+        loaders["val"].left_out = len(val.labels) - len(splits["val"].labels) + getattr(val, "left_out", 0)
     opened: dict[str, Loader] = {**loaders}
     if options.whole_val:
         opened["whole_val"] = whole_val = copy.copy(loaders["val"])
@@ -163,15 +162,7 @@ def _read(
     name: str, paths: Sequence[Path], preprocessing: Preprocessing, options: LoaderOptions, world: World
 ) -> tuple[list[str], dict[str, LabelledImages], _Locate, dict[str, ImageSource]]:
     """The classes, the splits, where each training image came from, and the image files if they are such."""
-    train_root, val_root = find_splits(paths[:2])
-    # Other tar files may lie in a folder into which CIFAR is to be downloaded, so there only a pack counts.
-    is_tar = os.path.exists(paths[0] / PACK_INFO) or (
-        not os.path.isdir(paths[0]) and holds_tars(paths, options.validation)
-    )
-    only_folders = len(paths) > 1 or options.validation.is_chosen
-    is_listed = is_tar or bool(options.validation.train_labels)
-    has_folders = only_folders or os.path.isdir(train_root) or (not options.train and os.path.isdir(val_root))
-    if name != "mnist" and (has_folders or is_listed) and not has_cifar_batches(name, paths[0]):
+    if holds_own_images(name, paths, options.validation):
         classes, train, val = open_splits(
             paths, options.validation, world, train=options.train, classes=options.classes
         )
@@ -180,7 +171,7 @@ def _read(
         decoded = {split: _decode(source, whole, options.max_bad_share, world) for split, source in sources.items()}
         locate = decoded["train" if train else "val"][1]
         return classes, {split: images for split, (images, _) in decoded.items()}, locate, sources
-    if only_folders:
+    if len(paths) > 1 or options.validation.is_chosen:
         raise UserError(
             f"{name}'s files bring their own validation images. Give --data-dir one folder, without --val-split "
             "or --val-labels."

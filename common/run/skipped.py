@@ -34,10 +34,9 @@ class SkippedFiles:
         self._left_out, self._never_loaded = self._tally(loader), getattr(loader, "left_out", 0)
 
     def validation_metrics(self) -> dict[str, float]:
-        if not self._left_out:
-            return {"left_out": self._never_loaded} if self._never_loaded else {}
-        log.warning(f"Validation left out {len(self._left_out)} image(s): {first_few(self._left_out, 3)}.")
-        return {"left_out": len(self._left_out)}
+        if self._left_out:
+            log.warning(f"Validation left out {len(self._left_out)} image(s): {first_few(self._left_out, 3)}.")
+        return {"left_out": count} if (count := len(self._left_out) + self._never_loaded) else {}
 
     def _tally(self, loader: Loader | None) -> list[str]:
         bad_files = getattr(loader, "bad_files", None)

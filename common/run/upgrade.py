@@ -28,7 +28,9 @@ _SCRIPTS_OF_VERSION_1 = [
     ({"dnn", "nsteps_update"}, "mgwfbp", ("dnn", "fp16", "logdir")),
 ]
 _OUR_SCRIPTS = ("train_imagenet", "train_lowrank", "train_gossip", "trainer_multi", "minimal", "distill", "fast_cifar")
-_RULES_BEFORE_VERSION_3 = ["rate of the whole batch", "plain average", "cosine by epoch", "320 for 299", "one head"]
+_RULES_BEFORE_VERSION_3 = [
+    "rate of the whole batch", "plain average", "cosine by epoch", "320 for 299", "one head", "lenient readers",
+]  # fmt: skip
 
 
 def upgraded(config: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -88,6 +90,8 @@ def _from_version_2(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     flags.setdefault("allow_edits", False)
     if "exif_rotate" in flags:
         flags.setdefault("no_exif_rotate", False)
+    if "label_key" in flags:
+        flags.update({"file_key": None, "class_order": None} | flags)
     if flags.get("start_epoch"):
         config["training_flags"]["start_epoch"] = flags["start_epoch"]
 

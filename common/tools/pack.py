@@ -23,17 +23,19 @@ from typing import Any
 import numpy as np
 
 from common.base.console import PROGRESS, format_duration, open_console, printable_lines
+from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.base.files import TEMPORARY_SUFFIX, sync
 from common.base.seeding import Stream, derive, random_bits
+from common.base.signals import Stop, end_process
 from common.cli.parser import fraction, path, positive_int
 from common.data.image_data import Validation
-from common.data.sources.archives import PACK_INFO, UNFINISHED_PACK_INFO, visible_names
+from common.data.sources.index import PACK_INFO, UNFINISHED_PACK_INFO, visible_names
 from common.data.sources.source import ImageSource
+from common.data.sources.splits import open_splits
 from common.data.workers import die_with_parent
 from common.tools.parquet import find_parquet, open_parquet
-from common.tools.present_splits import open_present_splits
-from common.tools.shard_writer import Shard, whole_file, write_shard
+from common.tools.shard_writer import Shard, is_current, whole_file, write_shard
 
 log = logging.getLogger("common.tools.pack")  # also when this file is __main__
 
@@ -56,6 +58,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--train-labels", "--train_labels", type=path, metavar="FILE")
     add("--val-labels", "--val_labels", type=path, metavar="FILE")
     add("--label-key", "--label_key", metavar="KEY", help="also the label's column in parquet files")
+    add("--file-key", "--file_key", metavar="KEY", help="also the image's column in parquet files")
     add("--val-split", "--val_split", type=fraction, metavar="P", help="write these images as the validation split")
     add("--split-seed", "--split_seed", type=int, default=0, metavar="N")
     args = parser.parse_args(argv)
@@ -71,7 +74,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         except UserError as error:
             raise SystemExit(f"error: {printable_lines(error)}") from None
         except KeyboardInterrupt:
-            raise SystemExit("Stopped. Run the command again to go on.") from None
+            log.info("Stopped. Run the command again to go on.")
+            end_process(Stop.SIGINT)
 
 
 def _pack(args: argparse.Namespace) -> None:
@@ -87,7 +91,9 @@ def _pack(args: argparse.Namespace) -> None:
         parts = np.split(order, range(args.shard_samples, len(order), args.shard_samples))
         files = [f"{name}-{number:0{max(4, len(str(len(parts))))}}.tar" for number in range(len(parts))]
         short_side = args.short_side if split == "train" or args.resize_val else None
-        shards += [Shard(out / file, split, part, short_side, quality) for file, part in zip(files, parts, strict=True)]
+        for file, part in zip(files, parts, strict=True):
+            first_row = shards[-1].first_row + len(shards[-1].samples) if shards else 0
+            shards.append(Shard(out / file, split, part, first_row, short_side, quality))
         splits[name] = {
             "name": name,
             "num_samples": len(order),
@@ -103,7 +109,7 @@ def _pack(args: argparse.Namespace) -> None:
         "sources": {split: source.fingerprint() for split, source in sources.items()},
     }
     with _pack_folder(out, {"splits": splits, "classes": classes, "pack": settings}):
-        bad = _write_shards([shard for shard in shards if not shard.file.exists()], len(shards), sources, args.workers)
+        bad = _write_shards(shards, sources, args.workers)
     if bad:
         log.warning(f"{len(bad):,} bad file(s) stay bad in the pack, and training passes over them: {first_few(bad)}.")
     counts = " and ".join(f"{split['num_samples']:,} {name}" for name, split in splits.items())
@@ -112,17 +118,16 @@ def _pack(args: argparse.Namespace) -> None:
 
 
 def _open_sources(args: argparse.Namespace) -> tuple[list[str], Mapping[str, ImageSource]]:
-    validation = Validation(
-        args.val_labels, args.val_split, args.split_seed, train_labels=args.train_labels, label_key=args.label_key
-    )
-    if files := find_parquet(args.data):
+    keys = {"label_key": args.label_key, "file_key": args.file_key}
+    validation = Validation(args.val_labels, args.val_split, args.split_seed, train_labels=args.train_labels, **keys)
+    if files := find_parquet(args.data, validation):
         if validation.is_chosen or validation.train_labels:
             raise UserError(
                 "Parquet files bring their own labels and splits. Leave out --train-labels, --val-labels and "
                 "--val-split; training can hold images out of the pack."
             )
-        return open_parquet(files, args.label_key)
-    classes, train, val = open_present_splits(args.data, validation)
+        return open_parquet(files, **keys)
+    classes, train, val = open_splits(args.data, validation, World(), train=None, val=None)
     return classes, {split: source for split, source in {"train": train, "val": val}.items() if source}
 
 
@@ -193,22 +198,21 @@ def _require_same(record: Path, info: dict[str, Any]) -> None:
         )
 
 
-def _write_shards(shards: list[Shard], total: int, sources: Mapping[str, ImageSource], workers: int) -> list[str]:
-    if len(shards) < total:
-        log.info(f"{total - len(shards):,} of {total:,} shards are finished already.")
-    if not shards:
-        return []
+def _write_shards(shards: list[Shard], sources: Mapping[str, ImageSource], workers: int) -> list[str]:
     log.info(f"Writing {len(shards):,} shard(s) with {(workers := min(workers, len(shards)))} process(es).")
-    bad, started, last_shown = [], time.monotonic(), 0.0
+    bad: list[str] = []
+    kept, started, last_shown = 0, time.monotonic(), 0.0
     others = set(multiprocessing.active_children())
     # Forked, so that all share one copy of the index.
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (sources,)) as pool:
         try:
-            for done, future in enumerate(as_completed([pool.submit(_write, shard) for shard in shards]), 1):
-                bad += future.result()
+            with _interrupt_deferred():
+                futures = [pool.submit(_write, shard) for shard in shards]
+            for done, future in enumerate(as_completed(futures), 1):
+                bad, kept = bad + (future.result() or []), kept + (future.result() is None)
                 if (took := time.monotonic() - started) > last_shown + 2:
                     left, last_shown = format_duration(took / done * (len(shards) - done)), took
-                    log.info(f"{total - len(shards) + done:,} of {total:,} shards, {left} left", extra=PROGRESS)
+                    log.info(f"{done:,} of {len(shards):,} shards, {left} left", extra=PROGRESS)
         except BaseException as error:
             for worker in set(multiprocessing.active_children()) - others:
                 worker.kill()  # or the pool would first write all the other shards
@@ -217,7 +221,22 @@ def _write_shards(shards: list[Shard], total: int, sources: Mapping[str, ImageSo
                     "A worker has died, most likely for lack of memory. Run it again with a lower -j."
                 ) from None
             raise
+    if kept:
+        log.info(f"{kept:,} of {len(shards):,} shards were finished already.")
     return sorted(bad)
+
+
+@contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """Python's handlers around a fork would swallow a Ctrl-C."""
+    caught: list[int] = []
+    previous = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if caught:
+        signal.raise_signal(signal.SIGINT)
 
 
 def _start_worker(sources: Mapping[str, ImageSource]) -> None:
@@ -227,8 +246,10 @@ def _start_worker(sources: Mapping[str, ImageSource]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
 
 
-def _write(shard: Shard) -> list[str]:
-    return write_shard(shard, _sources[shard.split])
+def _write(shard: Shard) -> list[str] | None:
+    """The bad files, or None if the shard is there already."""
+    source = _sources[shard.split]
+    return None if is_current(shard, source) else write_shard(shard, source)
 
 
 def _cores() -> int:

@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,36 +12,44 @@ from typing import Any
 
 import numpy as np
 
+from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.data.image_data import Validation
-from common.data.sources.archives import holds_tars
-from common.data.sources.shard_files import UNNAMED, Shards, find_shards
-from common.data.sources.tar_members import MAX_LABEL
+from common.data.sources.classes import MAX_LABEL, classes_of, fault_of
+from common.data.sources.layout import find_splits
+from common.data.sources.split_names import SPLIT_OF, choose_splits
+from common.data.sources.tars import TarFolder
 
 log = logging.getLogger(__name__)
 
 
-def find_parquet(paths: Sequence[Path]) -> dict[str, list[Path]]:
+def find_parquet(paths: Sequence[Path], how: Validation) -> dict[str, list[Path]]:
     """The files of each split, or nothing if the data is of another kind."""
-    found = find_shards(paths) if holds_tars(paths, Validation()) else {}
-    files = {
-        "train" if split == UNNAMED else split: each.files for split, each in found.items() if isinstance(each, Shards)
-    }
-    is_parquet = len(files) == len(found) and all(
-        file.suffix == ".parquet" for split in files.values() for file in split
-    )
-    return files if is_parquet else {}
+    train, val, *_ = find_splits(paths, how, World())
+    found = {split: place for split, place in {"train": train, "val": val}.items() if place}
+    files = {split: place.tars.shards.files for split, place in found.items() if isinstance(place, TarFolder)}
+    kinds = {file.suffix for split in files.values() for file in split}
+    return files if len(files) == len(found) and kinds == {".parquet"} else {}
 
 
-def open_parquet(files: dict[str, list[Path]], label_key: str | None) -> tuple[list[str], dict[str, "ParquetImages"]]:
-    splits = {split: ParquetImages(paths, label_key or "label") for split, paths in files.items()}
+def open_parquet(
+    files: dict[str, list[Path]], label_key: str | None, file_key: str | None
+) -> tuple[list[str], dict[str, "ParquetImages"]]:
+    """Files of one split that have a column `split` hold both."""
+    marked = choose_splits(_marked_splits(files["train"]), files["train"][0]) if [*files] == ["train"] else {}
+    places: dict[str, tuple[list[Path], str | None]] = {split: (files["train"], word) for split, word in marked.items()}
+    places = places or {split: (paths, None) for split, paths in files.items()}
+    splits = {split: ParquetImages(*place, label_key or "label", file_key) for split, place in places.items()}
     named = {file: names for images in splits.values() for file, names in images.class_names.items()}
     first, classes = next(iter(named.items()))
     if other := next((file for file, names in named.items() if names != classes), None):
         raise UserError(f"{first} and {other} name other classes. Give the files of one data set.")
     values = {value for images in splits.values() for value in images.values}
     if all(isinstance(value, str) for value in values):
-        classes = sorted(values)
+        for name in sorted(values):
+            if fault := fault_of(name, values):
+                raise UserError(f"The label {name[:60]!r} in {first} or its fellows is {fault}.")
+        classes = classes_of(values, first)
         label_of = {name: label for label, name in enumerate(classes)}
     elif all(isinstance(value, int) for value in values) and max(values) < (len(classes) or MAX_LABEL + 1):
         classes = classes or [str(label) for label in range(max(values) + 1)]
@@ -61,7 +70,7 @@ def open_parquet(files: dict[str, list[Path]], label_key: str | None) -> tuple[l
 class ParquetImages:
     """The rows that have a label. `open_parquet` sets `labels`, since the classes depend on both splits."""
 
-    def __init__(self, files: list[Path], label_column: str) -> None:
+    def __init__(self, files: list[Path], split: str | None, label_column: str, file_key: str | None) -> None:
         self.labels = np.zeros(0, np.int32)
         self.values: list[Any] = []
         self.class_names: dict[Path, list[str]] = {}
@@ -70,14 +79,16 @@ class ParquetImages:
         left_out = 0
         for file in files:
             with _opened(file) as table:
-                image_column, self.class_names[file] = _columns(table.schema_arrow, label_column, file)
+                image_column, self.class_names[file] = _columns(table.schema_arrow, label_column, file_key, file)
                 for group in range(table.num_row_groups):
                     values = table.read_row_group(group, [label_column], use_threads=False).column(0).to_pylist()
-                    rows = [row for row, value in enumerate(values) if _is_label(value, file)]
+                    words = _split_words(table, group) if split else [None] * len(values)
+                    own = [row for row, word in enumerate(words) if word == split]
+                    rows = [row for row in own if _is_label(values[row], file)]
                     places += [(len(self._groups), row) for row in rows]
                     self.values += [values[row] for row in rows]
                     self._groups.append((file, image_column, group))
-                    left_out += len(values) - len(rows)
+                    left_out += len(own) - len(rows)
         if left_out:
             log.info(f"{left_out:,} row(s) of {first_few(files, 1)} have a negative label or none, and are left out.")
         self.row_groups, self._rows = np.array(places, np.int64).reshape(-1, 2).T
@@ -118,12 +129,30 @@ def _opened(file: Path) -> Iterator[Any]:
         raise UserError(f"{file} is missing, cut short or damaged ({error}). Copy or download it again.") from None
 
 
-def _columns(schema: Any, label_column: str, file: Path) -> tuple[str, list[str]]:
+def _marked_splits(files: list[Path]) -> set[str]:
+    words: set[str] = set()
+    for file in files:
+        with _opened(file) as table:
+            words.update(_split_words(table, None) if "split" in table.schema_arrow.names else ())
+        if unknown := sorted(words - SPLIT_OF.keys()):
+            raise UserError(
+                f"The column `split` of {file} says {unknown[0]!r}. Write train, val or test, or remove it."
+            )
+    return words
+
+
+def _split_words(table: Any, group: int | None) -> list[Any]:
+    groups = range(table.num_row_groups) if group is None else [group]
+    return [str(word).lower() for word in table.read_row_groups(groups, ["split"], use_threads=False)[0].to_pylist()]
+
+
+def _columns(schema: Any, label_column: str, file_key: str | None, file: Path) -> tuple[str, list[str]]:
     """The column of images, and the names of the classes if `datasets` has stored them."""
-    images = [field.name for field in schema if str(field.type).startswith(("struct<bytes:", "binary", "large_binary"))]
-    if not images or (len(images) > 1 and "image" not in images):
+    images = [field.name for field in schema if re.match(r"struct<(.*, )?bytes:|(large_)?binary", str(field.type))]
+    if (file_key := file_key or (images[0] if len(images) == 1 else "image")) not in images:
         raise UserError(
-            f"{file} needs one column of images, or one named `image`, and has {first_few(schema.names, 20)}."
+            f"{file} has no column {file_key!r} with the bytes of images. Give --file-key such a one, of "
+            f"{first_few(schema.names, 20)}."
         )
     if label_column not in schema.names:
         raise UserError(
@@ -133,7 +162,7 @@ def _columns(schema: Any, label_column: str, file: Path) -> tuple[str, list[str]
         names = [*map(str, json.loads(schema.metadata[b"huggingface"])["info"]["features"][label_column]["names"])]
     except (KeyError, TypeError, ValueError):
         names = []
-    return "image" if "image" in images else images[0], names
+    return file_key, names
 
 
 def _is_label(value: object, file: Path) -> bool:

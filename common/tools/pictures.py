@@ -2,7 +2,6 @@
 
 import logging
 import os
-import unicodedata
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,10 +13,11 @@ import numpy as np
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.data.image_data import Validation
-from common.data.sources.archives import holds_tars
-from common.data.sources.folders import ImageFolder
-from common.data.sources.index import EXTENSIONS, FolderIndex, image_names, load_index
-from common.data.sources.shards import open_tar_images
+from common.data.sources.classes import positions_in
+from common.data.sources.folders import Folder, ImageFolder
+from common.data.sources.index import ARCHIVE, FolderIndex, is_archive
+from common.data.sources.layout import find_splits, is_pattern, narrowed
+from common.data.sources.split_names import SPLIT_OF, split_word
 from common.data.sources.trained_images import TrainedImages
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,7 @@ class Pictures:
     starts: list[int]
     labels: np.ndarray
     truth: np.ndarray  # -1 where no folder names one of the run's classes
+    is_training_split: bool = False  # whether the names of all paths say so
 
     def read(self, sample: int) -> bytes:
         source, own = self._find(sample)
@@ -57,49 +58,43 @@ class Pictures:
 
 
 def find_pictures(paths: Sequence[Path], classes: list[str]) -> Pictures:
-    label_of = {unicodedata.normalize("NFC", name): label for label, name in enumerate(classes)}
-    sources: list[ImageFolder] = []
-    truths, unknown = [], []
+    """Of a path that holds several splits, only the validation images have a truth, so that no score joins two."""
+    sources, truths, is_training = [], [], True
     for path in dict.fromkeys(paths):
-        if holds_tars([path], Validation()) and not (path.is_dir() and _has_own_images(path)):
-            images, truth = open_tar_images([path], World(), classes)
-            unknown += [path] if (truth < 0).any() else []
-            sources.append(images)
-            truths.append(truth)
+        if os.path.isfile(path) and not is_archive(path):
+            sources.append(ImageFolder(path.parent, FolderIndex.of([""], np.zeros(1, int), [os.fsencode(path.name)])))
+            truths.append(np.full(1, -1))
             continue
-        for source, folders in _sources(path):
-            own = label_of.get(unicodedata.normalize("NFC", path.absolute().name), -1) if path.is_dir() else -1
-            labels = np.array([label_of.get(unicodedata.normalize("NFC", name), own) for name in folders])
-            unknown += [path / folders[place] for place in np.unique(source.labels) if labels[place] < 0]
-            sources.append(source)
-            truths.append(labels[source.labels])
+        if not (os.path.exists(path) or is_pattern(path)):
+            raise UserError(f"{path} does not exist. Give images, folders of them, or tar files.")
+        layout = find_splits([path], Validation(), World(), must_be_clear=False)
+        scored = layout.val or layout.train
+        assert scored
+        is_training &= SPLIT_OF.get(split_word(scored.path.name)) == "train"
+        for whole in dict.fromkeys(place.top for place in (layout.train, layout.val, *layout.unused) if place):
+            if not whole.has_images:
+                raise UserError(f"Found no images that Pillow reads in {whole}. Check the path.")
+            sources.append(images := whole.samples(with_unlabelled=True) or whole.images(may_repeat=True))
+            truths.append(_truth(images, scored, classes) if whole == scored.top else np.full(len(images.labels), -1))
     truth = np.concatenate(truths)
-    starts = list(accumulate(map(len, truths), initial=0))
-    if unknown and (truth >= 0).any():
-        log.warning(
-            f"The accuracy leaves out {(truth < 0).sum():,} image(s) in no class of the run: {first_few(unknown)}."
-        )
-    elif unknown:
+    if (truth < 0).all():
         log.info(f"For an accuracy as well, sort the images into folders of the run's classes: {first_few(classes)}.")
-    return Pictures(sources, starts, np.arange(len(truth)), truth)
+    elif unknown := np.count_nonzero(truth < 0):
+        log.info(f"The accuracy leaves out {unknown:,} image(s) of other splits, or in no class of the run.")
+    return Pictures(sources, list(accumulate(map(len, truths), initial=0)), np.arange(len(truth)), truth, is_training)
 
 
-def _has_own_images(folder: Path) -> bool:
-    return bool(image_names(folder) or len(load_index(folder)))
-
-
-def _sources(path: Path) -> list[tuple[ImageFolder, list[str]]]:
-    """Each with the names of the folders that its labels stand for."""
-    if not path.exists():
-        raise UserError(f"{path} does not exist. Give images, folders of them, or tar files.")
-    root, loose = (path, image_names(path)) if path.is_dir() else (path.parent, [path.name])
-    indexes = [FolderIndex.of([""], np.zeros(len(loose), np.int32), list(map(os.fsencode, loose)))]
-    if path.is_dir():
-        indexes.append(load_index(path))
-        if ignored := indexes[1].ignored:
-            log.warning(
-                f"Files in {path} that are not used: {first_few(f'{n:,} {kind}' for kind, n in ignored.items())}."
-            )
-    if not any(map(len, indexes)):
-        raise UserError(f"Found no images ({' '.join(EXTENSIONS)}) in {path}. Check the path.")
-    return [(ImageFolder(root, index), index.classes) for index in indexes if len(index)]
+def _truth(images: ImageFolder, scored: Folder, classes: list[str]) -> np.ndarray:
+    """`images` are all of `scored.top`. Without class folders, the name of their own folder may be a class."""
+    if scored.samples(with_unlabelled=True):
+        known = positions_in(classes, images.index.classes, are_numbers=images.are_numbers)
+        return np.where(images.labels < 0, -1, known[images.labels])
+    place = narrowed(scored, "train", classes, Validation())
+    label_of = dict(zip(place.folders, positions_in(classes, place.folders).tolist(), strict=True))
+    own_name = ARCHIVE.sub("", place.path.absolute().name)
+    own = -1 if max(label_of.values(), default=-1) >= 0 else positions_in(classes, [own_name])[0]
+    if own < 0 <= max(label_of.values(), default=-1) and (others := [name for name in label_of if label_of[name] < 0]):
+        log.warning(f"These folders in {place} are no classes of the run, and have no accuracy: {first_few(others)}.")
+    names = (os.fsdecode(images.index.name(sample)) for sample in range(len(images.labels)))
+    inner = (name.removeprefix(place.prefix) if name.startswith(place.prefix) else None for name in names)
+    return np.array([-1 if name is None else max(own, label_of.get(name.partition("/")[0], -1)) for name in inner])

@@ -98,19 +98,28 @@ def label_pictures(args: argparse.Namespace) -> None:
     if bad.reasons:
         log.warning(f"{len(bad.reasons):,} file(s) cannot be read. Their rows have no label.")
     write_predictions(args.out, pictures, predictions, trained.classes)
-    write_accuracy(args.out, _held_out_truth(args.run, pictures, trained.classes), predictions, trained.classes)
+    truth, is_held_out = _truth_to_score(args, pictures, trained.classes)
+    write_accuracy(args.out, truth, predictions, trained.classes, is_held_out=is_held_out)
 
 
-def _held_out_truth(run: Path, pictures: Pictures, classes: list[str]) -> np.ndarray:
-    """-1 for the images that the run has trained on, whose score would be too high."""
-    if not ((pictures.truth >= 0).any() and (seen := trained_images(run))):
-        return pictures.truth
-    is_seen = pictures.among(seen, classes) & (pictures.truth >= 0)
+def _truth_to_score(args: argparse.Namespace, pictures: Pictures, classes: list[str]) -> tuple[np.ndarray, bool]:
+    """-1 for the images that the run has trained on. A copy that is named as the training split is scored as that."""
+    is_labelled = pictures.truth >= 0
+    if not (is_labelled.any() and (seen := trained_images(args.run, args.paths))):
+        return pictures.truth, True
+    is_seen = pictures.among(seen, classes) & is_labelled
+    if (
+        pictures.is_training_split
+        and (is_seen == is_labelled).all()
+        and not any(map(seen.has_files_of, pictures.sources))
+    ):
+        log.info("These are copies of the run's training images, so their accuracy says nothing of new ones.")
+        return pictures.truth, False
     if is_seen.any():
         log.info(
             f"The run has trained on {is_seen.sum():,} of these images. They are labelled, but no accuracy counts them."
         )
-    return np.where(is_seen, -1, pictures.truth)
+    return np.where(is_seen, -1, pictures.truth), True
 
 
 @torch.no_grad()

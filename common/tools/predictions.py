@@ -61,7 +61,9 @@ def write_predictions(out: Path, pictures: Pictures, predictions: Predictions, c
     log.info(f"Wrote {out}")
 
 
-def write_accuracy(out: Path, truth: np.ndarray, predictions: Predictions, classes: list[str]) -> None:
+def write_accuracy(
+    out: Path, truth: np.ndarray, predictions: Predictions, classes: list[str], *, is_held_out: bool = True
+) -> None:
     """Over the images whose `truth` is not -1."""
     by_class, matrix_file, picture = map(out.with_suffix, _BESIDE)
     for file in (by_class, matrix_file, picture):
@@ -76,18 +78,19 @@ def write_accuracy(out: Path, truth: np.ndarray, predictions: Predictions, class
         (classes[label], int(counts[label]), int(hits[label]), round(100 * int(hits[label]) / int(counts[label]), 3))
         for label in np.flatnonzero(counts)
     ]
-    header, rows = ["class", "images", "correct", "top1"], [[_text(name), *rest] for name, *rest in scores]
+    column, title = ("top1", "Top-1") if is_held_out else ("training_top1", "Training top-1")
+    header, rows = ["class", "images", "correct", column], [[_text(name), *rest] for name, *rest in scores]
     if unreadable.any():
         header, rows = [*header, "left_out"], [[*row, n] for row, n in zip(rows, unreadable[counts > 0], strict=True)]
     _write_csv(by_class, header, rows)
 
     shown = scores if len(scores) <= _MOST_COUNTED else sorted(scores, key=lambda score: score[3])[:_MOST_COUNTED]
     width = max(len(printable(name)) for name, *_ in shown)
-    log.info("Top-1 of each class:" if shown is scores else f"The {len(shown)} hardest of {len(scores):,} classes:")
+    log.info(f"{title} of each class:" if shown is scores else f"The {len(shown)} hardest of {len(scores):,} classes:")
     for name, count, correct, top1 in shown:
         log.info(f"  {printable(name):{width}}  {top1:6.2f}  ({correct:,} of {count:,})")
     lacking = f", without {unreadable.sum():,} unreadable" if unreadable.any() else ""
-    log.info(f"Top-1 {100 * hits.sum() / len(truth):.3f} ({hits.sum():,} of {len(truth):,} images{lacking})")
+    log.info(f"{title} {100 * hits.sum() / len(truth):.3f} ({hits.sum():,} of {len(truth):,} images{lacking})")
     log.info(f"Wrote {by_class}{_write_confusion(truth, predicted, classes, matrix_file, picture)}")
 
 

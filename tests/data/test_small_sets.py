@@ -3,6 +3,7 @@ import os
 import pickle
 import shutil
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -173,21 +174,18 @@ def test_a_batch_of_the_right_size_and_another_meaning_is_refused(tmp_path, shap
         (partial(read_cifar, "cifar100"), "data_batch_1"),
     ],
 )
-def test_a_folder_of_another_set_is_named_and_nothing_is_downloaded(tmp_path, monkeypatch, read, file):
-    monkeypatch.setattr(small_files, "_download", lambda *_: pytest.fail("it began to download"))
-    (tmp_path / "raw").mkdir()
-    (tmp_path / file).touch()
-    with pytest.raises(UserError, match=f"another data set or layout: {file}"):
-        read(tmp_path, World())
-
-
-@pytest.mark.parametrize("read", [read_mnist, partial(read_cifar, "cifar10")])
-def test_a_download_beside_class_folders_says_that_they_are_not_used(images, monkeypatch, caplog, read):
+def test_nothing_is_downloaded_beside_other_files_or_into_a_mistyped_path(tmp_path, monkeypatch, read, file):
     def offline(*_, **__):
         raise OSError("offline")
 
     monkeypatch.setattr(small_files, "download_and_extract_archive", offline)
     monkeypatch.setattr(small_files.datasets.MNIST, "download", offline)
-    with pytest.raises(UserError, match="Cannot download"):
-        read(images / "train", World())
-    assert "are not used" in caplog.text
+    monkeypatch.chdir(tmp_path)
+    for folder, words in ((tmp_path, "Cannot download"), (Path("data"), "Cannot download"), (Path("dat"), "no folder")):
+        with pytest.raises(UserError, match=words):
+            read(folder, World())
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).touch()
+    with pytest.raises(UserError, match=f"but other files: {file.partition('/')[0]}"):
+        read(tmp_path, World())
+    assert not Path("dat").exists()

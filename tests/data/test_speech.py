@@ -71,8 +71,8 @@ def test_cmus_layout_and_own_labels(tmp_path):
         ("b.txt", None, r"b\.txt: No such file"),
         ("b.txt", b"NO 5", r"'5' in .*b\.txt is not among the labels"),
         ("b.txt", b"A" * 14, "14 characters are too many"),
-        ("b.wav", b"NIST_1A\n   1024\n", r"b\.wav is no \w+ PCM WAV"),
-        ("b.wav", 5000, r"b\.wav is no whole PCM WAV file \(it is cut short"),
+        ("b.wav", b"NIST_1A\n   1024\n", r"b\.wav is no whole audio"),
+        ("b.wav", 5000, r"b\.wav is no whole audio file \(it is cut short"),
         ("an4_train_manifest.csv", b"b.wav,b.txt\nb.wav\n", "expected the paths"),
     ],
 )
@@ -196,9 +196,8 @@ def test_a_file_that_was_written_to_a_pipe(clips, monkeypatch, size):
     content = bytearray((clips / "b.wav").read_bytes())
     content[4:8] = content[40:44] = size.to_bytes(4, "little")
     (clips / "piped.wav").write_bytes(content)
-    piped = read_wav(clips / "piped.wav")
+    assert torch.equal(read_wav(clips / "piped.wav"), read_wav(clips / "b.wav"))
     monkeypatch.setitem(sys.modules, "soundfile", None)  # as if it were not installed
-    assert torch.equal(piped, read_wav(clips / "b.wav"))
     with pytest.raises(UserError, match=r"piped\.wav .*pip install soundfile"):
         read_wav(clips / "piped.wav")
 

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.base import rows
+from common.base import text_files
 from common.base.distributed import World
 from common.base.errors import UserError
 from common.data.text import IGNORED, EvaluationStreams, TrainingStreams, read_corpus
@@ -90,7 +90,7 @@ def test_tokens_equal_those_of_the_whole_text_wherever_blocks_end(tmp_path_facto
     lines = re.sub("\r+\n|\r", "\n", text).removesuffix("\x1a").removesuffix("\n").split("\n")
     words = ["<eos>", *(word for line in lines if line.strip() or not is_ptb for word in [*line.split(), "<eos>"])]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rows, "_BLOCK", block)
+        patch.setattr(text_files, "_BLOCK", block)
         vocabulary, tokens = read_corpus(folder)
     assert vocabulary == sorted({*words, "<unk>"})
     assert [vocabulary[token] for token in tokens["train"]] == words
@@ -110,17 +110,16 @@ def test_blank_lines_count_as_in_wikitext_or_are_warned_of(tmp_path, caplog, nam
 @pytest.mark.parametrize(
     ("content", "place"),
     [
-        ("café\n".encode() * 70_000 + b"le caf\xc3", "line 70001: what follows 'le caf'"),
-        ("a\r\nle café\r\n".encode("cp1252"), "line 2: what follows 'le caf'"),
-        ("a\nb".encode("utf-16") + b"c", "line 2: what follows 'b'"),
-        ("a\nb".encode("utf-16-le"), "line 1: what follows 'a'"),
-        (b"a\r\xff", "line 2: this"),
+        ("café\n".encode() * 70_000 + b"le caf\xc3", r"at '\\xc3'"),
+        ("a\r\nle café\r\n".encode("cp1252"), r"le caf\\xe9"),
+        ("a\nb".encode("utf-16"), r"at '\\xff\\xfe"),
+        ("a\nb".encode("utf-16-le"), "NUL"),
     ],
-    ids=["cut short", "code page", "utf-16 cut short", "utf-16 without a mark", "old mac"],
+    ids=["cut short", "code page", "utf-16", "utf-16 without a mark"],
 )
 def test_bytes_that_do_not_decode_are_reported_with_their_place(tmp_path, content, place):
     (tmp_path / "train.txt").write_bytes(content)
-    with pytest.raises(UserError, match=rf"train\.txt, {place} is not plain text in UTF-8.*iconv"):
+    with pytest.raises(UserError, match=rf"train\.txt .*{place}.*Save it as UTF-8.*iconv"):
         read_corpus(tmp_path)
 
 

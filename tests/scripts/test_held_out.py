@@ -10,9 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import trainer_multi
-from common.base.distributed import World
 from common.data.sources import trained_images
-from common.data.sources.folders import open_train_folder
+from common.data.sources.folders import Folder
 from common.data.sources.synthetic_sets import WRITERS
 from common.data.sources.trained_images import TrainedImages
 from common.tools import pack, predict, report
@@ -122,14 +121,34 @@ def test_predict_labels_all_images_and_scores_those_held_out(run, photos, launch
         assert [row["images"] for row in csv.DictReader(file)] == ["2"] * 8
 
 
-def test_a_pack_hides_no_training_image(run, photos, launch):
-    launch(photos, "pack", "--val-split", 0.2, script=pack)
+@pytest.mark.parametrize("shrink", [[], ["--short-side", 12, "--resize-val"]])
+def test_a_pack_hides_no_training_image(run, photos, launch, shrink):
+    launch(photos, "pack", "--val-split", 0.2, *shrink, script=pack)
     launch(*SMALL, "--data", "pack", "--output-dir", "on-pack")
     assert "of 16 images" in launch(run, "pack", "-j", 0, script=predict)
     assert "of 16 images" in launch("on-pack", photos, "-j", 0, script=predict)
     assert "samples 16" in launch("-e", "--init-from", run, "--data", "pack", "-j", 0)
-    launch(photos, "other", "--val-split", 0.8, script=pack)
+    launch(photos, "other", "--val-split", 0.8, *shrink, script=pack)
     assert "has trained on 48 of 64" in launch("-e", "--init-from", run, "--data", "other", fails=True)
+
+
+def test_a_run_without_its_record_is_known_by_its_moved_data(run, photos, launch):
+    (run / "trained-on.npz").unlink()
+    assert "of 16 images" in launch(run, photos.rename("moved"), "-j", 0, script=predict)
+    flags = [*SMALL, "--data", "moved", "--init-from", run, "--val-split", 0.8]
+    assert "has trained on 48 of 64" in launch(*flags, fails=True)
+
+
+def test_predict_joins_no_splits_and_names_a_training_score(few_images, images, tmp_path, launch, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = shutil.copytree(few_images, Path("data"))
+    launch(*SMALL, "--data", data, "--output-dir", "run")
+    shutil.copytree(images / "val", data / "test")
+    assert "of 16 images" in launch("run", data, "-j", 0, script=predict)
+    assert len(Path("predictions.csv").read_text().splitlines()) == 1 + 384 + 16 + 80
+    assert "op-1" not in launch("run", data / "train", "-j", 0, script=predict)
+    output = launch("run", few_images / "train", "-j", 0, script=predict)
+    assert "Training top-1" in output and "Top-1" not in output
 
 
 def test_nor_may_a_teacher_have_trained_on_them(run, photos):
@@ -143,9 +162,9 @@ def test_nor_may_a_teacher_have_trained_on_them(run, photos):
 def test_training_images_are_found_in_place_and_in_a_copy_but_not_in_namesakes(images, few_images, chosen, probes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(trained_images, "_MOST_PROBES", probes)
-        everything = open_train_folder(few_images / "train", World())
+        everything = Folder(few_images / "train").images()
         trained = TrainedImages.of(everything.subset(np.array(sorted(chosen))))
-        original, namesakes = (open_train_folder(images / split, World()) for split in ("train", "val"))
+        original, namesakes = (Folder(images / split).images() for split in ("train", "val"))
         names = {everything.index.name(sample) for sample in chosen}
         for folder, expected in ((everything, names), (original, names), (namesakes, set())):
             assert {folder.index.name(sample) for sample in np.flatnonzero(trained.among(folder))} == expected

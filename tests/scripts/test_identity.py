@@ -166,7 +166,10 @@ def test_foreign_weights_are_not_scored_with_a_random_head_or_on_numbers_in_sile
         shutil.copytree(images / "val/hue0", tmp_path / f"numbers/val/{number}")
     torch.save(tiny_net(11).state_dict(), tmp_path / "foreign.pt")
     flags = ["-e", "--init-from", tmp_path / "foreign.pt"]
-    assert "order as text" in launch(*imagenet_flags(tmp_path / "numbers", tmp_path / "a", *flags))
+    numbers = imagenet_flags(tmp_path / "numbers", tmp_path / "a", *flags)
+    assert "--class-order" in launch(*numbers, fails=True)
+    for order, classes in (("number", "0, 1, 2, 3"), ("text", "0, 1, 10, 2")):
+        assert f"from label 0: {classes}" in launch(*numbers, "--class-order", order, "--output-dir", tmp_path / order)
     assert "Validation" not in launch(*imagenet_flags(images, tmp_path / "b", *flags), fails=True)
 
 

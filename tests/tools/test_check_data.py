@@ -45,4 +45,4 @@ def test_every_problem_is_reported_and_nothing_changes(images, tmp_path, capsys)
 def test_a_missing_folder(tmp_path, capsys):
     missing = tmp_path / "nowhere"
     assert f"Found no training folder: {missing} does not exist" in check(capsys, missing)[0]
-    assert f"{tmp_path / 'a'} does not exist" in check(capsys, tmp_path / "a/train", tmp_path / "a/val")[0]
+    assert f"{tmp_path / 'a/train'} does not exist" in check(capsys, tmp_path / "a/train", tmp_path / "a/val")[0]

@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import shutil
 import signal
 import sys
@@ -58,10 +59,10 @@ def test_webdataset_reads_a_pack(images, packed):
 def stall_in_the_third_shard(_rank):
     picture = shard_writer._picture
 
-    def stalling(shard, source, sample):
-        if shard.file.name == "train-0002.tar" and sample == shard.samples[50]:
+    def stalling(shard, content):
+        if shard.file.name == "train-0002.tar":
             signal.pause()
-        return picture(shard, source, sample)
+        return picture(shard, content)
 
     shard_writer._picture = stalling
 
@@ -81,6 +82,37 @@ def test_a_killed_pack_goes_on(images, packed, tmp_path):
     (tmp_path / "train-0003.tar").unlink()
     run_pack(*flags)
     assert file_contents(tmp_path) == file_contents(packed)
+
+
+def test_no_stale_or_cut_shard_is_kept(few_images, tmp_path):
+    data, flags = shutil.copytree(few_images, tmp_path / "data"), ["--shard-samples", 100, "--short-side", 16, "-j", 1]
+    shutil.copy(data / "train/hue0/001.jpg", data / "train/hue0/000.jpg")
+    (data / "val/hue0/000.jpg").write_text("no picture")
+    run_pack(data, tmp_path / "pack", *flags)
+    os.truncate(tmp_path / "pack/train-0002.tar", 3072)
+    shutil.copytree(few_images, data, dirs_exist_ok=True)
+    for out in ("pack", "anew"):
+        run_pack(data, tmp_path / out, *flags)
+    assert file_contents(tmp_path / "pack") == file_contents(tmp_path / "anew")
+
+
+def test_ctrl_c_amid_a_fork_is_not_lost():
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    reached = []
+    with pytest.raises(KeyboardInterrupt), pack._interrupt_deferred():
+        reached.append(signal.raise_signal(signal.SIGINT))
+    signal.signal(signal.SIGINT, previous)
+    assert reached
+
+
+def test_parquet_in_a_configurations_folder_with_a_column_of_splits(tmp_path):
+    pandas, _ = pytest.importorskip("pandas"), pytest.importorskip("pyarrow")
+    rows = [({"path": "", "bytes": b"%d" % n}, "ab"[n % 2], "test" if n > 3 else "train") for n in range(6)]
+    (tmp_path / "set/plain").mkdir(parents=True)
+    pandas.DataFrame(rows, columns=["img", "label", "split"]).to_parquet(tmp_path / "set/plain/all.parquet")
+    run_pack(tmp_path / "set", tmp_path / "out", "-j", 1)
+    classes, train, val = opened(tmp_path / "out")
+    assert (classes, len(train.labels), samples(val)) == (["a", "b"], 4, [(b"4", 0), (b"5", 1)])
 
 
 def test_refusals(images, packed, tmp_path):

@@ -103,6 +103,7 @@ def test_files_without_labels_with_a_bad_one_and_odd_names(run, images, tmp_path
     assert "1 file(s) cannot be read" in printed and "Top-1" not in printed
     assert not Path("predictions.confusion.csv").exists()
     first, bad, *rest = rows_of("predictions.csv")
+    rest.reverse()
     assert bad == {"path": "new/bad.jpg", "label": "", "probability": ""}
     for row, name, (label, share) in zip(
         [first, *rest], [f"./{names[0]}", r"new/é\n\x1b[2J.JPG", names[2]], expected, strict=False

@@ -1,11 +1,10 @@
 """WAV files, and the spectrograms that DeepSpeech takes."""
 
 import re
-import wave
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -28,15 +27,19 @@ def output_frames(frames: Count) -> Count:
 
 
 def count_samples(path: Path) -> int:
-    """At RATE, from the header."""
-    with _opened(path) as audio:
-        return audio.converted_length
+    """At RATE, from the header. Only floats are read, to check them."""
+    with _opened(path) as file:
+        blocks = file.blocks(2**16) if file.subtype in ("FLOAT", "DOUBLE") else ()
+        if not all(np.abs(block).max() <= _MAX_FLOAT for block in blocks):
+            raise UserError(f"{path} has samples that are NaN or far outside -1 to 1. Scale them, and save it again.")
+        return _converted_length(file)
 
 
 def read_wav(path: Path) -> torch.Tensor:
     """One channel at RATE and in 16-bit units, from any rate and channels."""
-    with _opened(path) as audio:
-        signal, length = torch.from_numpy(audio.read().mean(axis=1)), audio.converted_length
+    with _opened(path) as file:
+        channels = file.read(file.frames, "float32", always_2d=True) * FULL_SCALE
+        signal, length = torch.from_numpy(channels.mean(axis=1)), _converted_length(file)
     if len(signal) != length:
         signal = torch.fft.irfft(torch.fft.rfft(signal, norm="forward"), length, norm="forward")
     return signal
@@ -56,69 +59,29 @@ def spectrogram(signal: torch.Tensor, hop: int = HOP, gain_db: float = 0.0) -> t
     return (levels - levels.mean()) / levels.std().clamp(min=1e-5)
 
 
-class _Audio(NamedTuple):
-    frames: int
-    rate: int
-    read: Callable[[], np.ndarray]  # float32 in 16-bit units, by frame and channel
-
-    @property
-    def converted_length(self) -> int:
-        return max(1, round(self.frames * RATE / self.rate))
+def _converted_length(file: Any) -> int:
+    return max(1, round(file.frames * RATE / file.samplerate))
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[_Audio]:
-    try:
-        with ExitStack() as stack:
-            try:
-                audio = _open_pcm(path, stack)
-            except wave.Error as refusal:
-                audio = _open_with_soundfile(path, stack, refusal)
-            if not 0 < audio.frames <= MAX_SECONDS * audio.rate:
-                raise ValueError(f"it is empty or longer than {MAX_SECONDS} s")
-            yield audio
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except (EOFError, RuntimeError, ValueError) as error:
-        raise UserError(
-            f"{path} is no whole PCM WAV file ({str(error) or 'it is cut short'}). "
-            "Convert it, as with: sox IN -r 16000 -c 1 -b 16 OUT.wav"
-        ) from error
-
-
-def _open_pcm(path: Path, stack: ExitStack) -> _Audio:
-    file = stack.enter_context(wave.open(str(path)))  # noqa: SIM115
-    channels, width, rate, frames, *_ = file.getparams()
-    if width > 4 or not 0 < frames * channels * width < _UNKNOWN_SIZE:
-        raise wave.Error("its header gives no length, or more than 32 bits")
-    file.setpos(frames - 1)
-    if len(file.readframes(1)) < width * channels:
-        raise EOFError
-    file.rewind()
-
-    def read() -> np.ndarray:
-        samples = np.frombuffer(file.readframes(frames), np.uint8).reshape(-1, channels, width)
-        widened = np.zeros((*samples.shape[:2], 4), np.uint8)
-        widened[..., 4 - width :] = samples ^ 0x80 if width == 1 else samples  # only 8 bits are unsigned
-        return widened.view("<i4")[..., 0].astype(np.float32) / 2**16
-
-    return _Audio(frames, rate, read)
-
-
-def _open_with_soundfile(path: Path, stack: ExitStack, refusal: wave.Error) -> _Audio:
+def _opened(path: Path) -> Iterator[Any]:
     try:
         import soundfile
     except (ImportError, OSError) as error:  # OSError: libsndfile is missing
+        raise UserError(f"Reading {path} needs a package that is not installed. Run: pip install soundfile") from error
+    try:
+        with path.open("rb") as raw, soundfile.SoundFile(raw.fileno(), closefd=False) as file:
+            # libsndfile reads what there is of a file that is cut short, and says so only in its log.
+            sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
+            if sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_SIZE:
+                raise ValueError("it is cut short")
+            if not 0 < file.frames <= MAX_SECONDS * file.samplerate:
+                raise ValueError(f"it is empty or longer than {MAX_SECONDS} s")
+            yield file
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except (RuntimeError, ValueError) as error:
         raise UserError(
-            f"{path} is no plain PCM WAV file ({refusal}). For other kinds of audio, run: pip install soundfile"
+            f"{path} is no whole audio file ({getattr(error, 'error_string', error)}). "
+            "Convert it, as with: sox IN -r 16000 -c 1 -b 16 OUT.wav"
         ) from error
-    file = stack.enter_context(soundfile.SoundFile(path))
-    # libsndfile reads what there is of a file that is cut short, and says so only in its log.
-    sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
-    if sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_SIZE:
-        raise EOFError
-    if file.subtype in ("FLOAT", "DOUBLE"):
-        if not all(np.abs(block).max() <= _MAX_FLOAT for block in file.blocks(2**16)):
-            raise UserError(f"{path} has samples that are NaN or far outside -1 to 1. Scale them, and save it again.")
-        file.seek(0)
-    return _Audio(file.frames, file.samplerate, lambda: file.read(file.frames, "float32", always_2d=True) * FULL_SCALE)

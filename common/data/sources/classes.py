@@ -1,59 +1,111 @@
-"""Whether class names can mean what they were read as, and labels by name."""
+"""Whether names can be those of classes, and labels by name."""
 
-import logging
 import re
 import unicodedata
-from pathlib import Path
+from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
 from common.base.errors import UserError, first_few
-from common.data.sources.index import class_names
 
-log = logging.getLogger(__name__)
+MAX_LABEL = 1_000_000
+_MISSING = {"", "NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"}  # as R, Excel, pandas and SQL write it
+_BOXES = re.compile(r"(\D\S*)( \d+){4}( \1( \d+){4})*")  # Kaggle's ImageNet has them in the class's own cell
+_WHOLE_NUMBER = re.compile(r"(-?)0*([0-9]{1,18})(\.0+)?")
 
-SPLIT_WORD = re.compile(r"(?<![a-z])(train(ing)?|val(id|idation)?|test(ing)?)(?![a-z])", re.IGNORECASE)
+
+def plain(name: str) -> str:
+    """macOS keeps the accents of a file's name apart from their letters, and editors do not."""
+    return unicodedata.normalize("NFC", name)
 
 
-def check_classes(root: Path, classes: list[str]) -> None:
-    """Refuse, or warn of, folders in `root` that cannot be classes. `classes` are those that have images."""
-    inner = [class_names(root / name) for name in classes[:2]]
-    if len(classes) == 1:
-        deeper = f"If the classes are in {root / classes[0]} ({first_few(inner[0])}), point --data there."
+def as_number(text: str) -> str | None:
+    """Without the zeros that a spreadsheet drops in front, and those that pandas adds behind."""
+    return (number := _WHOLE_NUMBER.fullmatch(text)) and number[1] + number[2]
+
+
+def class_in(cell: str) -> str:
+    if boxes := _BOXES.fullmatch(cell):
+        return plain(boxes[1])
+    return ("." in cell and as_number(cell)) or plain(cell)
+
+
+def fault_of(name: str, names: set[str]) -> str | None:
+    """Why a cell names no single class, as the end of a sentence. `names` are all in its column."""
+    words = [*filter(None, re.split(r"[ ,;|+]+", name))]
+    if name in _MISSING or (name == "-1" and "0" in names):
+        return "no class. Give it one, or remove the row. If that is a class's name, spell it otherwise"
+    is_list = "\n" in name or re.fullmatch(r"[\[({].*[\])}]", name) or re.search(r"[;|]|( \d+){4}", name)
+    are_classes = all(word in names or re.fullmatch(r"[\d.]+", word) for word in words)
+    if is_list or (len(words) > 1 and (are_classes or " ".join(words[::-1]) in names)):
+        return "several classes. Give each image one. If that is one class's name, join its words with _"
+    return None
+
+
+def classes_of(names: set[str], where: object) -> list[str]:
+    """Sorted, and numbers by their value."""
+    words = [name.split() for name in names]
+    if len({*map(len, words)}) > 1 and len(names) > len({word for each in words for word in each}):
         raise UserError(
-            f"{root} has images of one class only, {first_few(classes)}, so any model would score 100%. "
-            + (deeper if len(inner[0]) > 1 else "Give each class a folder of its own.")
+            f"The classes in {where} combine a few words, as {max(sorted(names), key=len)!r} does, so images have "
+            "several. Give each one class. If these are single classes, join their words with _."
         )
-    fix = "Give the folders that hold the class folders: --data TRAIN VAL."
-    if len(splits := list(filter(SPLIT_WORD.fullmatch, classes))) > 1:  # `train` alone may be a class
-        raise UserError(f"{root} holds splits, not classes: {first_few(splits)}. {fix}")
-    if all(map(SPLIT_WORD.search, classes)) or (len(inner[0]) > 1 and inner[0] == inner[1]):
-        log.warning(f"The folders in {root} are read as classes, but look like splits: {first_few(classes)}. {fix}")
+    require_distinct(sorted(names), where)
+    are_numbers = all(name.isdecimal() for name in names)
+    return sorted(names, key=lambda name: (float(name) if are_numbers else 0, name))
 
 
-def labels_by_name(found: list[str], labels: np.ndarray, classes: list[str], where: object) -> np.ndarray:
-    """Turn `labels`, which are positions in `found`, into positions in `classes`."""
+def require_distinct(classes: Sequence[str], where: object) -> None:
+    """Single letters may differ in their case alone, as in sets of handwriting."""
+    spelled: dict[str, str] = {}
+    for name in classes:
+        key = as_number(name) or (name if len(name) == 1 else " ".join(plain(name).casefold().strip(" .").split()))
+        if (first := spelled.setdefault(key, name)) != name:
+            raise UserError(
+                f"{first!r} and {name!r} in {where} would be two classes. If they are one, spell them alike. If they "
+                "are two, let their names differ in more than letter case, spaces or zeros."
+            )
+
+
+def positions_in(classes: list[str], found: list[str], *, are_numbers: bool = False) -> np.ndarray:
+    """Of each name that was `found`, or -1. Bare numbers are names where the classes are numbers, else positions."""
     if found == classes:
-        return labels
-    # The two lists may have come from systems that spell an accented letter in different ways.
-    label_of = {unicodedata.normalize("NFC", name): label for label, name in enumerate(classes)}
-    relabel = np.array([label_of.get(unicodedata.normalize("NFC", name), -1) for name in found], labels.dtype)
+        return np.arange(len(found), dtype=np.int32)
+    label_of: dict[str | None, int] = {plain(name): label for label, name in enumerate(classes)}
+    if are_numbers and not all(name in label_of for name in found):
+        are_names = all(name.isdecimal() for name in classes)
+        label_of = {as_number(name) if are_names else str(label): label for label, name in enumerate(classes)}
+        found = [as_number(name) or name for name in found]
+    elif twice := [name for name, count in Counter(map(plain, found)).items() if count > 1 and name in label_of]:
+        raise UserError(f"Two classes are named {twice[0]!r}, so labels cannot go by name. Rename one of them.")
+    return np.array([label_of.get(plain(name), -1) for name in found], np.int32)
+
+
+def labels_by_name(
+    found: list[str], labels: np.ndarray, classes: list[str], where: object, *, are_numbers: bool = False
+) -> np.ndarray:
+    """Turn `labels`, which are positions in `found`, into positions in `classes`."""
+    relabel = positions_in(classes, found, are_numbers=are_numbers).astype(labels.dtype)
     if unknown := [found[label] for label in np.unique(labels) if relabel[label] < 0]:
+        fix = "A number is a position among them, from 0" if are_numbers else "Labels go by name"
         raise UserError(
-            f"{where} has classes that the training data lacks: {first_few(unknown)}. The training classes are "
-            f"{first_few(classes, 10)}. Labels go by name, so rename these, or move them out."
+            f"{where} has classes that the training data lacks: {first_few(unknown)}. The {len(classes):,} training "
+            f"classes are {first_few(classes, 10)}. {fix}, so correct these, or move them out."
         )
     return relabel[labels]
 
 
-def numbered_classes_warning(classes: list[str]) -> str | None:
-    """What to say before weights from elsewhere are scored on folders like 0, 1, 10, 2. None if the order is safe."""
-    if not all(name.isdecimal() for name in classes) or classes == sorted(classes, key=int):
-        return None
-    return (
-        f"The class folders are numbers, and are labelled in their order as text: {first_few(classes)}. "
-        "If the weights take folder N for class N, the accuracy is wrong. Then pad the names with zeros to one length."
-    )
+def in_order(classes: list[str], order: str) -> list[str]:
+    """For weights that bring no names. `order` is text, number or ask, and matters for folders like 0, 1, 10, 2."""
+    by_number = sorted(classes, key=float) if all(name.isdecimal() for name in classes) else classes
+    if order == "ask" and by_number != classes:
+        raise UserError(
+            f"The class folders are numbers that sort otherwise as text ({first_few(classes)}), and the weights do not "
+            "say in which order they were trained. Add --class-order number if folder N is their class N, or "
+            "--class-order text if they were trained on such folders."
+        )
+    return {"number": by_number, "text": sorted(classes)}.get(order, classes)
 
 
 def describe_classes(classes: list[str]) -> str:

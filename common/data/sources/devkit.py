@@ -8,15 +8,19 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from common.base.errors import UserError
-from common.base.rows import Row
-from common.data.sources.labels_file import DEVKIT, GROUND_TRUTH
 
+DEVKIT, GROUND_TRUTH = "ILSVRC2012_devkit_t12.tar.gz", "ILSVRC2012_validation_ground_truth.txt"
 _META = "meta.mat"
 _KAGGLE = "Or give --val-labels Kaggle's LOC_val_solution.csv."
 
 
-def devkit_rows(file: Path, beside: Path) -> list[Row]:
-    """A WNID for each image, in the order of their names. `file` is the devkit, or its text file of IDs."""
+def is_devkit(file: Path) -> bool:
+    """The archive, or its text file of IDs."""
+    return file.name == GROUND_TRUTH or file.name.endswith((".tar", ".tar.gz"))
+
+
+def devkit_classes(file: Path, beside: Path) -> list[tuple[str, str]]:
+    """Where it stands and a WNID for each image, in the order of their names."""
     try:
         files = _read_files(file, beside)
     except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
@@ -31,7 +35,7 @@ def devkit_rows(file: Path, beside: Path) -> list[Row]:
         where = f"{file}, ID number {line}"
         if number not in wnids:
             raise UserError(f"{where}: {number[:40]!r} is no class of {_META}. Download the devkit again.")
-        rows.append(Row(where, [wnids[number]]))
+        rows.append((where, wnids[number]))
     return rows
 
 

@@ -1,15 +1,14 @@
-"""A data set as `train/` and `val/` folders: finding them, and checking them against each other."""
+"""Folders of images, on a disk or within tar files, and the classes that their subfolders make."""
 
 import hashlib
 import logging
 import os
 import unicodedata
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 
@@ -17,20 +16,11 @@ from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.base.seeding import Stream, derive, random_bits
 from common.data.sources.classes import labels_by_name
-from common.data.sources.index import EXTENSIONS, FolderIndex, class_names, image_names, load_index
-from common.data.sources.labels_file import index_flat_folder
+from common.data.sources.index import FolderIndex, folder_names, holds_images, load_index
 
 log = logging.getLogger(__name__)
 
-TRAIN_NAMES = ("train", "training")
-VAL_NAMES = ("val", "valid", "validation", "test")
 MAX_FILE_BYTES = 2**30
-LAYOUT = """--data takes a folder laid out like this, or the two paths TRAIN VAL:
-    DIR/train/cat/001.jpg    DIR/val/cat/101.jpg
-    DIR/train/dog/002.jpg    DIR/val/dog/102.jpg
-With only DIR/train/, or only DIR/cat/ and DIR/dog/, add --val-split 0.1. --evaluate needs only DIR/val/.
-For tar files see docs/shards.md, and for labels in a table --train-labels.
-To try the script without data, add --test."""
 Images = TypeVar("Images", bound="ImageFolder")
 
 
@@ -38,6 +28,8 @@ Images = TypeVar("Images", bound="ImageFolder")
 class ImageFolder:
     root: Path
     index: FolderIndex
+    are_numbers: bool = field(default=False, kw_only=True)  # whether its labels come without names
+    left_out: int = field(default=0, kw_only=True)  # files of its classes that are not among these
 
     @property
     def labels(self) -> np.ndarray:
@@ -68,8 +60,13 @@ class ImageFolder:
         finally:
             os.close(descriptor)
 
-    def labelled_as(self, classes: list[str]) -> "ImageFolder":
-        return self.with_labels(classes, labels_by_name(self.index.classes, self.labels, classes, self.root))
+    def labelled_as(self: Images, classes: list[str]) -> Images:
+        if self.are_numbers and not all(name.isdecimal() for name in classes):
+            log.info(
+                f"The labels in {self.root} are bare numbers, and are read as positions among the classes, from 0."
+            )
+        labels = labels_by_name(self.index.classes, self.labels, classes, self.root, are_numbers=self.are_numbers)
+        return self.with_labels(classes, labels)
 
     def with_labels(self: Images, classes: list[str], labels: np.ndarray) -> Images:
         return replace(self, index=replace(self.index, classes=classes, labels=labels))
@@ -88,34 +85,92 @@ class ImageFolder:
         return os.fsencode(self.root) + b"/"
 
 
-def find_splits(data: Sequence[Path]) -> tuple[Path, Path]:
-    if len(data) > 2:
-        raise UserError(f"--data got {len(data)} paths. Quote a path that has spaces.\n{LAYOUT}")
-    if len(data) == 2:
-        return data[0], data[1]
-    return _subfolder(data[0], TRAIN_NAMES), _subfolder(data[0], VAL_NAMES)
+@dataclass(frozen=True)
+class Folder:
+    """On a disk, where only rank 0 looks, or as `TarFolder` within tar files. All ranks ask the same of it."""
+
+    is_archived: ClassVar[bool] = False
+    root: Path  # what --data has named
+    world: World = field(default_factory=World, compare=False)
+    prefix: str = ""  # its path within that, with a slash at the end
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def path(self) -> Path:
+        return self.root / self.prefix
+
+    @property
+    def beside(self) -> Path:
+        """On the disk, where files of labels are looked for."""
+        return self.path
+
+    @property
+    def top(self) -> "Folder":
+        return Folder(self.root, self.world)
+
+    @property
+    def exists(self) -> bool:
+        return self.world.from_main(lambda: os.path.isdir(self.path))
+
+    @cached_property
+    def folders(self) -> list[str]:
+        return self.world.from_main(lambda: folder_names(self.path) if os.path.isdir(self.path) else [])
+
+    @property
+    def has_images(self) -> bool:
+        return self.exists and self.world.from_main(lambda: holds_images(self.path))
+
+    @property
+    def has_loose_images(self) -> bool:
+        return self.exists and self.world.from_main(lambda: holds_images(self.path, at_any_depth=False))
+
+    def inner(self, name: str) -> "Folder":
+        return Folder(self.root, self.world, f"{self.prefix}{name}/")
+
+    def samples(self, *, with_unlabelled: bool = False) -> ImageFolder | None:
+        """Its images, if they bring labels of their own."""
+        return None
+
+    def images(self, *, may_repeat: bool = False) -> ImageFolder:
+        """All, at any depth. Their labels are positions in `folders`, or -1."""
+        index = self.world.from_main(lambda: load_index(self.path))
+        state_unused(index, self.path)
+        return ImageFolder(self.path, index)
 
 
-def has_bare_classes(data: Sequence[Path]) -> bool:
-    """Whether the class folders lie directly in the one path. A `train` with images but no folders is a class."""
-    train_root = find_splits(data)[0]
-    return len(data) == 1 and not (os.path.isdir(train_root) and class_names(train_root))
+def state_unused(index: FolderIndex, where: Path) -> None:
+    if counts := [f"{count:,} {kind}" for kind, count in index.ignored.items() if count]:
+        log.info(f"Files in {where} that are no images, and are not used: {first_few(counts, 10)}.")
 
 
-def open_train_folder(root: Path, world: World) -> ImageFolder:
-    _require_folder(root, "training")
-    return ImageFolder(root, world.from_main(lambda: _with_images(load_index(root), root)))
-
-
-def read_classes(train_root: Path, world: World) -> list[str]:
-    _require_folder(train_root, "training")
-    return world.from_main(lambda: class_names(train_root))
-
-
-def open_val_folder(root: Path, classes: list[str], world: World, labels_file: Path | None = None) -> ImageFolder:
-    """Its labels are positions in `classes`, the training folder's list, whichever of them it has."""
-    _require_folder(root, "validation")
-    return world.from_main(lambda: _open_validation(root, classes, labels_file))
+def in_class_folders(images: Images, *, is_strict: bool = True) -> Images:
+    """Of `Folder.images`, those that have a class. If it `is_strict`, no class may lack most of its pictures."""
+    index, root = images.index, images.root
+    counts = np.bincount(index.labels + 1, minlength=len(index.classes) + 1)
+    lost: Counter[str] = Counter()
+    for folder, count in index.lost.items():
+        lost[folder.partition("/")[0]] += count
+    broken = [name for name in sorted(index.broken_links) if "/" not in name and not Path(name).suffix]
+    if broken and is_strict:
+        raise UserError(f"{root / broken[0]} is a broken link, perhaps to a class's folder. Mend it, or remove it.")
+    for name, count in zip(index.classes, counts[1:], strict=True):
+        if lost[name] > count and is_strict:
+            raise UserError(
+                f"The class {name!r} in {root} has {count:,} image(s), and {lost[name]:,} file(s) that Pillow cannot "
+                "read. Convert those, as to JPEG, or move them out."
+            )
+    if unread := {name: lost[name] for name in index.classes if lost[name]}:
+        log.warning(
+            f"{sum(unread.values()):,} file(s) of the classes {first_few(unread)} in {root} are nothing that Pillow "
+            "reads, and are left out. Convert any that are pictures, as to JPEG."
+        )
+    if counts[0]:
+        loose = first_few((images.path(sample).name for sample in np.flatnonzero(index.labels < 0)[:4]), 3)
+        log.warning(f"{counts[0]:,} image(s) in {root} are in no class folder, and are not used: {loose}.")
+        images = images.subset(np.flatnonzero(index.labels >= 0))
+    return replace(images, left_out=sum(unread.values()))
 
 
 def hold_out(
@@ -133,6 +188,7 @@ def hold_out(
     is_held = place_in_class < wanted[labels[by_class]]
     if not is_held.any():
         raise UserError(f"--val-split needs a class with two images or more, and {folder.root} has none.")
+    folder = replace(folder, left_out=0)  # they are in neither
     return folder.subset(np.sort(by_class[~is_held])), folder.subset(np.sort(by_class[is_held]))
 
 
@@ -141,54 +197,3 @@ def _name_hashes(index: FolderIndex) -> np.ndarray:
     paths = (index.name(sample).split(b"/", 1)[-1].decode(errors="surrogateescape") for sample in range(len(index)))
     names = (unicodedata.normalize("NFC", path).encode(errors="surrogateescape") for path in paths)
     return np.frombuffer(b"".join(hashlib.sha256(name).digest()[:8] for name in names), "<u8")
-
-
-def _subfolder(parent: Path, names: Sequence[str]) -> Path:
-    """The first of `names` that exists in any letter case, or else the very first."""
-    present: list[str] = []
-    with suppress(UserError):
-        present = class_names(parent)[::-1]  # so that lower case wins
-    return parent / next((found for name in names for found in present if found.lower() == name), names[0])
-
-
-def _open_validation(root: Path, classes: list[str], labels_file: Path | None) -> ImageFolder:
-    inner = [] if image_names(root) else class_names(root)
-    if len(inner) == 1 and inner[0] not in classes and (labels_file or inner == ["images"]):  # as in Tiny ImageNet
-        root /= inner[0]
-    index = load_index(root)
-    if labels_file and not image_names(root):
-        raise UserError(
-            f"--val-labels is for images that lie directly in {root}, and there are none. If its folders are "
-            "classes, leave the flag out. Otherwise name the images' own folder: --data TRAIN VAL."
-        )
-    if labels_file or (not len(index) and image_names(root)):
-        return ImageFolder(
-            root, replace(index_flat_folder(root, classes, labels_file), broken_links=index.broken_links)
-        )
-    return ImageFolder(root, _with_images(index, root)).labelled_as(classes)
-
-
-def _require_folder(root: Path, purpose: str) -> None:
-    if not os.path.isdir(root):
-        typed = root.absolute().parent if root.name.lower() in TRAIN_NAMES + VAL_NAMES else root.absolute()
-        if not os.path.exists(typed):
-            raise UserError(f"Found no {purpose} folder: {typed} does not exist. Check the path for a typing mistake.")
-        hint = LAYOUT
-        with suppress(UserError):  # an archive often unpacks into one more folder, which is not a class
-            if len(found := class_names(root.parent)) == 1 and found[0].lower() not in TRAIN_NAMES + VAL_NAMES:
-                hint = f"If the data is in {root.parent / found[0]}, point --data there.\n{LAYOUT}"
-        raise UserError(f"Found no {purpose} folder: looked for {root.absolute()}.\n{hint}")
-
-
-def _with_images(index: FolderIndex, root: Path) -> FolderIndex:
-    kinds = " ".join(EXTENSIONS)
-    if index.ignored:
-        counts = first_few(f"{count:,} {kind}" for kind, count in index.ignored.items())
-        log.warning(f"Some files in {root} are not used: {counts}. If they are images, save them as one of {kinds}.")
-    if not len(index):
-        raise UserError(f"Found no images ({kinds}) in class folders under {root.absolute()}.\n{LAYOUT}")
-    if loose := image_names(root):
-        log.warning(
-            f"{len(loose):,} image(s) in {root} are in no class folder, and are not used: {first_few(loose, 3)}."
-        )
-    return index

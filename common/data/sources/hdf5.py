@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from common.base.errors import UserError
+from common.data.sources.classes import MAX_LABEL
 from common.data.sources.encoded import bitmap
+from common.data.sources.index import is_archive
 
 HDF5_NAME = "imagenet-shuffled.hdf5"
-_MAX_CLASSES = 1_000_000
 _FORMAT = "It needs train_img and val_img (N x H x W x 3, uint8), and train_labels and val_labels (N numbers from 0)."
 
 
 def find_hdf5(data: Path) -> Path | None:
-    return next((path for path in (data / HDF5_NAME, data) if os.path.isfile(path)), None)
+    return next((path for path in (data / HDF5_NAME, data) if os.path.isfile(path) and not is_archive(path)), None)
 
 
 class Hdf5Images:
@@ -33,7 +34,7 @@ class Hdf5Images:
             fits = False
         except OSError as error:
             raise UserError(f"{file} is cut short, or no HDF5 file ({error}). Copy or convert it again.") from error
-        if not (fits and labels.dtype.kind in "iuf" and 0 <= labels.min() <= labels.max() < _MAX_CLASSES):
+        if not (fits and labels.dtype.kind in "iuf" and 0 <= labels.min() <= labels.max() < MAX_LABEL):
             raise UserError(f"{file} has no usable {split}_img and {split}_labels. {_FORMAT}")
         self.labels = labels.astype(np.int32)
 

@@ -1,21 +1,25 @@
-"""The list of images in a folder of class folders, in arrays, with a cache."""
+"""Which files are images, and the list of those in a folder: in arrays, with a cache."""
 
 import hashlib
 import json
 import logging
 import os
+import re
 import stat
 import time
 import zipfile
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import filterfalse
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
+from PIL import Image
 
 from common.base.errors import UserError
 from common.base.files import private_opener
@@ -23,9 +27,14 @@ from common.base.files import private_opener
 log = logging.getLogger(__name__)
 
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
-SIDE_FILES = (".txt", ".md", ".json", ".xml", ".csv", ".yaml", ".html", ".db", ".ini")  # that nobody takes for images
+SIDE_FILES = (".txt", ".md", ".json", ".xml", ".csv", ".yaml", ".html", ".db", ".ini", ".cls")  # never images
+# With those that cannot be read, so that they get a message that says what to do.
+ARCHIVE = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?|lz4))?|tgz|parquet)$", re.IGNORECASE)
+URL = re.compile(r"pipe:|[a-z][a-z0-9+]+:/")  # Path has made one slash of two
+PACK_INFO, UNFINISHED_PACK_INFO = "_info.json", "_unfinished.json"
+_NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")  # Pillow knows them, but leaves them to other programs
 _MAX_DEPTH = 100
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 _MIN_FILES_TO_CACHE = 1000
 _CLOCK_TICK_NS = 2_000_000_000  # the coarsest time stamps that file systems keep
 CACHE_ERRORS = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
@@ -35,11 +44,12 @@ CACHE_ERRORS = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
 class FolderIndex:
     """Arrays rather than lists: a forked worker would copy every page whose reference counts it touches."""
 
-    classes: list[str]
-    labels: np.ndarray
+    classes: list[str]  # at first, the outermost folders
+    labels: np.ndarray  # -1 for an image that is in none
     names: np.ndarray  # the bytes of all relative paths, end to end
     offsets: np.ndarray  # where each path starts in `names`, and where the last one ends
-    ignored: dict[str, int] = field(default_factory=dict)  # the counts of other files that may be images, by kind
+    ignored: dict[str, int] = field(default_factory=dict)  # the counts of all other files, by kind
+    lost: dict[str, int] = field(default_factory=dict)  # those that may be pictures all the same, by folder
     broken_links: frozenset[str] = frozenset()  # when it was listed; any other file that is missing has vanished
 
     @classmethod
@@ -70,82 +80,118 @@ class FolderIndex:
         return digest.hexdigest()[:16]
 
 
-def class_names(root: Path) -> list[str]:
-    return [entry.name for entry in _entries(str(root)) if _kind(entry) == "folder"]
+def is_image(name: str, opened: Callable[[], BinaryIO]) -> bool:
+    """By a usual ending, so that a damaged picture counts as a bad file, or else by its content."""
+    if name.lower().endswith(EXTENSIONS):
+        return True
+    if name.lower().endswith((*SIDE_FILES, ".npy", ".zip")) or ARCHIVE.search(name):
+        return False
+    with suppress(Exception), opened() as file, Image.open(file) as image:  # Pillow raises many kinds
+        return image.format not in _NOT_DECODED
+    return False
 
 
-def image_names(folder: Path) -> list[str]:
-    """Of the images that lie directly in `folder`."""
-    return [entry.name for entry in _entries(str(folder)) if _is_image(entry.name, _kind(entry))]
+def kind_of(name: str) -> str:
+    return Path(name).suffix.lower() or "without ending"
+
+
+def is_archive(path: Path) -> bool:
+    if not ARCHIVE.search(path.name) and os.path.isfile(path):
+        with suppress(OSError), path.open("rb") as file:
+            return file.read(262).endswith(b"ustar")
+    return bool(ARCHIVE.search(path.name))
+
+
+def visible_names(folder: Path) -> list[str]:
+    with suppress(OSError):
+        return sorted(filterfalse(_is_hidden, os.listdir(folder)))
+    return []
+
+
+def folder_names(root: Path) -> list[str]:
+    return [entry.name for entry in _entries(str(root)) if not _is_hidden(entry.name) and _kind(entry) == "folder"]
+
+
+def holds_images(root: Path, *, at_any_depth: bool = True) -> bool:
+    """It stops at the first."""
+    return any(kind == "image" for _, kind in _walk(str(root), "", {}, (), descends=at_any_depth))
 
 
 def load_index(root: Path) -> FolderIndex:
     """Scan `root`, unless a cached index exists and none of the folders has changed since."""
-    cache = cache_file(f"index-v{_CACHE_VERSION}", f"{root.absolute()}\0{root.resolve()}")
-    with suppress(*CACHE_ERRORS), np.load(cache) as saved:
+    file = cache_file(f"index-v{_CACHE_VERSION}", f"{root.absolute()}\0{root.resolve()}")
+    with suppress(*CACHE_ERRORS), np.load(file) as saved:
         about = json.loads(saved["about"].tobytes())
-        if all(_stamp(folder) == stamp for folder, stamp in about["stamps"].items()):
-            arrays = saved["labels"], saved["names"], saved["offsets"]
-            return FolderIndex(about["classes"], *arrays, about["ignored"], frozenset(about["broken_links"]))
+        if all(_stamp(folder) == stamp for folder, stamp in about.pop("stamps").items()):
+            about["broken_links"] = frozenset(about["broken_links"])
+            return FolderIndex(labels=saved["labels"], names=saved["names"], offsets=saved["offsets"], **about)
     started = time.time_ns()
     index, stamps = _scan(root)
     if len(index) >= _MIN_FILES_TO_CACHE and is_settled(max(stamps.values()), started):
-        facts = {
-            "classes": index.classes,
-            "stamps": stamps,
-            "ignored": index.ignored,
-            "broken_links": [*index.broken_links],
-        }
-        write_cache(cache, facts, labels=index.labels, names=index.names, offsets=index.offsets)
+        facts = {"classes": index.classes, "ignored": index.ignored, "lost": index.lost, "stamps": stamps}
+        facts["broken_links"] = [*index.broken_links]
+        write_cache(file, facts, labels=index.labels, names=index.names, offsets=index.offsets)
     return index
 
 
 def _scan(root: Path) -> tuple[FolderIndex, dict[str, int]]:
-    root = root.absolute()
-    stamps = {str(root): _stamp(str(root))}
-    classes = class_names(root)
-    names, offsets, labels = bytearray(), array("q", [0]), array("i")
-    broken = {entry.name for entry in _entries(str(root)) if _kind(entry) == "broken link"}
-    ignored = Counter("broken link" for name in broken if not name.lower().endswith(EXTENSIONS))  # perhaps to a class
-    for label, class_name in enumerate(classes):
-        for name, kind in _walk(str(root / class_name), class_name, stamps, (root.resolve(),)):
-            if _is_image(name, kind):
-                names += os.fsencode(name)
-                offsets.append(len(names))
-                labels.append(label)
-            elif not name.lower().endswith(SIDE_FILES):
-                ignored[(Path(name).suffix.lower() or "without extension") if kind == "file" else kind] += 1
-            if kind == "broken link":
-                broken.add(name)
+    stamps: dict[str, int] = {}
+    label_of = {name: label for label, name in enumerate(folder_names(root))}
+    names, offsets, labels, broken = bytearray(), array("q", [0]), array("i"), set()
+    ignored, lost = Counter[str](), Counter[str]()
+    for name, kind in _walk(str(root.absolute()), "", stamps, ()):
+        if kind == "broken link":
+            broken.add(name)
+        if kind == "image" or (kind == "broken link" and name.lower().endswith(EXTENSIONS)):
+            names += os.fsencode(name)
+            offsets.append(len(names))
+            labels.append(label_of.get(name.partition("/")[0], -1))
+        else:
+            ignored[kind_of(name) if kind in ("file", "side file") else kind] += 1
+            if kind not in ("side file", "hidden"):
+                lost[name.rpartition("/")[0]] += 1
     arrays = np.array(labels), np.frombuffer(names, np.uint8), np.array(offsets)
-    return FolderIndex(classes, *arrays, dict(ignored.most_common()), frozenset(broken)), stamps
+    return FolderIndex([*label_of], *arrays, dict(ignored.most_common()), dict(lost), frozenset(broken)), stamps
 
 
-def _walk(folder: str, prefix: str, stamps: dict[str, int], parents: tuple[Path, ...]) -> Iterator[tuple[str, str]]:
-    """The name and the kind of all that is no folder."""
+def _walk(
+    folder: str, prefix: str, stamps: dict[str, int], parents: tuple[Path, ...], *, descends: bool = True
+) -> Iterator[tuple[str, str]]:
+    """The name and the kind of all but the folders. A file of an image's name, as its raw original, is a side file."""
     if len(parents) > _MAX_DEPTH:
         raise UserError(f"{parents[1]} has folders over {_MAX_DEPTH} levels deep. Flatten them, or move them out.")
-    real = Path(folder).resolve()
-    if real in parents:  # a link back to a folder above
+    if (real := Path(folder).resolve()) in parents:  # a link back to a folder above
         return
-    for entry in _entries(folder, stamps):
-        if (kind := _kind(entry)) == "folder":
-            yield from _walk(entry.path, f"{prefix}/{entry.name}", stamps, (*parents, real))
+    entries = _entries(folder, stamps)
+    stems = cache(lambda: {each.name.rpartition(".")[0] for each in entries if each.name.lower().endswith(EXTENSIONS)})
+    for entry in entries:
+        name, kind = entry.name, "hidden" if _is_hidden(entry.name) else _kind(entry)
+        if kind == "folder":
+            yield from _walk(entry.path, f"{prefix}{name}/", stamps, (*parents, real)) if descends else ()
+        elif kind == "file" and (name.lower().endswith(EXTENSIONS) or is_image(name, partial(_open, entry))):
+            yield prefix + name, "image"
+        elif kind == "file" and (name.lower().endswith(SIDE_FILES) or name.rpartition(".")[0] in stems()):
+            yield prefix + name, "side file"
         else:
-            yield f"{prefix}/{entry.name}", kind
+            yield prefix + name, kind
+
+
+def _open(entry: os.DirEntry[str]) -> BinaryIO:
+    return open(entry, "rb")
+
+
+def _is_hidden(name: str) -> bool:
+    return name[0] == "." or name == "__MACOSX"
 
 
 def _kind(entry: os.DirEntry[str]) -> str:
     try:
         if entry.is_dir():
             return "folder"
-        return "file" if entry.is_file() or not stat.S_ISFIFO(entry.stat().st_mode) else "named pipe"
+        is_pipe = not entry.is_file() and stat.S_ISFIFO(entry.stat().st_mode)  # reading one would wait for ever
+        return "named pipe" if is_pipe else "file"
     except OSError:
         return "broken link"
-
-
-def _is_image(name: str, kind: str) -> bool:
-    return name.lower().endswith(EXTENSIONS) and kind != "named pipe"  # reading one would wait for ever
 
 
 def _entries(folder: str, stamps: dict[str, int] | None = None) -> list[os.DirEntry[str]]:
@@ -153,10 +199,9 @@ def _entries(folder: str, stamps: dict[str, int] | None = None) -> list[os.DirEn
         if stamps is not None:
             stamps[folder] = _stamp(folder)
         with os.scandir(folder) as entries:
-            visible = [entry for entry in entries if entry.name[0] != "." and entry.name != "__MACOSX"]
+            return sorted(entries, key=lambda entry: entry.name)
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}. Check the path and its permissions.") from error
-    return sorted(visible, key=lambda entry: entry.name)
 
 
 def _stamp(folder: str) -> int:

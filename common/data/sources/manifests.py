@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common.base.errors import UserError, first_few
-from common.base.rows import read_lines, read_rows, read_text
+from common.base.text_files import read_lines, read_text
 from common.data.sources.audio import HOP, count_frames, count_samples, output_frames
+from common.data.sources.tables import EXISTS, HAS_ENDING, IS_WHOLE, read_table
 
 log = logging.getLogger(__name__)
 
@@ -77,11 +78,19 @@ def read_utterances(root: Path, split: str, labels: list[str]) -> list[Utterance
 
 
 def _manifest_rows(manifest: Path) -> Iterator[tuple[str, Path, Path | str]]:
-    for where, cells in read_rows(manifest, lambda cells: cells[0].lower().endswith(_AUDIO)):
-        if len(cells) < 2:
-            raise UserError(f"{where}: expected the paths of a WAV file and of its transcript, with a comma between.")
-        wav, transcript = (_located(cell, manifest.parent) for cell in cells[:2])
-        yield where, wav, transcript
+    def match(cell: str) -> int:
+        if not cell.lower().endswith(_AUDIO):
+            return 0
+        return HAS_ENDING + (EXISTS + IS_WHOLE) * os.path.exists(_located(cell, manifest.parent))
+
+    table = read_table(manifest, match)
+    first = table.file_column(match) if table.rows else 0
+    for row in table.rows:
+        if len(cells := row.cells[first : first + 2]) < 2 or not all(cells):
+            raise UserError(
+                f"{table.where(row)}: expected the paths of a WAV file and of its transcript, in this order."
+            )
+        yield table.where(row), _located(cells[0], manifest.parent), _located(cells[1], manifest.parent)
 
 
 def _json_rows(manifest: Path) -> Iterator[tuple[str, Path, Path | str]]:

@@ -14,11 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torchvision import datasets
-from torchvision.datasets.folder import is_image_file
 from torchvision.datasets.utils import download_and_extract_archive
 
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
+from common.data.image_data import Validation
+from common.data.sources.index import PACK_INFO, visible_names
+from common.data.sources.layout import is_pattern
+from common.data.sources.split_names import split_word
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +33,8 @@ IDX_FILES = {
 CIFAR = {"cifar10": datasets.CIFAR10, "cifar100": datasets.CIFAR100}
 _IDX_FOLDERS = (".", "MNIST/raw", "FashionMNIST/raw", "raw")
 _DOWNLOAD_TIMEOUT = 30
+DOWNLOADS = Path("data")  # the one folder that a download may create
+_OF_DOWNLOADS = {"MNIST", *(name for kind in CIFAR.values() for name in (kind.base_folder, kind.filename))}
 
 
 class LabelledImages(NamedTuple):
@@ -43,11 +48,25 @@ class SmallSet(NamedTuple):
     val: LabelledImages
 
 
+def holds_own_images(name: str, paths: Sequence[Path], how: Validation) -> bool:
+    """In any form that `open_splits` reads, as opposed to the files of MNIST or CIFAR."""
+    if name == "mnist" or _cifar_folder(name, paths[0]):
+        return False
+    is_named = any(each == PACK_INFO or split_word(each) for each in visible_names(paths[0]) if "batch" not in each)
+    is_file = os.path.isfile(paths[0]) or is_pattern(paths[0])
+    return bool(len(paths) > 1 or how.is_chosen or how.train_labels or is_named or is_file)
+
+
+def home_of(name: str) -> Path:
+    """Without --data: the working folder if the set is there, and else the folder for downloads."""
+    is_here = _idx_folder(Path()) if name == "mnist" else _cifar_folder(name, Path()) or os.path.isdir("train")
+    return Path() if is_here else DOWNLOADS
+
+
 def read_mnist(root: Path, world: World) -> SmallSet:
     """Or any set in its format, such as Fashion-MNIST."""
     if world.node_leader() == world.rank and not _idx_folder(root):
         wanted = ", ".join(f"{name}.gz" for pair in IDX_FILES.values() for name in pair)
-        _refuse_other_set(root, "*-ubyte*", f"To train on one set of them, name its four files {wanted}")
         _download("mnist", root, f"put {wanted} from {datasets.MNIST.mirrors[0]} in {root.absolute()}")
     world.barrier()
     folder, splits = _idx_folder(root) or root, []
@@ -82,14 +101,9 @@ def read_idx(path: Path, dimensions: int) -> np.ndarray:
     return np.frombuffer(content, np.uint8).reshape(shape)
 
 
-def has_cifar_batches(name: str, root: Path) -> bool:
-    return _cifar_folder(name, root) is not None
-
-
 def read_cifar(name: str, root: Path, world: World) -> SmallSet:
     kind = CIFAR[name]
-    if world.node_leader() == world.rank and not has_cifar_batches(name, root):
-        _refuse_other_set(root, "*_batch*", f"They are not those of {kind.url}. Check --dataset")
+    if world.node_leader() == world.rank and not _cifar_folder(name, root):
         _download(name, root, f"put {kind.url} in {root.absolute()}, or train/ and val/ folders of images")
     world.barrier()
     folder = _cifar_folder(name, root) or root
@@ -121,23 +135,18 @@ def _cifar_folder(name: str, root: Path) -> Path | None:
     )
 
 
-def _refuse_other_set(root: Path, pattern: str, fix: str) -> None:
-    """Who names a folder of such files means to train on them, and not on a download."""
-    if others := sorted(path.relative_to(root) for at in (root, root / "raw") for path in at.glob(pattern)):
-        raise UserError(
-            f"{root.absolute()} has files of another data set or layout: {first_few(others, 4)}. {fix}; "
-            "or give --data another folder to download into."
-        )
-
-
 def _download(name: str, root: Path, by_hand: str) -> None:
-    log.info(f"Found no {name} in {root.absolute()}, so it is downloaded.")
-    folders = [at.name for at in sorted(root.glob("*")) if any(is_image_file(file.name) for file in at.glob("*"))]
-    if len(folders) > 1:  # no error, since a shared data folder looks the same
-        log.warning(
-            f"The folders of images there, {first_few(folders, 4)}, are not used. To train on class folders, put them "
-            "in train/ and val/, which --dataset mnist does not read."
+    """Only into a folder that is meant for it. Its score would otherwise stand for data that its user has mistyped."""
+    if not os.path.isdir(root) and root.absolute() != DOWNLOADS.absolute():
+        raise UserError(
+            f"{root.absolute()} is no folder. Check the path, or create it to have {name} downloaded there."
         )
+    if others := [each for each in visible_names(root) if each not in _OF_DOWNLOADS]:
+        raise UserError(
+            f"{root.absolute()} holds no {name}, but other files: {first_few(others, 4)}. To use a copy of yours, "
+            f"{by_hand}. To have it downloaded, give --data an empty folder."
+        )
+    log.info(f"Found no {name} in {root.absolute()}, so it is downloaded.")
     timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT)  # a compute node's firewall may never answer
     try:

@@ -1,9 +1,9 @@
-"""From the paths of --data to the training and the validation images."""
+"""From the paths of --data to the training and the validation images, with their labels."""
 
 import logging
 import os
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,20 +12,14 @@ import numpy as np
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.data.image_data import Validation
-from common.data.sources.archives import holds_tars
-from common.data.sources.classes import check_classes, labels_by_name
-from common.data.sources.folders import (
-    ImageFolder,
-    find_splits,
-    has_bare_classes,
-    hold_out,
-    open_train_folder,
-    open_val_folder,
-    read_classes,
-)
+from common.data.sources.classes import in_order, labels_by_name, require_distinct
+from common.data.sources.folders import Folder, ImageFolder, hold_out, in_class_folders
 from common.data.sources.hdf5 import Hdf5Images, find_hdf5
-from common.data.sources.index import class_names
+from common.data.sources.index import EXTENSIONS
+from common.data.sources.labels import LabelTable, find_labels_file, flat_labels
+from common.data.sources.layout import LAYOUT, find_splits, narrowed
 from common.data.sources.source import ImageSource
+from common.data.sources.split_names import SPLIT_OF, split_word
 from common.data.sources.trained_images import overlap
 
 log = logging.getLogger(__name__)
@@ -39,43 +33,30 @@ class Splits(NamedTuple):
 
 def open_splits(
     paths: Sequence[Path],
-    validation: Validation,
+    how: Validation,
     world: World,
     *,
-    train: bool = True,
-    val: bool = True,
+    train: bool | None = True,
+    val: bool | None = True,
     classes: list[str] | None = None,
 ) -> Splits:
-    """A split that is not asked for does not have to exist. With `classes`, a trained model's, labels follow those."""
-    if world.from_main(lambda: holds_tars(paths, validation)):
-        from common.data.sources.shards import TarSplits
+    """A split that is False does not have to exist, and one that is None is opened if it does.
 
-        splits = Splits(*TarSplits(paths, validation, world).open(train, val, classes))
-    elif len(paths) == 1 and (file := find_hdf5(paths[0])):
-        return _open_hdf5(file, validation, train, val, classes)
-    elif validation.train_labels:
-        from common.data.sources.tables import open_table_splits
-
-        splits = Splits(*open_table_splits(paths, validation, world, train, val, classes))
-    else:
-        splits = _open_folders(paths, validation, world, train, val, classes)
-    if splits.train:
-        counts = np.bincount(splits.train.labels, minlength=len(splits.classes))
-        if empty := [splits.classes[label] for label in np.flatnonzero(counts == 0)]:
+    With `classes`, a trained model's, the labels follow those.
+    """
+    if len(paths) == 1 and (file := find_hdf5(paths[0])):
+        return _open_hdf5(file, how, train is not False, val is not False, classes)
+    classes, train_images, val_images = _Reader(paths, how, world).read(train, val, classes)
+    if train_images:
+        counts = np.bincount(train_images.labels, minlength=len(classes))
+        if empty := [classes[label] for label in np.flatnonzero(counts == 0)]:
             log.warning(f"These classes have no training images, but keep their labels: {first_few(empty)}.")
-    return _held_out(splits, validation, world)
-
-
-def _held_out(splits: Splits, validation: Validation, world: World) -> Splits:
-    """With only validation images that nothing has trained on."""
-    train, val = splits.train, splits.val
-    if not isinstance(val, ImageFolder):
-        return splits
-    if isinstance(train, ImageFolder) and not validation.split:
-        world.from_main(lambda: require_apart(train, val))
-    if validation.unseen and len(kept := world.from_main(partial(validation.unseen, val))) < len(val.labels):
-        return splits._replace(val=val.subset(kept))
-    return splits
+    if train_images and val_images and not how.split:
+        world.from_main(partial(require_apart, train_images, val_images))
+    if val_images and how.unseen:
+        kept = world.from_main(partial(how.unseen, val_images))
+        val_images = val_images.subset(kept) if len(kept) < len(val_images.labels) else val_images
+    return Splits(classes, train_images, val_images)
 
 
 def require_apart(train: ImageFolder, val: ImageFolder) -> None:
@@ -87,10 +68,218 @@ def require_apart(train: ImageFolder, val: ImageFolder) -> None:
         )
 
 
-def _open_hdf5(file: Path, validation: Validation, train: bool, val: bool, classes: list[str] | None) -> Splits:
-    if validation.is_chosen:
+class _Reader:
+    """All ranks call its methods together. A split is listed only when it is needed."""
+
+    def __init__(self, paths: Sequence[Path], how: Validation, world: World) -> None:
+        self._paths, self._how, self._world = paths, how, world
+        self._layout = find_splits(paths, how, world)
+        self._images, self._table = cache(self._images_in), cache(self._table_of)
+
+    def read(
+        self, wants_train: bool | None, wants_val: bool | None, known: list[str] | None
+    ) -> tuple[list[str], ImageFolder | None, ImageFolder | None]:
+        how, layout = self._how, self._layout
+        if wants_train is None:
+            wants_train = bool(layout.train)
+        if wants_val is None:
+            wants_val = bool(how.is_chosen or len(self._paths) == 2 or not wants_train or self._has_validation())
+        is_all_scored = not (wants_train or layout.is_named or how.split or how.train_labels)
+        if wants_train and wants_val and not (layout.val or how.split or how.train_labels):  # before a long listing
+            place = self._require(layout.train, "training")
+            if not (layout.is_named or place.is_archived):
+                raise UserError(f"Found no training folder: looked for {place.path.absolute() / 'train'}.\n{LAYOUT}")
+            self._require(None, "validation")
+        train = self._training(known) if wants_train or how.split else None
+        classes = known or (train.index.classes if train else None if is_all_scored else self._training_classes())
+        val = None
+        if train and how.split:
+            if layout.val:
+                log.info(f"--val-split holds out training images, so {layout.val} is not used.")
+            train, val = hold_out(train, how.split, how.split_seed, by_position=how.by_position)
+        elif wants_val:
+            val = self._validation(layout.train if is_all_scored else layout.val, classes)
+            if not classes:
+                self._require_classes(val, is_named=True)
+            if not classes or (not known and val.are_numbers and classes == [*map(str, range(len(classes)))]):
+                classes = max(classes or [], val.index.classes, key=len)  # up to either split's largest label
+        assert classes
+        classes = in_order(classes, how.class_order) if how.class_order and not known else classes
+        train, val = (images and images.labelled_as(classes) for images in (train if wants_train else None, val))
+        return classes, train, val if wants_val else None
+
+    def _training(self, classes: list[str] | None) -> ImageFolder:
+        how, place = self._how, self._require(self._layout.train, "training")
+        if how.train_labels:
+            images = self._listed(place, how.train_labels, "train", classes)
+        elif not (samples := place.samples()):
+            images = self._in_class_folders(narrowed(place, "train", classes, how))
+        else:
+            images = samples
+        if not classes:
+            self._require_classes(images, is_named=self._layout.is_named or bool(how.train_labels))
+        return images
+
+    def _training_classes(self) -> list[str] | None:
+        """Validation may lack some. But to evaluate, the training images need not be there."""
+        place = self._layout.train
+        if not (place and place.exists):
+            return None
+        if self._how.train_labels:
+            return self._training(None).index.classes
+        if samples := place.samples():
+            return samples.index.classes
+        return narrowed(place, "train", None, self._how).folders or None
+
+    def _has_validation(self) -> bool:
+        """Kaggle's flat `test/` has no labels, and so is none."""
+        if self._marks_validation():
+            return True
+        if not (place := self._layout.val):
+            return False
+        if place.samples(with_unlabelled=True) or (place := narrowed(place, "val", None, self._how)).folders:
+            return True
+        if not (found := self._world.from_main(partial(find_labels_file, place.beside))):
+            log.info(f"{place} has no labels, and is not used.")
+        return bool(found)
+
+    def _marks_validation(self) -> bool:
+        """Whether the training table has a column of splits with such rows."""
+        place, file = self._layout.train, self._how.train_labels
+        if not (file and place and place.exists):
+            return False
+        self._images(place)
+        return self._world.from_main(lambda: self._table(place, file).has_validation)
+
+    def _validation(self, place: Folder | None, classes: list[str] | None) -> ImageFolder:
+        how = self._how
+        if how.train_labels and (how.labels_file or self._marks_validation()):
+            place = self._require(place.top if place else self._layout.train, "validation")
+            return self._listed(place, how.labels_file or how.train_labels, "val", classes)
+        place = self._require(place, "validation")
+        if samples := place.samples():
+            if how.labels_file:
+                raise UserError(f"The samples in {place} have labels of their own. Leave out --val-labels.")
+            return samples
+        place = narrowed(place, "val", classes, how)
+        images = self._images(place)
+        loose = np.flatnonzero(images.labels < 0)
+        if not how.labels_file and 2 * len(loose) <= len(images.labels):
+            return self._in_class_folders(place)
+        if not len(loose):
+            raise UserError(
+                f"--val-labels is for images that lie directly in {place}, and there are none. If its folders are "
+                "classes, leave the flag out. Otherwise name the images' own folder: --data TRAIN VAL."
+            )
+        if not (file := how.labels_file or self._world.from_main(partial(find_labels_file, place.beside))):
+            raise UserError(
+                f"The images in {place} are not in class folders, so they need a file of labels. Give --val-labels "
+                "FILE: Kaggle's LOC_val_solution.csv, ImageNet's devkit, or rows of a file and its class, such as "
+                "`0001.jpg,cat`. Or hold out training images with --val-split 0.1."
+            )
+        if nested := len(images.labels) - len(loose):
+            log.warning(f"{nested:,} image(s) in the folders within {place} are not used.")
+        flat = images.subset(loose)
+        return flat.with_labels(
+            *self._world.from_main(partial(flat_labels, flat, file, place.beside, classes, how))[1:]
+        )
+
+    def _in_class_folders(self, place: Folder) -> ImageFolder:
+        how, images = self._how, self._images(place)
+        if 2 * np.count_nonzero(images.labels < 0) > len(images.labels) and not (how.as_released and place.folders):
+            raise UserError(
+                f"The images in {place} are not in class folders, and have no labels. Give --train-labels FILE, with "
+                f"rows of a file and its class, or --label-key FIELD for a field of a shard's .json files.\n{LAYOUT}"
+            )
+        if (how.label_key or how.file_key) and not (how.train_labels or how.labels_file or place.is_archived):
+            raise UserError("--label-key and --file-key are for tables and shards, not class folders. Leave them out.")
+        if how.run_folder and any(
+            place.path.resolve() / name in (how.run_folder, *how.run_folder.parents) for name in place.folders
+        ):
+            raise UserError(
+                f"The run folder {how.run_folder} lies among the class folders, and would count as a class. "
+                f"Remove it, and give an --output-dir outside {place.path.absolute()}."
+            )
+        if not how.as_released:
+            require_distinct(images.index.classes, place)
+        return in_class_folders(images, is_strict=not how.as_released)
+
+    def _listed(self, place: Folder, file: Path, split: str, classes: list[str] | None) -> ImageFolder:
+        """Their names leave out a folder that all share, so that --data may be that folder or one above."""
+        images = self._images(place)
+        samples, classes, labels = self._world.from_main(lambda: self._table(place, file).labels(split, classes))
+        folder = os.path.commonpath([os.path.dirname(images.index.name(sample)) for sample in samples.tolist()])
+        return images.subset(samples, f"{os.fsdecode(folder)}/" if folder else "").with_labels(classes, labels)
+
+    def _table_of(self, place: Folder, file: Path) -> LabelTable:
+        """A path that leads nowhere is tried from the data's folder, so that the two can move together."""
+        found = next(filter(os.path.exists, (file, place.beside / file, place.beside.parent / file)), file)
+        return LabelTable(found, self._images(place), self._how)
+
+    def _images_in(self, place: Folder) -> ImageFolder:
+        images = place.images()
+        if self._how.as_released:
+            names = (images.index.name(sample).lower() for sample in range(len(images.labels)))
+            endings = tuple(map(str.encode, EXTENSIONS))
+            if not (is_usual := np.fromiter((name.endswith(endings) for name in names), bool)).all():
+                images = images.subset(np.flatnonzero(is_usual))
+        if not len(images.labels):
+            raise UserError(f"Found no images that Pillow reads in {place.path.absolute()}.\n{LAYOUT}")
+        return images
+
+    def _require(self, place: Folder | None, purpose: str) -> Folder:
+        if place and (place.is_archived or place.exists):
+            return place
+        if missing := [path for path in self._paths if place and path == place.path]:
+            raise UserError(f"Found no {purpose} folder: {missing[0].absolute()} does not exist. Check the path.")
+        fix = "Hold out training images with --val-split 0.1, or list others with --val-labels FILE.\n"
+        where = first_few((path.absolute() for path in self._paths), 3)
+        raise UserError(f"Found no {purpose} images in {where}. {fix * (purpose == 'validation')}{LAYOUT}")
+
+    def _require_classes(self, images: ImageFolder, *, is_named: bool) -> None:
+        """Refuse what gives a score, but cannot be meant. Unless it `is_named` as a split, its folders may be some."""
+        classes, root = images.classes_with_images, images.root
+        by_folder = not (self._how.train_labels or images.are_numbers or self._how.as_released)
+        inner = _subfolders(images) if by_folder else {}
+        if len(classes) == 1:
+            deeper = sorted(inner.get(classes[0], ()))
+            fix = f"If the classes are in {root / classes[0]} ({first_few(deeper)}), point --data there."
+            raise UserError(
+                f"{root} has images of one class only, {first_few(classes)}, so any model would score 100%. "
+                + (fix if len(deeper) > 1 else "Give each class a folder or a label of its own.")
+            )
+        fix = "Give the folders that hold the class folders: --data TRAIN VAL."
+        if len(splits := [name for name in classes if name.lower() in SPLIT_OF]) > 1:  # `train` alone may be a class
+            raise UserError(f"{root} holds splits, not classes: {first_few(splits)}. {fix}")
+        for name, folders in inner.items():
+            if len({SPLIT_OF[word] for word in map(str.lower, folders) if word in SPLIT_OF}) > 1:
+                raise UserError(
+                    f"{root / name} holds splits ({first_few(sorted(folders))}), which would be trained on together. "
+                    "Give --data that folder, or if it is a class, lay the data out as DIR/train/CLASS."
+                )
+        nested = {name: frozenset(folders) for name, folders in inner.items() if len(folders) > 1}
+        are_alike = len(nested) == len(classes) and frozenset.intersection(*nested.values()) in nested.values()
+        if not (is_named or root.absolute().name.lower() in SPLIT_OF) and (are_alike or any(map(split_word, nested))):
+            raise UserError(
+                f"The folders in {root} may be classes or splits, since they hold folders too: {first_few(nested)}. "
+                f"If they are classes, move them all into a folder named train. Otherwise: {fix}"
+            )
+
+
+def _subfolders(images: ImageFolder) -> dict[str, set[str]]:
+    """Of each class folder, from a sample of its images."""
+    found: dict[str, set[str]] = {}
+    for sample in range(0, len(images.labels), 1 + len(images.labels) // 20_000):
+        parts = os.fsdecode(images.index.name(sample)).split("/")
+        if len(parts) > 2 and parts[0] == images.index.classes[images.labels[sample]]:
+            found.setdefault(parts[0], set()).add(parts[1])
+    return found
+
+
+def _open_hdf5(file: Path, how: Validation, train: bool, val: bool, classes: list[str] | None) -> Splits:
+    if how.is_chosen:
         raise UserError(f"{file} has its own validation images. Leave out --val-split and --val-labels.")
-    if validation.train_labels or validation.label_key:
+    if how.train_labels or how.label_key:
         raise UserError(f"{file} has its own labels. Leave out --train-labels and --label-key.")
     images = Hdf5Images(file, "train"), Hdf5Images(file, "val")
     numbers = [str(label) for label in range(1 + max(split.labels.max() for split in images))]
@@ -99,49 +288,3 @@ def _open_hdf5(file: Path, validation: Validation, train: bool, val: bool, class
     for split in images:
         split.labels = labels_by_name(numbers, split.labels, classes or numbers, file)
     return Splits(classes or numbers, images[0] if train else None, images[1] if val else None)
-
-
-def _open_folders(
-    paths: Sequence[Path], validation: Validation, world: World, train: bool, val: bool, classes: list[str] | None
-) -> Splits:
-    if validation.label_key:
-        raise UserError(
-            "--label-key is for WebDataset shards and for --train-labels, not for class folders. Leave it out."
-        )
-
-    def open_classes(root: Path) -> ImageFolder:
-        folder = open_train_folder(root, world)
-        if classes:
-            return folder.labelled_as(classes)
-        world.from_main(lambda: check_classes(root, folder.classes_with_images))
-        return folder
-
-    train_root, val_root = find_splits(paths)
-    if validation.split:
-        if has_bare_classes(paths):
-            train_root = paths[0]
-        elif os.path.isdir(val_root):
-            log.warning(f"--val-split holds out training images, so {val_root} is not used.")
-        elif len(paths) == 1 and (others := [name for name in class_names(paths[0]) if name != train_root.name]):
-            log.warning(f"The classes are those in {train_root}, so these folders are not used: {first_few(others)}.")
-        train_folder, val_folder = hold_out(
-            open_classes(train_root), validation.split, validation.split_seed, by_position=validation.by_position
-        )
-        splits = Splits(train_folder.index.classes, train_folder if train else None, val_folder if val else None)
-    else:
-        folder = open_classes(train_root) if train else None
-        names = folder.index.classes if folder else classes or _classes_to_score(train_root, val_root, world)
-        splits = Splits(names, folder, open_val_folder(val_root, names, world, validation.labels_file) if val else None)
-    return splits
-
-
-def _classes_to_score(train_root: Path, val_root: Path, world: World) -> list[str]:
-    """The training folder's if there is one, since validation may lack some."""
-    root = val_root if os.path.isdir(val_root) and not os.path.isdir(train_root) else train_root
-    if not (names := read_classes(root, world)):
-        raise UserError(
-            f"{root} has no class folders, so the classes and their order are unknown. "
-            f"Make a folder for each in {train_root}. They may be empty."
-        )
-    world.from_main(lambda: check_classes(root, names))
-    return names

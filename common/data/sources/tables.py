@@ -1,222 +1,223 @@
-"""Training images that a table lists: a Kaggle-style CSV for a flat folder, or a list of paths."""
+"""The one reader of tables that list files: CSV and its like, as pandas, R, spreadsheets and people write them."""
 
 import csv
-import logging
-import os
-import unicodedata
-from collections.abc import Sequence
-from itertools import compress
+import io
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import islice
+from operator import or_
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-
-from common.base.distributed import World
 from common.base.errors import UserError, first_few
-from common.base.rows import Row, read_lines
-from common.data.image_data import Validation
-from common.data.sources.folders import (
-    TRAIN_NAMES,
-    VAL_NAMES,
-    ImageFolder,
-    find_splits,
-    hold_out,
-    open_val_folder,
-)
-from common.data.sources.index import FolderIndex, image_names, load_index
-from common.data.sources.labels_file import file_key, read_classes_of, read_label_rows
-from common.data.sources.shard_files import split_name
+from common.base.text_files import read_text
 
-log = logging.getLogger(__name__)
+# A `Match` says of a cell how surely it names a file, as a sum of these.
+HAS_ENDING, EXISTS, IS_WHOLE = 1, 2, 4  # the last: without folders in front that the file lacks
+Match = Callable[[str], int]
 
-_HEADER_ROWS = 5
+FILE_HEADER = re.compile(r"(file|path|ima?ge?|photo|pic(ture)?)s?[ _-]?(name|path|file|id|no)?|fname")
+LABEL_HEADER = re.compile(r"(label|class|target|category)s?[ _]?\d*")
+_ID_HEADER = re.compile(r"id|name")
+_DELIMITERS = ",;\t| "
+_SAMPLED_ROWS = 500
 
 
-def open_table_splits(
-    paths: Sequence[Path], validation: Validation, world: World, train: bool, val: bool, classes: list[str] | None
-) -> tuple[list[str], ImageFolder | None, ImageFolder | None]:
-    assert validation.train_labels
-    val_root = find_splits(paths)[1]
-    train_images = val_images = None
-    if train or validation.split or not classes:
-        table = find_table(validation.train_labels, paths[0])
-        train_images = open_table(paths[0], "train", table, classes, validation.label_key, world)
-        if not classes:
-            require_two_classes(train_images)
-        classes = train_images.index.classes
-    if train_images and validation.split:
-        train_images, val_images = hold_out(train_images, validation.split, validation.split_seed)
-    elif val and validation.labels_file:
-        table = find_table(validation.labels_file, paths[-1])
-        val_images = open_table(paths[-1], "val", table, classes, validation.label_key, world)
-    elif val and not os.path.isdir(val_root):
-        raise UserError(
-            f"Found no validation folder: looked for {val_root.absolute()}. Hold out training images with "
-            "--val-split 0.1, or list the validation images in a second table with --val-labels FILE."
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+    written: int  # between spaces, an empty cell at its end is one in quotes
+
+
+@dataclass
+class Table:
+    path: Path
+    header: list[str]  # in lower case, and empty where a column has no name
+    rows: list[Row]  # each as wide as the header
+    skipped: int  # lines of titles and comments
+
+    def where(self, row: Row) -> str:
+        return f"{self.path}, line {row.line}"
+
+    def sample(self, column: int) -> list[str]:
+        return [row.cells[column] for row in self.rows[:: 1 + len(self.rows) // _SAMPLED_ROWS]]
+
+    def name(self, column: int) -> str:
+        return repr(self.header[column]) if self.header[column] else str(column + 1)
+
+    def column(self, key: str, flag: str) -> int:
+        """By its header, or by its number from 1."""
+        named = [column for column, name in enumerate(self.header) if name == key.strip().lower()]
+        if len(named) == 1:
+            return named[0]
+        if not named and key.isdecimal() and 0 < int(key) <= len(self.header):
+            return int(key) - 1
+        raise self.undecided(f"{'several columns' if named else 'no column'} {key!r}", flag)
+
+    def undecided(self, problem: str, flag: str) -> UserError:
+        columns = (f"{self.name(column)} ({cell[:30]})" for column, cell in enumerate(self.rows[0].cells))
+        return UserError(
+            f"{self.path} has {problem}. Give {flag} the header or the number of one of these: "
+            f"{first_few(columns, 20)}."
         )
-    elif val:
-        val_images = open_val_folder(val_root, classes, world)
-    return classes, train_images if train else None, val_images if val else None
 
+    def file_column(self, match: Match, key: str | None = None) -> int:
+        """A column of small numbers may happen to name files too, so each test narrows down those that are left."""
+        if key:
+            return self.column(key, "--file-key")
+        found = {column: [*map(match, self.sample(column))] for column in range(len(self.header))}
 
-def find_table(table: Path, folder: Path) -> Path:
-    """A path that leads nowhere is tried from the data's folder, so that the two can move together."""
-    return next((path for path in (table, folder / table, folder.parent / table) if os.path.exists(path)), table)
+        def mostly(column: int, quality: int) -> bool:
+            return 2 * sum(bool(each & quality) for each in found[column]) > len(found[column])
 
+        def is_named(column: int) -> bool:
+            return bool(FILE_HEADER.fullmatch(self.header[column]))
 
-def open_table(
-    root: Path, split: str, table: Path, classes: list[str] | None, column: str | None, world: World
-) -> ImageFolder:
-    """The images at any depth under `root` that have a row."""
+        def fits(column: int) -> bool:
+            is_varied = 2 * len({*self.sample(column)}) > len(found[column])
+            is_varied &= not LABEL_HEADER.fullmatch(self.header[column])
+            return mostly(column, HAS_ENDING) or (any(found[column]) and (is_varied or is_named(column)))
 
-    def chosen() -> ImageFolder:
-        nested = load_index(root)
-        names = [*map(os.fsencode, image_names(root)), *map(nested.name, range(len(nested)))]
-        names.sort(key=lambda name: os.fsdecode(name).split("/"))
-        everything = ImageFolder(root, FolderIndex.of([], np.zeros(len(names), np.int32), names))
-        samples, found, labels = table_labels(everything, split, table, classes, column)
-        return everything.subset(samples, common_folder(everything, samples)).with_labels(found, labels)
-
-    return world.from_main(chosen)
-
-
-def table_labels(
-    images: ImageFolder, split: str, table: Path, classes: list[str] | None, column: str | None
-) -> tuple[np.ndarray, list[str], np.ndarray]:
-    """The samples that have a row, the classes, and those samples' labels. The order of the rows does not matter."""
-    paths = [_parts(os.fsdecode(images.index.name(sample))) for sample in range(len(images.index))]
-    by_name: dict[str, list[int]] = {}
-    for sample, path in enumerate(paths):
-        for key in (path[-1], path[-1].rpartition(".")[0]):
-            by_name.setdefault(key, []).append(sample)
-
-    rows = _named_column(table, column, by_name) or read_label_rows(table, by_name.__contains__)
-    if not rows:
-        raise UserError(f"{table} has no rows. It needs one for each image, such as `0001.jpg,cat`.")
-    if all(len(cells) == 1 and len(_parts(cells[0])) > 1 for _, cells in rows):  # the class is the folder
-        rows = [Row(where, [cells[0], _parts(cells[0])[-2]]) for where, cells in rows]
-    elif wide := next((row for row in rows if len(row.cells) > 2), None):
-        if split == "train":
-            raise UserError(
-                f"{wide.where} has {len(wide.cells)} columns. Name the one that holds the class with --label-key, "
-                "as the header spells it."
+        fitting = [*filter(fits, found)] or [0] * (self.header == ["", ""])
+        tests: Sequence[Callable[[int], object]] = (
+            lambda column: mostly(column, HAS_ENDING | EXISTS),
+            lambda column: not re.fullmatch(r"|unnamed: \d+", self.header[column]),  # pandas' and R's row numbers
+            lambda column: mostly(column, EXISTS),
+            lambda column: mostly(column, HAS_ENDING),
+            is_named,
+            lambda column: _ID_HEADER.fullmatch(self.header[column]),
+            lambda column: column == 0 and self.header == ["", ""],
+        )
+        for test in tests:
+            fitting = [*filter(test, fitting)] or fitting
+        names = {tuple(cell.replace("\\", "/").rpartition("/")[2] for cell in self.sample(one)) for one in fitting}
+        if len(names) != 1:
+            raise self.undecided(
+                f"{'several columns that name' if names else 'no column that names'} its files", "--file-key"
             )
-        log.info(f"{wide.where} has {len(wide.cells)} columns, and the second is taken for the class.")
-    samples = [_sample_of(row, paths, by_name, split, images.root) for row in rows]
-    _require_one_split(rows, [paths[sample] for sample in samples])
-    classes, labels, meaning = read_classes_of(rows, classes)
-    _warn_of_near_twins(classes, table)
-    label_of: dict[int, int] = {}
-    for (where, cells), sample, label in zip(rows, samples, labels, strict=True):
-        if label_of.setdefault(sample, label) != label:
-            raise UserError(f"{where}: an earlier row gives {cells[0]} another class. Keep one of them.")
-    log.info(
-        f"{'Training' if split == 'train' else 'Validation'} labels: {table}, whose classes are read as {meaning}. "
-        f"It lists {len(label_of):,} of the {len(paths):,} images in {images.root}."
-    )
-    chosen = sorted(label_of)
-    return np.array(chosen), classes, np.array([label_of[sample] for sample in chosen], np.int32)
+        return max(fitting, key=lambda column: len(self.rows[0].cells[column]))  # of a name and a path, the path
 
 
-def common_folder(images: ImageFolder, samples: np.ndarray) -> str:
-    """Names leave it out, so that the fingerprint is the same whether --data is that folder or one above."""
-    folder = os.path.commonpath([os.path.dirname(images.index.name(sample)) for sample in samples.tolist()])
-    return f"{os.fsdecode(folder)}/" if folder else ""
+def read_table(path: Path, match: Match) -> Table:
+    """It has no rows if no line names a file."""
+    text = read_text(path)
+
+    def fit(delimiter: str) -> tuple[int, int, int]:
+        rows = [row.cells for row in islice(_rows(path, text[: 2**20], delimiter, match), _SAMPLED_ROWS)]
+        found = [reduce(or_, map(match, cells)) for cells in rows]
+        split = sum(len(cells) > 1 for cells in rows) * (delimiter != " ")  # a name may have spaces
+        return sum(each & EXISTS for each in found), sum(each & HAS_ENDING for each in found), split
+
+    delimiter = max(_DELIMITERS, key=fit)
+    rows = [*_rows(path, text, delimiter, match)]
+    if rows and rows[-1].line + sum(cell.count("\n") for cell in rows[-1].cells) > text.count("\n") + 1:
+        raise UserError(f"{path}, line {rows[-1].line}: a quotation mark is never closed. Close it, or remove it.")
+    first = _first_of_the_data(rows, match)
+    above, body = rows[:first], [row for row in rows[first:] if not _is_comment(row.cells, match)]
+    if not body:
+        return Table(path, [], [], len(rows))
+    names = _header(above, len(body[0].cells))
+    body = [row for row in body if row.cells != names]  # as where two files were joined
+    header = [name.lower() for name in names]
+    is_bare = delimiter == " " and '"' not in text
+    if _has_row_names(header, body, match, is_bare=is_bare):
+        header = ["", *header]
+    elif delimiter == " " and len(header) in (0, 2):
+        body = [_with_spaces_in_its_class(row, match) for row in body]
+    width = len(header) or max(len(row.cells) for row in body)
+    for row in body:
+        if len(row.cells) > width or (row.written < width > 2 and delimiter == " "):
+            raise UserError(
+                f"{path}, line {row.line} has {len(row.cells)} cells, and the header {width}. Give each column a "
+                "name, put quotes around an empty cell or one with a separator in it, and give a file one class."
+            )
+        row.cells.extend([""] * (width - len(row.cells)))
+    return Table(path, header or [""] * width, body, len(rows) - len(body) - bool(names))
 
 
-def require_two_classes(images: ImageFolder) -> None:
-    if len(names := images.classes_with_images) < 2:
-        raise UserError(
-            f"{images.root} has images of one class only, {first_few(names)}, so any model would score 100%. "
-            "Check where the labels come from."
-        )
-
-
-def _named_column(table: Path, column: str | None, by_name: dict[str, list[int]]) -> list[Row]:
-    """Rows of file and class, if a header has the column, which by default is `label`."""
-    lines = read_lines(table)
-    for number, (_, line) in enumerate(lines[:_HEADER_ROWS]):
-        for delimiter in ",;|\t":
-            header = [cell.lower() for cell in _cells(line, delimiter)]
-            if (name := (column or "label").lower()) in header and len(header) > 1:
-                rows = [Row(where, _cells(text, delimiter)) for where, text in lines[number + 1 :] if text[0] != "#"]
-                return _two_columns([row for row in rows if any(row.cells)], header.index(name), by_name)
-    if column:
-        raise UserError(f"{table} has no column {column!r}. Give --label-key a name from its header.")
-    return []
-
-
-def _two_columns(rows: list[Row], label: int, by_name: dict[str, list[int]]) -> list[Row]:
-    def matches(place: int) -> tuple[int, int]:
-        """Row numbers may happen to be names of images too, so of equal columns the later one is taken."""
-        return sum(file_key("".join(cells[place : place + 1])) in by_name for _, cells in rows[:1000]), place
-
-    columns = max((len(cells) for _, cells in rows[:1]), default=0)
-    file = max((place for place in range(max(columns, 2)) if place != label), key=matches)
-    return [
-        Row(where, [cell for cell in cells[file : file + 1] + cells[label : label + 1] if cell] or [""])
-        for where, cells in rows
-    ]
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    """With the empty ones, which keep the columns in their places."""
+def _rows(path: Path, text: str, delimiter: str, match: Match) -> Iterator[Row]:
+    """Without empty rows, and without the empty cells at a row's end."""
+    is_bare = delimiter == " " and '"' not in text
+    reader, line = csv.reader(io.StringIO(text + "\n"), delimiter=delimiter, skipinitialspace=True), 1
     try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-    except csv.Error:
-        return [line[:200]]
+        for raw in reader:
+            cells = [cell if "\n" in cell else cell.strip() for cell in raw]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                cells = _with_spaces_in_its_file(cells, match) if is_bare else cells
+                yield Row(line, cells, len(raw) if delimiter == " " and not is_bare else len(cells))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(f"{path}, line {line}: {error}. Close any quotation mark, or remove that column.") from None
 
 
-def _sample_of(row: Row, paths: list[list[str]], by_name: dict[str, list[int]], split: str, root: Path) -> int:
-    """A row may have fewer folders than the image's path under `root`, or more in front, but no other ones."""
-    where, cells = row
-    *folders, name = _parts(cells[0])
-    shared = {sample: min(len(folders), len(paths[sample]) - 1) for sample in by_name.get(name, ())}
-    fitting = [sample for sample, n in shared.items() if not n or paths[sample][-1 - n : -1] == folders[-n:]]
-    if not fitting and len(cells) > 1:
-        raise UserError(f"{where}: there is no image {cells[0]!r} in {root}. Bring it back, or remove the row.")
-    if len(cells) < 2:
-        raise UserError(f"{where}: expected the name of an image in {root} and its class, not {cells[0]!r}.")
-    if len(fitting) == 1:
-        return fitting[0]
-    words = TRAIN_NAMES if split == "train" else VAL_NAMES
-
-    def fit(sample: int) -> tuple[int, bool, list[bool]]:
-        """Kaggle's sets often have a `1.jpg` in both `train_images/` and `test_images/`."""
-        path = paths[sample]
-        return shared[sample], path[:-1] == folders, [word in "/".join(path[:-1]).lower() for word in words]
-
-    best = max(map(fit, fitting))
-    if len(fitting := [sample for sample in fitting if fit(sample) == best]) > 1:
-        raise UserError(
-            f"{where}: {cells[0]!r} could be {first_few(('/'.join(paths[sample]) for sample in fitting), 3)}. "
-            "Give the rows their folders and extensions, or point --data at the images' own folder."
-        )
-    return fitting[0]
+def _with_spaces_in_its_file(cells: list[str], match: Match) -> list[str]:
+    """Lists of a path and a class put no quotes around either."""
+    for last in range(min(len(cells), 12) - 1, 0, -1):
+        found = match(joined := " ".join(cells[: last + 1])) if "." in cells[last] else 0
+        if found & IS_WHOLE or (found & EXISTS and re.search(r"[/\\]", cells[0])):
+            return [joined, *cells[last + 1 :]]
+    return cells
 
 
-def _require_one_split(rows: list[Row], found: list[list[str]]) -> None:
-    """If `train/1.jpg` is missing, the row `1.jpg` must not give its class to `test/1.jpg`."""
-    folders = [
-        path[0] if len(path) > 1 and len(_parts(row.cells[0])) == 1 else ""
-        for row, path in zip(rows, found, strict=True)
-    ]
-    named = {folder: split_name(folder) for folder in set(folders)}
-    is_test = (named[folder] == "test" for folder in folders)
-    if any(word in TRAIN_NAMES for word in named.values()) and (row := next(compress(rows, is_test), None)):
-        raise UserError(
-            f"{row.where}: {row.cells[0]!r} is only among the test images, unlike the other rows. Bring the training "
-            "image back, or remove the row. If it means the test image, give the row its folder."
-        )
+def _with_spaces_in_its_class(row: Row, match: Match) -> Row:
+    if len(row.cells) > 2 and not any(match(cell) & HAS_ENDING for cell in row.cells[1:]):
+        return row._replace(cells=[row.cells[0], " ".join(row.cells[1:])])
+    return row
 
 
-def _parts(path: str) -> list[str]:
-    parts = unicodedata.normalize("NFC", path).replace("\\", "/").split("/")
-    return [part for part in parts if part not in ("", ".", "..")] or [""]
+def _has_row_names(header: list[str], body: list[Row], match: Match, *, is_bare: bool) -> bool:
+    """R gives their column no header. Between `is_bare` spaces, a class of two words makes a row as long."""
+    longer = [row.cells for row in body if header and row.written > len(header)]
+    if 2 * len(longer) <= len(body):
+        return False
+    named = [column for column, name in enumerate(header) if FILE_HEADER.fullmatch(name) or _ID_HEADER.fullmatch(name)]
+    if named or is_bare:
+        return any(match(cell) for column in named or range(len(header)) for cell in longer[0][column + 1 :][:1])
+    return True
 
 
-def _warn_of_near_twins(classes: list[str], table: Path) -> None:
-    """Typed labels vary, unlike the names of folders."""
-    spelled: dict[str, str] = {}
-    for name in classes:
-        if (first := spelled.setdefault(name.casefold().strip(" ."), name)) != name:
-            log.warning(f"{first!r} and {name!r} in {table} count as two classes. If they are one, spell them alike.")
+def _is_header_word(cell: str) -> bool:
+    return any(pattern.fullmatch(cell.lower()) for pattern in (FILE_HEADER, LABEL_HEADER, _ID_HEADER))
+
+
+def _is_comment(cells: list[str], match: Match) -> bool:
+    """A file's name may begin with # too."""
+    if not cells[0].startswith("#"):
+        return False
+    return not cells[0][1:2].strip() or not any(match(cell) & EXISTS for cell in cells)
+
+
+def _first_of_the_data(rows: list[Row], match: Match) -> int:
+    """The rows above it are a title, notes and the header."""
+
+    def is_header(cells: list[str]) -> bool:
+        numbers = [*filter(None, cells)]
+        if len(numbers) > 1 and numbers == [*map(str, range(len(numbers)))]:  # of pandas' columns without names
+            return not (cells[0] and all(cell.isdecimal() for cell in rows[-1].cells))
+        return any(map(_is_header_word, cells)) and not any(match(cell) & HAS_ENDING for cell in cells)
+
+    def is_data(cells: list[str]) -> bool:
+        return any(map(match, cells)) and not (is_header(cells) or _is_comment(cells, match))
+
+    first = next((place for place, row in enumerate(rows) if is_data(row.cells)), len(rows))
+    below = [row.cells for row in rows[first : first + _SAMPLED_ROWS]]
+    values = {(column, cell) for cells in below for column, cell in enumerate(cells) if cell}
+    # A row whose file is missing must not pass for a header.
+    while below and first and len(cells := rows[first - 1].cells) == len(below[0]):
+        if is_header(cells) or _is_comment(cells, match) or not (cells[0].isdecimal() or values & {*enumerate(cells)}):
+            break
+        first -= 1
+    return first
+
+
+def _header(above: list[Row], width: int) -> list[str]:
+    """The last row that has a header's words, or else the width of the data. numpy writes a # in front."""
+    rows = [row.cells for row in above[::-1]]
+    bare = ([*filter(None, [cells[0].lstrip("# ")]), *cells[1:]] if cells[0][:1] == "#" else cells for cells in rows)
+    named = (cells for cells in bare if any(map(_is_header_word, cells)) and len(cells) >= width - 1)
+    plain = (cells for cells in rows[:1] if len(cells) >= max(2, width - 1) and cells[0][:1] != "#")
+    return next(named, None) or next(plain, [])

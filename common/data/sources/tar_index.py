@@ -3,11 +3,10 @@
 import json
 import logging
 import os
-import re
 import stat
 import time
 from bisect import bisect
-from collections.abc import Sequence
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,12 +18,12 @@ from common.base.console import PROGRESS
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.data.sources.index import CACHE_ERRORS, FolderIndex, cache_file, is_settled, write_cache
-from common.data.sources.shard_files import Shards, split_name
+from common.data.sources.tar_files import Shards, are_classes
 from common.data.sources.tar_members import PLACE, Members, Tar, list_tar
 
 log = logging.getLogger(__name__)
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 _ARRAYS = ("labels", "names", "offsets", "places")
 _PROGRESS_SECONDS = 5
 _BYTES_AT_ONCE = 2**22  # between ranks, where each message is copied three times
@@ -60,7 +59,9 @@ def load_tar_index(shards: Shards, label_key: str | None, world: World) -> TarIn
             if is_settled(max(ctime for _, ctime in stamps), started):
                 write_cache(cache, {"stamps": stamps, **listing[0]}, **listing[1])
     facts, arrays = _from_main(listing or ({}, {}), world)
-    index = FolderIndex([], arrays["labels"], arrays["names"], arrays["offsets"], facts.pop("ignored"))
+    index = FolderIndex(
+        [], arrays["labels"], arrays["names"], arrays["offsets"], facts.pop("ignored"), facts.pop("lost")
+    )
     return TarIndex(index, arrays["places"], [size for size, _ in stamps], **facts)
 
 
@@ -112,10 +113,15 @@ def _arranged(members: Members, files: list[Path], is_pack: bool) -> Listing:
     folders, repeated = sorted(members.folders), ""
     is_flat = 2 * members.flat_tars >= len(files)
     del members.names, members.name_lengths, members.labels, members.places, offsets
-    if not members.is_labelled and not members.has_side_files and is_flat and _are_classes(files):
+    is_labelled = members.labelled > 1 or members.has_cls
+    is_class_each = not (is_labelled or members.has_side_files) and is_flat and are_classes(files)
+    if is_class_each:
         folders = [file.stem for file in files]
         index = _in_folders(index, places["tar"], folders)
-    if is_pack or not members.is_labelled:
+    lost: Counter[str] = Counter()
+    for (tar, folder), count in members.lost.items():
+        lost[f"{files[tar].stem}/{folder}".rstrip("/") if is_class_each else folder] += count
+    if is_pack or not is_labelled:
         order, twins = _sorted_order(index)
         if twins:
             first, second = (files[places["tar"][sample]] for sample in twins)
@@ -125,16 +131,12 @@ def _arranged(members: Members, files: list[Path], is_pack: bool) -> Listing:
     facts = {
         "folders": folders,
         "ignored": dict(members.ignored.most_common()),
-        "is_labelled": members.is_labelled,
+        "lost": dict(lost),
+        "is_labelled": is_labelled,
         "fault": members.fault,
         "repeated": repeated,
     }
     return facts, dict(zip(_ARRAYS, (index.labels, index.names, index.offsets, places), strict=True))
-
-
-def _are_classes(files: Sequence[Path]) -> bool:
-    """As `n01440764.tar` or `cat.tar`, unlike `val-0.tar` or `shard-0001.tar`."""
-    return len(files) > 1 and not all(split_name(file.name) or re.search(r"[-_.]\d{3,}$", file.stem) for file in files)
 
 
 def _in_folders(index: FolderIndex, tars: np.ndarray, folders: list[str]) -> FolderIndex:

@@ -1,5 +1,6 @@
 """The images in one tar file, and their labels if it is a WebDataset shard. Only headers and labels are read."""
 
+import io
 import json
 import os
 import re
@@ -15,15 +16,18 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from common.base.errors import UserError
-from common.data.sources.index import EXTENSIONS, SIDE_FILES
+from common.base.errors import UserError, first_few
+from common.data.sources.classes import MAX_LABEL, as_number
+from common.data.sources.index import EXTENSIONS, SIDE_FILES, is_image, kind_of
 
-MAX_LABEL = 1_000_000
-# In place of a label: a negative one, none, and the mark of an image that is not its sample's first.
-LEFT_OUT, NO_LABEL, SIDE_IMAGE = -1, -2, -3
+LEFT_OUT, SIDE_IMAGE = -1, -2  # in place of a negative label, and of none
 PLACE = np.dtype([("tar", "<i4"), ("offset", "<i8"), ("length", "<i4")])
 _PLACE = struct.Struct("<iqi")
-_MAX_LABEL_BYTES = 2**20
+_MAX_HEADER_BYTES = 2**20
+_PREFERRED = {ending[1:]: place for place, ending in enumerate(EXTENSIONS)}  # among a sample's images
+_WRITE_AGAIN = "Write the shard again"
+_SORTED = "If it is elsewhere in the shard, put the members in order, as `tar --sort=name` does. Otherwise add it"
+_APART = f"has no image next to its label. {_SORTED}"
 _MAX_PADDING = 2**22  # tar fills up its last record with zeros
 _BUFFER = 4096  # Python's default is the file system's block, which on cluster disks would take in all the images
 _SKIPPED = re.compile(r"(^|/)(\.|__MACOSX(/|$)|__[^/]*__$)")
@@ -51,8 +55,9 @@ class Tar(NamedTuple):
 
 class _Member(NamedTuple):
     name: str
-    key: str
-    suffix: str
+    key: str  # up to the first dot of its last part
+    stem: str  # up to the last one
+    kind: str  # what follows that
     offset: int
     size: int
 
@@ -67,9 +72,11 @@ class Members:
     places: bytearray = field(default_factory=bytearray)
     folders: set[str] = field(default_factory=set)  # an empty one may be a class
     ignored: Counter[str] = field(default_factory=Counter)
+    lost: Counter[tuple[int, str]] = field(default_factory=Counter)  # as in `FolderIndex`, by tar and folder
     inner_tars: list[Tar] = field(default_factory=list)
     flat_tars: int = 0  # how many have an image outside any folder
-    is_labelled: bool = False
+    has_cls: bool = False
+    labelled: int = 0  # by JSON: 2 for a label with its image, and 1 for one alone, which may describe the whole set
     has_side_files: bool = False  # of an image's own name, such as its caption
     fault: str = ""  # the first that matters if these are WebDataset samples
 
@@ -82,7 +89,9 @@ class Members:
         self.ignored += other.ignored
         self.inner_tars += other.inner_tars
         self.flat_tars += other.flat_tars
-        self.is_labelled |= other.is_labelled
+        self.lost += other.lost
+        self.has_cls |= other.has_cls
+        self.labelled += other.labelled
         self.has_side_files |= other.has_side_files
         self.fault = self.fault or other.fault
 
@@ -93,8 +102,8 @@ def list_tar(tar: Tar, label_key: str | None) -> Members:
     folder = tar.inner[: -len(".tar")]
     try:
         with open(tar.file, "rb", buffering=_BUFFER) as file:
-            for _, run in groupby(_regular_files(file, tar, folder, found), key=lambda member: member.key):
-                _add_sample(found, [*run], file, tar, label_key)
+            for _, group in groupby(_regular_files(file, tar, folder, found), key=lambda member: member.key):
+                _add_group(found, [*group], file, tar, label_key)
     except OSError as error:
         raise UserError(f"Cannot read {tar}: {error.strerror or error}. Check the disk and the permissions.") from error
     if folder:
@@ -111,19 +120,21 @@ def _regular_files(file: BinaryIO, tar: Tar, folder: str, found: Members) -> Ite
         while name.startswith("./"):
             name = name[2:]
         if not name or _SKIPPED.search(name):
+            found.ignored["hidden"] += header.isreg()
             continue
         if folder:
             name = f"{folder}/{(name + '/').removeprefix(own_folder)}".rstrip("/")
         if header.isdir():
             found.folders.add(name)
         elif not header.isreg() or header.issparse():
-            found.ignored["link" if header.issym() or header.islnk() else "special file"] += 1
+            found.ignored["link to an image" if name.lower().endswith(EXTENSIONS) else "link or special file"] += 1
         elif name.lower().endswith(".tar"):
             found.inner_tars.append(Tar(tar.number, tar.file, name, header.offset_data, header.size))
         else:
             parent, slash, last = name.rpartition("/")
-            stem, _, suffix = last.partition(".")
-            yield _Member(name, parent + slash + stem, suffix.lower(), header.offset_data, header.size)
+            stem, _, kind = name.rpartition(".") if "." in last else (name, "", "")
+            key = parent + slash + last.partition(".")[0]
+            yield _Member(name, key, stem, kind.lower(), header.offset_data, header.size)
 
 
 def _headers(file: BinaryIO, tar: Tar) -> Iterator[tarfile.TarInfo]:
@@ -165,54 +176,102 @@ def refuse_other_formats(tar: Tar, start: bytes) -> None:
         )
 
 
-def _add_sample(found: Members, run: list[_Member], file: BinaryIO, tar: Tar, label_key: str | None) -> None:
-    """`run` are neighbours with one key."""
-    by_suffix = {member.suffix: member for member in run}
-    image = next((by_suffix[extension[1:]] for extension in EXTENSIONS if extension[1:] in by_suffix), None)
-    label, fault = NO_LABEL, ""
-    is_metadata = re.match(r"__[^/]*__/", run[0].key)
-    if not is_metadata:
-        try:
-            label = _label(by_suffix, file, label_key)
-        except ValueError as error:
-            fault = str(error) if image or "cls" in by_suffix else ""
-        if len(by_suffix) < len(run):
-            fault = f"has two .{Counter(member.suffix for member in run).most_common(1)[0][0]} files"
-        elif label != NO_LABEL and not image:
-            fault = f"has no image ({' '.join(EXTENSIONS)}) next to its label"
-        found.is_labelled |= "cls" in by_suffix or bool(image and label != NO_LABEL)
-        found.has_side_files |= bool(image) and ("json" in by_suffix or "txt" in by_suffix)
+def _add_group(found: Members, group: list[_Member], file: BinaryIO, tar: Tar, label_key: str | None) -> None:
+    """`group` are neighbours whose names are equal up to the first dot. WebDataset takes them for one sample."""
+    kinds = ("json",) if label_key or not any(member.kind == "cls" for member in group) else ("cls",)
+    sources = [member for member in group if member.kind in kinds]
+    images = [member for member in group if member.name.lower().endswith(EXTENSIONS)]
+    if not (kinds == ("cls",) and len(images) >= len(sources)):  # a sample's other members need not be read
+        images = [member for member in group if _is_image(member, file)]
+    label_of, fault = (
+        ({}, "") if re.match(r"__[^/]*__/", group[0].key) else _pairs(found, sources, images, file, label_key)
+    )
+    if len({member.name.lower() for member in group}) < len(group) and (sources or images):
+        fault = f"has two .{Counter(member.kind for member in group).most_common(1)[0][0]} files. {_WRITE_AGAIN}"
     if fault and not found.fault:
-        found.fault = f"{tar}: the sample {run[0].key} {fault}"
-    for member in run:
-        if member.name.lower().endswith(EXTENSIONS):
+        found.fault = f"{tar}: the sample {group[0].stem} {fault}"
+    found.has_side_files |= bool(images) and any(member.kind in ("json", "txt") for member in group)
+    kept = {*images}
+    for member in group:
+        if member in kept:
             name = os.fsencode(member.name)
             found.flat_tars |= b"/" not in name
             found.names += name
             found.name_lengths.append(len(name))
-            found.labels.append(label if member is image and not is_metadata else SIDE_IMAGE)
+            found.labels.append(label_of.get(member, SIDE_IMAGE))
             found.places += _PLACE.pack(tar.number, member.offset, min(member.size, 2**31 - 1))
-        elif not member.name.lower().endswith((*SIDE_FILES, ".cls")):
-            found.ignored[Path(member.name).suffix.lower() or "without extension"] += 1
+        elif not (label_of and member.kind in kinds):
+            found.ignored[kind_of(member.name)] += 1
+            if not (images or member.name.lower().endswith(SIDE_FILES)):
+                found.lost[tar.number, member.name.rpartition("/")[0]] += 1
 
 
-def _label(by_suffix: dict[str, _Member], file: BinaryIO, label_key: str | None) -> int:
-    """Raises a `ValueError` that completes the words "the sample KEY"."""
-    member = by_suffix.get("json") if label_key else by_suffix.get("cls") or by_suffix.get("json")
-    if member is None:
-        raise ValueError(f"has no .json file with a field {label_key!r}" if label_key else "has no .cls or .json file")
-    file.seek(member.offset)
-    value: object = file.read(min(member.size, _MAX_LABEL_BYTES)).decode("utf-8-sig", "replace")
-    if member.suffix == "json":
+def _pairs(
+    found: Members, sources: list[_Member], images: list[_Member], file: BinaryIO, label_key: str | None
+) -> tuple[dict[_Member, int], str]:
+    """The images that have a label, and what is wrong with the others, to complete the words "the sample KEY".
+
+    A label goes with the image of its name, or with the only one of its key, as `a.output.cls` with `a.input.jpg`.
+    """
+    by_stem: dict[str, _Member] = {}
+    for image in sorted(images, key=lambda image: _PREFERRED.get(image.kind, len(_PREFERRED))):
+        by_stem.setdefault(image.stem, image)
+    label_of, fault = {}, ""
+    keys = Counter(member.stem.rpartition(".")[0] for member in (*sources, *images))
+    by_key = {key: image for image in images if keys[key := image.stem.rpartition(".")[0]] == 2 and key}
+    for source in sources:
+        own = by_stem.get(source.stem) or by_key.get(source.stem.rpartition(".")[0])
+        own = images[0] if len(sources) == len(images) == 1 else own
+        found.has_cls |= source.kind == "cls"
         try:
-            fields = dict(json.loads(str(value)))
-        except (ValueError, TypeError, RecursionError):
-            raise ValueError("has a .json file that holds no JSON object") from None
-        if (key := label_key or "label") not in fields:
-            raise ValueError(f"has no field {key!r} in its .json file, only {[*fields][:10]}")
-        value = fields[key]
-    if not (number := re.fullmatch(r"\s*(-?[0-9]{1,18})(\.0)?\s*", str(value))):
-        raise ValueError(f"has the label {str(value)[:40]!r}, which is no whole number")
-    if int(number[1]) > MAX_LABEL:
-        raise ValueError(f"has the label {number[1]}, and the limit is {MAX_LABEL:,}")
-    return max(int(number[1]), LEFT_OUT)
+            value = _value(source, file, label_key)
+            found.labelled += (1 + bool(own)) * (str(value) not in source.name.split("/")[:-1] or _is_number(value))
+            if own:
+                label_of[own] = _label(value)
+            else:
+                fault = fault or (
+                    "has several images, and none of its label's name. " + _WRITE_AGAIN if images else _APART
+                )
+        except ValueError as error:
+            fault = fault or (str(error) if own else "")
+    stems = {image.stem for image in label_of}
+    for image in images:  # `1.mask.png` belongs to `1.jpg`
+        parts = image.stem.split(".")
+        if not any(".".join(parts[:end]) in stems for end in range(1, len(parts) + 1)):
+            fault = fault or f"has no {'.json' if label_key else '.cls or .json'} file next to its image. {_SORTED}"
+    return label_of, fault
+
+
+def _is_image(member: _Member, file: BinaryIO) -> bool:
+    def opened() -> BinaryIO:
+        file.seek(member.offset)
+        return io.BytesIO(file.read(min(member.size, _MAX_HEADER_BYTES)))
+
+    return is_image(member.name, opened)
+
+
+def _value(member: _Member, file: BinaryIO, label_key: str | None) -> object:
+    file.seek(member.offset)
+    text = file.read(min(member.size, _MAX_HEADER_BYTES)).decode("utf-8-sig", "replace")
+    if member.kind == "cls":
+        return text.strip()
+    try:
+        fields = dict(json.loads(text))
+    except (ValueError, TypeError, RecursionError):
+        raise ValueError(f"has a .json file that holds no JSON object. {_WRITE_AGAIN}") from None
+    if (key := label_key or "label") not in fields:
+        raise ValueError(f"has no field {key!r} in its .json file. Give --label-key one of {first_few(fields, 10)}")
+    return fields[key]
+
+
+def _is_number(value: object) -> bool:
+    return bool(as_number(str(value).strip()))
+
+
+def _label(value: object) -> int:
+    if not (number := as_number(str(value).strip())) or int(number) > MAX_LABEL:
+        raise ValueError(
+            f"has the label {str(value)[:40]!r}, which is no whole number up to {MAX_LABEL:,}. {_WRITE_AGAIN}, or "
+            "name another field with --label-key"
+        )
+    return max(int(number), LEFT_OUT)

@@ -4,9 +4,9 @@ import hashlib
 import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from common.data.sources.folders import ImageFolder
 _MOST_PROBES, _MOST_PROBED_BYTES = 2000, 2**28
 _COPIED_SHARE = 0.1
 _SAMPLED = 16
+ORIGINS = "_origins.bin"  # in a pack. For each image, the hashes of its `packed_name`, and of its original's
+ORIGIN = np.dtype([("packed", "<u8"), ("name", "<u8"), ("content", "<u8")])
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,15 +26,15 @@ class TrainedImages:
     paths: np.ndarray  # of each image's real path
     names: np.ndarray  # of its class and its file's name, which a copy of the data keeps
     probes: np.ndarray  # a row for some of them: that name, and the content
-    is_packed: bool = False  # a pack numbers its images, so only their content tells them
+    is_packed: bool = False  # in a pack without `ORIGINS`, whose images only their content tells
 
     @classmethod
     def of(cls, images: ImageFolder, compared_with: ImageFolder | None = None) -> "TrainedImages":
         """If they are `compared_with` only one set, only the namesakes of its images are probed."""
-        paths, names = _hashes(images)
+        paths, names, _ = _hashes(images)
         order = np.argsort(names, kind="stable")  # which is as good as random
         if compared_with:
-            order = order[np.isin(names[order], _hashes(compared_with)[1])]
+            order = order[np.isin(names[order], _hashes(compared_with).names)]
         contents = _contents(images, order)
         probes = np.array([(names[sample], content) for sample, content in contents.items()], np.uint64)
         return cls(paths, names, probes.reshape(-1, 2), _is_packed(images))
@@ -52,14 +54,14 @@ class TrainedImages:
 
     def without_copies_in(self, val: ImageFolder, copies: np.ndarray) -> "TrainedImages":
         """The run has scored those and said so. Elsewhere too they then count as its validation images."""
-        names = _hashes(val)[1][copies]
+        names = _hashes(val).names[copies]
         return replace(
             self, names=np.setdiff1d(self.names, names), probes=self.probes[~np.isin(self.probes[:, 0], names)]
         )
 
     def among(self, images: ImageFolder, *, across_packs: bool = True) -> np.ndarray:
         """For each of `images`, whether it is a training image, or a copy of one with its class and its name."""
-        paths, names = _hashes(images)
+        paths, names, _ = _hashes(images)
         by_path, by_name = np.isin(paths, self.paths), np.isin(names, self.names)
         contents = _contents(images, np.flatnonzero(np.isin(names, self.probes[:, 0])))
         probed = np.array([*contents], np.int64)
@@ -72,6 +74,10 @@ class TrainedImages:
         is_renamed = across_packs and (self.is_packed or _is_packed(images)) and not by_path.any()
         return found | self._by_content(images, np.argsort(names)) if is_renamed else found
 
+    def has_files_of(self, images: ImageFolder) -> bool:
+        """As opposed to copies."""
+        return bool(np.isin(_hashes(images).paths, self.paths).any())
+
     def _by_content(self, images: ImageFolder, order: np.ndarray) -> np.ndarray:
         """Many data sets have a few duplicates of their own, which do not make them a copy."""
         contents, found = _contents(images, order), np.zeros(len(order), bool)
@@ -83,7 +89,7 @@ class TrainedImages:
 
 def overlap(train: ImageFolder, val: ImageFolder) -> tuple[np.ndarray, np.ndarray]:
     """The validation samples that are training files, also through a link, and those that are copies of one."""
-    (paths, names), (val_paths, val_names) = _hashes(train), _hashes(val)
+    (paths, names, _), (val_paths, val_names, _) = _hashes(train), _hashes(val)
     is_same = np.isin(val_paths, paths)
     is_copy = TrainedImages.of(train, compared_with=val).among(val, across_packs=False) & ~is_same
     namesakes = np.flatnonzero(np.isin(names, val_names[is_copy])).tolist()
@@ -98,7 +104,7 @@ def content_sample(images: object) -> list[str] | None:
     if not isinstance(images, ImageFolder):
         return None
     samples = np.linspace(0, len(images.labels) - 1, _SAMPLED).astype(int)
-    contents = _contents(images, samples)
+    contents = _contents(images, samples, as_stored=True)
     return [f"{contents.get(sample, 0):016x}"[:8] for sample in samples.tolist()]
 
 
@@ -109,11 +115,29 @@ def _file_number(path: Path) -> tuple[int, int] | None:
 
 
 def _is_packed(images: ImageFolder) -> bool:
-    return bool(getattr(images, "pack", None))
+    return bool(getattr(images, "pack", None)) and not _hashes(images).contents.any()
 
 
-@lru_cache(maxsize=2)  # a launch asks several times for those of its two splits
-def _hashes(images: ImageFolder) -> tuple[np.ndarray, np.ndarray]:
+def origin(images: object, sample: int, content: bytes, packed_name: str) -> tuple[int, int, int]:
+    """A row of `ORIGINS`. An image without a name goes by its content."""
+    hashes = _hashes(images) if isinstance(images, ImageFolder) else None
+    digest = (hashes and int(hashes.contents[sample])) or _number(content)
+    return _number(packed_name.encode()), int(hashes.names[sample]) if hashes else digest, digest
+
+
+class _Hashes(NamedTuple):
+    paths: np.ndarray
+    names: np.ndarray
+    contents: np.ndarray  # of the originals, as far as a pack has recorded them, and else 0
+
+
+def _hashes(images: ImageFolder) -> _Hashes:
+    if "hashes" not in vars(images):  # a launch asks several times
+        vars(images)["hashes"] = _computed_hashes(images)
+    return vars(images)["hashes"]
+
+
+def _computed_hashes(images: ImageFolder) -> _Hashes:
     roots, root_of = images.roots()
 
     @cache
@@ -127,17 +151,30 @@ def _hashes(images: ImageFolder) -> tuple[np.ndarray, np.ndarray]:
         folders += of_folder(root, folder)
     classes = b"".join(_hash(b"class/" + os.fsencode(name)) for name in images.index.classes)
     of_files, of_folders, of_classes = (np.frombuffer(hashes, "<u8") for hashes in (files, folders, classes))
-    return of_files ^ of_folders, of_files ^ of_classes[images.labels]
+    hashes = _Hashes(of_files ^ of_folders, of_files ^ of_classes[images.labels], np.zeros_like(of_files))
+    if getattr(images, "pack", None) and os.path.isfile(file := roots[0].parent / ORIGINS):
+        rows = np.fromfile(file, ORIGIN)
+        shards = [os.fsencode(root.name.rpartition("-")[0]) for root in roots]
+        named = (shards[root] + b"/" + text[a:b] for root, a, b in zip(root_of.tolist(), ends, ends[1:], strict=False))
+        _, own, theirs = np.intersect1d(np.fromiter(map(_number, named), "<u8"), rows["packed"], return_indices=True)
+        hashes.names[own], hashes.contents[own] = rows["name"][theirs], rows["content"][theirs]
+    return hashes
 
 
-def _contents(images: ImageFolder, samples: np.ndarray) -> dict[int, int]:
+def _contents(images: ImageFolder, samples: np.ndarray, *, as_stored: bool = False) -> dict[int, int]:
     """The hashes of the first of them that can be read."""
     contents, size = {}, 0
     for sample in samples[:_MOST_PROBES].tolist():
         with suppress(OSError, ValueError):  # the loaders report a bad file
-            if size < _MOST_PROBED_BYTES and (content := images.read(sample)):
-                contents[sample], size = int.from_bytes(_hash(content), "little"), size + len(content)
+            if not as_stored and (recorded := int(_hashes(images).contents[sample])):
+                contents[sample] = recorded
+            elif size < _MOST_PROBED_BYTES and (content := images.read(sample)):
+                contents[sample], size = _number(content), size + len(content)
     return contents
+
+
+def _number(content: bytes) -> int:
+    return int.from_bytes(_hash(content), "little")
 
 
 def _hash(content: bytes) -> bytes:

@@ -20,7 +20,7 @@ from common.data.pipeline.native import NativeLoader
 from common.data.sampler import Sampler
 from common.data.sources.cache import FileCache
 from common.data.sources.encoded import plain_image
-from common.data.sources.folders import open_train_folder
+from common.data.sources.folders import Folder
 from tests.helpers import needs_dali
 
 CPU = torch.device("cpu")
@@ -42,7 +42,7 @@ def photos(tmp_path_factory):
 
 
 def feeder_for(root, batch_size=3, size=224, cache=None, **options):
-    folder = open_train_folder(root, World())
+    folder = Folder(root).images()
     return Feeder(folder, Sampler(len(folder.index), batch_size, **options), Preprocessing(size, size * 8 // 7), cache)
 
 

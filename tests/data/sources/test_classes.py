@@ -1,6 +1,7 @@
 """What folders are taken to mean, in training and in check_data alike."""
 
 import logging
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +13,12 @@ from common.base.seeding import Stream, derive, random_bits
 from common.data.image_data import LoaderOptions, Validation
 from common.data.pipeline.crops import Preprocessing
 from common.data.resident import open_small_images
-from common.data.sources.classes import numbered_classes_warning
+from common.data.sources.classes import in_order
 from common.data.sources.folders import ImageFolder, hold_out
 from common.data.sources.index import FolderIndex
 from common.data.sources.splits import open_splits
 from tests.data.sources.test_messy_folders import opened, save
+from tests.tars import files_under, write_tar
 from tests.tools.test_check_data import check
 
 HALF = Validation(split=0.5)
@@ -33,8 +35,11 @@ def fill(root, folders):
     [
         ("Pets/Cat Pets/Dog", "Pets (Cat, Dog), point --data there"),
         ("train/cat", "one class only, cat"),
-        ("train test", "splits, not classes: test, train"),
-        ("Val/cat Val/dog Test/cat Test/dog", None),  # which check_data takes for data to evaluate on
+        ("train/train train/test train/bus", "splits, not classes: test, train"),
+        ("cat/train cat/test dog/train dog/test", "cat holds splits (test, train)"),
+        ("fold1/cat fold1/dog fold2/cat fold2/dog", "may be classes or splits"),
+        ("bus train/steam train/electric", "may be classes or splits"),
+        ("Cat cat dog", "'Cat' and 'cat'"),
     ],
 )
 def test_folders_that_cannot_be_classes_are_refused(tmp_path, capsys, folders, words):
@@ -42,26 +47,61 @@ def test_folders_that_cannot_be_classes_are_refused(tmp_path, capsys, folders, w
     (tmp_path / "empty").mkdir()
     with pytest.raises(UserError) as error:
         open_splits([tmp_path], HALF, World())
-    assert (words or "splits, not classes") in str(error.value)
+    assert words in str(error.value)
     status, report, _ = check(capsys, tmp_path)
-    assert bool(status) == bool(words) and (words or "only --evaluate") in report and "--val-split" not in report
+    assert status and words in report and "--val-split" not in report
 
 
 @pytest.mark.parametrize(
-    ("folders", "is_suspect"),
+    ("folders", "classes"),
     [
-        ("seg_train seg_test", True),
-        ("fold1/cat fold1/dog fold2/cat fold2/dog", True),
-        ("bus train", False),
-        ("valid invalid", False),
-        ("n01/images n02/images", False),
+        ("seg_train/seg_train/cat seg_train/seg_train/dog seg_test/seg_test/cat seg_pred", "cat dog"),
+        ("train/cat/day train/cat/night train/dog/day train/dog/night", "cat dog"),
+        ("bus train", "bus train"),
+        ("bullet_train freight_train", "bullet_train freight_train"),
+        ("valid invalid", "invalid valid"),
+        ("n01/images n02/images", "n01 n02"),
+        ("A a", "A a"),
     ],
 )
-def test_folders_that_look_like_splits_are_warned_of(tmp_path, capsys, caplog, folders, is_suspect):
+def test_folders_that_have_one_reading(tmp_path, capsys, folders, classes):
     fill(tmp_path, folders)
-    open_splits([tmp_path], HALF, World())
-    assert ("look like splits" in caplog.text) == is_suspect
-    assert check(capsys, tmp_path)[0] == is_suspect
+    assert open_splits([tmp_path], HALF, World()).classes == classes.split()
+    assert not check(capsys, tmp_path)[0]
+
+
+def test_paths_are_never_taken_against_their_names(tmp_path):
+    fill(tmp_path, "train/a train/bb val/a val/bb test/a test/bb")
+    train, val, test = (tmp_path / name for name in ("train", "val", "test"))
+    assert [one.root for one in open_splits([test, train, val], Validation(), World())[1:]] == [train, val]
+    for paths in ([test, train], [val, train], [test, val]):
+        with pytest.raises(UserError, match="against their names"):
+            open_splits(paths, Validation(), World())
+    for name in ("train_a", "train_b"):
+        shutil.copytree(train, tmp_path / name)
+    shutil.rmtree(train)
+    with pytest.raises(UserError, match="could be the train split: train_a, train_b"):
+        open_splits([tmp_path], Validation(), World())
+
+
+@pytest.mark.parametrize("is_tarred", [False, True])
+def test_any_picture_is_used_and_no_class_loses_its_own(tmp_path, is_tarred):
+    def read(**how):
+        tar = is_tarred and write_tar(tmp_path / "all.tar", sorted(files_under(data).items()))
+        return open_splits([tar or data], Validation(**how), World())
+
+    fill(data := tmp_path / "data", "train/a train/b val/a val/bb")
+    (data / "val/bb").rename(data / "val/b")
+    for name, form in {"x.jfif": "JPEG", "y.gif": "GIF", "z": "PNG"}.items():
+        save(data / "train/b" / name, form=form)
+    for name in ("val/a/7.heic", "val/a/0.heic", "val/a/notes.txt"):  # the second has been converted
+        (data / name).write_text("no picture")
+    assert (len(read().train.labels), read().val.left_out, len(read(as_released=True).train.labels)) == (7, 1, 4)
+    (data / "train/c").mkdir()
+    (data / "train/c/1.heic").write_text("no picture")
+    with pytest.raises(UserError, match=r"'c' in .* 0 image.*1 file"):
+        read()
+    assert read(as_released=True).classes == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize("is_named", [False, True])
@@ -99,8 +139,12 @@ def test_a_runs_classes_allow_a_subset_but_no_stranger(tmp_path, folders, valida
 
 
 def test_numbers_that_sort_differently_as_text():
-    assert "0, 1, 10, 11, 2" in numbered_classes_warning(sorted(map(str, range(12))))
-    assert not any(map(numbered_classes_warning, (["0", "1", "9"], ["02", "10"], ["10", "2", "cat"])))
+    as_text = sorted(map(str, range(12)))
+    assert in_order(as_text, "number") == [*map(str, range(12))] and in_order(as_text, "text") == as_text
+    with pytest.raises(UserError, match=r"0, 1, 10, 11, 2.*--class-order"):
+        in_order(as_text, "ask")
+    for classes in (["0", "1", "9"], ["02", "10"], ["10", "2", "cat"]):
+        assert in_order(classes, "ask") == classes
 
 
 def held_out(numbers, prefix="a", **options):

@@ -5,10 +5,9 @@ import time
 import pytest
 from torchvision.datasets import ImageFolder
 
-from common.base.distributed import World
 from common.data.sources import index
-from common.data.sources.folders import open_val_folder
 from common.data.sources.index import load_index
+from tests.tars import open_val_folder
 
 
 def touch(root, *names):
@@ -24,7 +23,7 @@ def listing(found):
 def test_same_samples_and_labels_as_torchvision(tmp_path):
     touch(tmp_path, "b/2.JPEG", "b/10.png", "b/notes.txt", "a b/x y.jpg", "a b/deep/z.webp", "猫/一.jpg", "loose.jpg")
     expected = [(os.path.relpath(path, tmp_path), label) for path, label in ImageFolder(tmp_path).samples]
-    assert sorted(listing(load_index(tmp_path))) == sorted(expected)
+    assert sorted(listing(load_index(tmp_path))) == sorted([*expected, ("loose.jpg", -1)])
 
 
 def test_litter_and_loops_are_ignored_and_empty_classes_keep_their_label(tmp_path):
@@ -35,7 +34,7 @@ def test_litter_and_loops_are_ignored_and_empty_classes_keep_their_label(tmp_pat
 
 def test_validation_takes_its_labels_from_the_training_classes(tmp_path):
     touch(tmp_path, "c/1.jpg", "a/1.jpg")
-    assert listing(open_val_folder(tmp_path, ["a", "b", "c"], World()).index) == [("a/1.jpg", 0), ("c/1.jpg", 2)]
+    assert listing(open_val_folder(tmp_path, ["a", "b", "c"]).index) == [("a/1.jpg", 0), ("c/1.jpg", 2)]
 
 
 @pytest.fixture

@@ -11,10 +11,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from common.base.distributed import World
 from common.base.errors import UserError
 from common.data.sources.encoded import decode_with_pillow
-from common.data.sources.folders import open_train_folder
+from common.data.sources.folders import Folder, in_class_folders
 from tests.data.pipeline.test_loaders import CPU, both_loaders, feeder_for, levels, picture
 from tests.data.sources.test_index import listing, touch
 from tests.data.sources.test_messy_folders import save, tolerant
@@ -88,14 +87,17 @@ def test_files_that_the_listing_passes_over_are_counted(tmp_path, caplog):
     os.mkfifo(tmp_path / "a/pipe.png")
     (tmp_path / "a/loop.jpg").symlink_to("loop.jpg")
     (tmp_path / "b").symlink_to("unmounted")
-    assert listing(open_train_folder(tmp_path, World()).index) == [("a/1.jpg", 0), ("a/loop.jpg", 0)]
-    assert "not used: 2 .gif, 1 broken link, 1 without extension, 1 named pipe." in caplog.text
+    caplog.set_level("INFO", "common")
+    assert listing(Folder(tmp_path).images().index) == [("a/1.jpg", 0), ("a/loop.jpg", 0)]
+    assert "not used: 2 .gif, 1 .json, 1 without ending, 1 .db, 1 named pipe, 1 broken link." in caplog.text
+    with pytest.raises(UserError, match="b is a broken link"):
+        in_class_folders(Folder(tmp_path).images())
 
 
 def test_endless_folders(tmp_path):
     touch(tmp_path, "a/" + "d/" * 120 + "1.jpg")
     with pytest.raises(UserError, match="a has folders over 100 levels deep"):
-        open_train_folder(tmp_path, World())
+        Folder(tmp_path).images()
 
 
 @both_loaders

@@ -23,10 +23,12 @@ from common.data.pipeline.crops import Preprocessing
 from common.data.pipeline.dali import DaliLoader
 from common.data.pipeline.stages import Stage
 from common.data.sources.encoded import decode_with_pillow
-from common.data.sources.folders import ImageFolder, find_splits, hold_out, open_val_folder
+from common.data.sources.folders import ImageFolder, hold_out
 from common.data.sources.index import FolderIndex
+from common.data.sources.layout import find_splits
 from tests.data.pipeline.test_loaders import CPU, both_loaders, feeder_for, levels, picture
 from tests.helpers import SAVED_FORMS, needs_dali
+from tests.tars import open_val_folder
 
 both_options = pytest.mark.parametrize("dali", [False, pytest.param(True, marks=needs_dali)])
 
@@ -54,7 +56,7 @@ def save(path, image=None, form="JPEG", **options):
 def test_names_of_the_splits(tmp_path, present, chosen):
     for name in present.split():
         (tmp_path / name).mkdir()
-    assert [path.name for path in find_splits([tmp_path])] == chosen.split()
+    assert [place.path.name for place in find_splits([tmp_path], Validation(), World())[:2]] == chosen.split()
 
 
 @both_options
@@ -189,7 +191,7 @@ def flat(tmp_path):
 def test_a_flat_folder_with_labels(tmp_path, flat, layout):
     for write in SAVED_FORMS.values():
         (tmp_path / "LOC_val_solution.csv").write_bytes(write(LABELS[layout]))
-        folder = open_val_folder(flat, ["n01", "n02"], World())
+        folder = open_val_folder(flat, ["n01", "n02"])
         assert (folder.labels.tolist(), folder.path(2)) == ([1, 0, 1], flat / "v_3.JPEG")
     assert len(os.listdir(flat)) == 3
 
@@ -200,10 +202,10 @@ def test_a_flat_folder_with_labels(tmp_path, flat, layout):
         (None, "--val-labels FILE: Kaggle's LOC_val_solution.csv"),
         ("v_1,n01\nv_2,n03\nv_3,n01", "line 2: 'n03' is not a class"),
         ("v_1,1\nv_2,2\nv_3,1", "line 2: '2' is not a class.*from 0 to 1"),
-        ("v_9.JPEG,n01\nv_1.JPEG,n01", "line 1: expected the name of an image"),
+        ("v_9.JPEG,n01\nv_1.JPEG,n01", "line 1: there is no image"),
         ("490\n361\n171\n", "may be the IDs of ImageNet's devkit"),
         ("v_1,n01\nv_2,n01", r"no row for v_3\.JPEG"),
-        ("file,n01,n02\nv_1,1,0\nv_2,0,1\nv_3,1,0", "line 2: '1' is not a class"),
+        ("file,n01,n02\nv_1,1,0\nv_2,0,1\nv_3,1,0", "several columns.*--label-key"),
         ("v_1 n01 toy\nv_2 n01\nv_3 n02", "line 1: 'n01 toy' is not a class"),
         ("v_1,n01\nv_1,n02", "line 2: an earlier row"),
     ],
@@ -211,7 +213,7 @@ def test_a_flat_folder_with_labels(tmp_path, flat, layout):
 def test_labels_that_do_not_fit(tmp_path, flat, text, words):
     (tmp_path / "rows.csv").write_text(text or "")
     with pytest.raises(UserError, match=words):
-        open_val_folder(flat, ["n01", "n02"], World(), text and tmp_path / "rows.csv")
+        open_val_folder(flat, ["n01", "n02"], text and tmp_path / "rows.csv")
 
 
 @given(
@@ -296,7 +298,7 @@ def test_sixteen_bits_and_data_after_the_image(tmp_path, kind):
 )
 def test_class_names_with_spaces_or_zeros_in_front(flat, classes, names):
     (flat / "val_labels.txt").write_text("".join(f"v_{number}.JPEG {name}\n" for number, name in enumerate(names, 1)))
-    assert open_val_folder(flat, classes, World()).labels.tolist() == [1, 0, 0]
+    assert open_val_folder(flat, classes).labels.tolist() == [1, 0, 0]
 
 
 def test_a_class_named_train_and_images_outside_the_classes(tmp_path, caplog):

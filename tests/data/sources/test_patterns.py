@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.base.errors import UserError
-from common.data.sources.patterns import expand, expand_braces
+from common.data.sources.tar_files import expand, expand_braces
 
 WORDS = st.text("ab1-_", max_size=3)
 NUMBERS = st.builds(lambda number, width: str(number).zfill(width), st.integers(7, 12), st.integers(0, 4))

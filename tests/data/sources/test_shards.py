@@ -17,14 +17,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.base.distributed import World
 from common.base.errors import UserError
 from common.data.pipeline.crops import Preprocessing
 from common.data.pipeline.feeder import Feeder
 from common.data.sampler import Sampler
 from common.data.sources import index, tar_index
-from common.data.sources.labels_file import DEVKIT, GROUND_TRUTH
-from common.data.sources.shards import open_tar_images
+from common.data.sources.devkit import DEVKIT, GROUND_TRUTH
+from common.tools.pictures import find_pictures
 from testbed.jobs import Job
 from tests.helpers import file_contents
 from tests.tars import files_under, opened, samples, shard, tar_bytes, write_tar, write_tar_of_tars
@@ -81,14 +80,13 @@ def test_a_layout_with_class_names_equals_its_folder(folder, tmp_path, layout, f
 
 @pytest.mark.skipif(not shutil.which("tar"), reason="needs tar")
 @pytest.mark.parametrize("format", ["gnu", "posix", "ustar"])
-def test_files_from_the_tar_program(folder, tmp_path, format, caplog):
+def test_files_from_the_tar_program(folder, tmp_path, format):
     os.link(folder / "val/a/1.jpg", folder / "val/a/again.jpg")
     command = ["tar", "-C", folder, f"--format={format}", "-cf"]
     subprocess.run([*command, tmp_path / "all.tar", "--hard-dereference", "."], check=True)
     assert_same(opened(tmp_path / "all.tar"), opened(folder))
     subprocess.run([*command, tmp_path / "links.tar", "."], check=True)
-    opened(tmp_path / "links.tar")
-    assert "1 link" in caplog.text and "--hard-dereference" in caplog.text
+    assert "--hard-dereference" in error_of(tmp_path / "links.tar")
 
 
 @given(st.sets(st.lists(st.text("a.-é 0", min_size=1, max_size=2), min_size=1, max_size=3).map(tuple), min_size=1))
@@ -132,7 +130,7 @@ def test_what_makes_a_sample(tmp_path, caplog):
     file = write_tar(tmp_path / "train.tar", members)
     assert samples(opened(file, val=False).train) == [(b"a", 1), (b"b", 0)]
     assert "1 sample(s)" in caplog.text and "left out" in caplog.text
-    assert [content for content, _ in samples(open_tar_images([file], World(), [])[0])] == [b"a", b"b", b"c"]
+    assert [content for content, _ in samples(find_pictures([file], []))] == [b"a", b"b", b"c"]
 
 
 def write_info(folder, lengths, **more):
@@ -169,20 +167,21 @@ def test_validation_shards_alone_are_scored_with_a_models_classes(tmp_path):
     assert len(opened(file, train=False).classes) == 11
     assert opened(file, train=False, classes=["00", "10", "02"]).val.labels.tolist() == [2, 1]
     assert opened(file, train=False, classes=[*"abcdefghijk"]).val.labels.tolist() == [2, 10]
-    assert "labels up to 10" in error_of(file, train=False, classes=["a", "b"])
+    assert "lacks: 2, 10" in error_of(file, train=False, classes=["a", "b"])
 
 
 @pytest.mark.parametrize(
     ("members", "words"),
     [
         ([("k.jpg", "")], "k has no .cls or .json"),
-        ([("k.cls", "1"), ("k.b.jpg", "")], "k has no image"),
+        ([("k.cls", "1"), ("k.a.jpg", ""), ("k.b.jpg", "")], "k has several images"),
+        ([("k.1.jpg", ""), ("k.1.cls", "1"), ("k.2.jpg", "")], "has no .cls or .json"),
         ([("k.cls", "1"), ("k.jpg", ""), ("k.JPG", "")], "k has two .jpg"),
-        ([("k.cls", "1000001"), ("k.jpg", "")], "limit is 1,000,000"),
+        ([("k.cls", "1000001"), ("k.jpg", "")], "up to 1,000,000"),
         ([("k.cls", "cat"), ("k.jpg", "")], "'cat', which is no whole number"),
         ([("k.json", '{"label": true}'), ("k.jpg", "")], "no whole number"),
         ([("k.json", "[1"), ("k.jpg", "")], "no JSON object"),
-        ([("k.cls", "1"), ("j.cls", "1"), ("k.jpg", ""), ("j.jpg", "")], "k has no image"),
+        ([("k.cls", "1"), ("j.cls", "1"), ("k.jpg", ""), ("j.jpg", "")], "--sort=name"),
     ],
 )
 def test_a_bad_sample_is_named_with_its_shard(tmp_path, members, words):
@@ -202,7 +201,7 @@ def test_an_offset_past_4_gib(tmp_path):
     assert samples(opened(tmp_path, val=False).train) == [(b"0000", 0), (b"0001", 1)]
 
 
-def test_which_paths_are_which_split(folder, tmp_path, caplog):
+def test_which_paths_are_which_split(folder, tmp_path):
     train = [write_tar(tmp_path / f"s/train-{number:02}.tar", shard([0, 1], f"{number}-")) for number in range(3)]
     val = write_tar(tmp_path / "s/val-00.tar", shard([1]))
     pattern = tmp_path / "s/train-{00..02}.tar"
@@ -214,8 +213,10 @@ def test_which_paths_are_which_split(folder, tmp_path, caplog):
     assert sorted(samples(held_out.train) + samples(held_out.val)) == sorted(samples(opened(tmp_path / "s").train))
     assert "train-03.tar" in error_of(tmp_path / "s/train-{00..03}.tar", val)
     train[1].unlink()
-    opened(tmp_path / "s")
-    assert "Missing: train-01.tar" in caplog.text
+    for paths in ([tmp_path / "s"], [tmp_path / "s/train-*", val], [train[0], train[2], val]):
+        assert "s: train-01. Fetch" in error_of(*paths)
+    assert len(opened(tmp_path / "s/train-{00,02}.tar", val).train.labels) == 4
+    assert "against their names" in error_of(val, train[0])
     a, b = (
         write_tar_of_tars(tmp_path / "a.tar", folder / "train"),
         write_tar_of_tars(tmp_path / "b.tar", folder / "val"),
@@ -246,8 +247,50 @@ def test_what_cannot_be_meant(tmp_path):
     assert "Found no images" in error_of(write_tar(tmp_path / "none/train.tar", {"a/1.heic": ""}), val=False)
     for name in ("img_train.tar", "img_train_t3.tar"):
         write_tar(tmp_path / "twice" / name, {"a/1.jpg": "", "b/1.jpg": ""})
-    assert "and again in" in error_of(tmp_path / "twice", val=False)
-    assert len(open_tar_images([tmp_path / "twice"], World(), [])[1]) == 4
+    assert "may be of several" in error_of(tmp_path / "twice", val=False)
+    assert "and again in" in error_of(tmp_path / "twice/{img_train,img_train_t3}.tar", val=False)
+    assert len(find_pictures([tmp_path / "twice/{img_train,img_train_t3}.tar"], []).truth) == 4
+
+
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [
+        ("train-0-of-3 train-1-of-3", "train-2"),
+        ("train-1-of-3 train-2-of-3 train-3-of-3", None),
+        ("train-0-of-1-5d1f train-0-of-2 train-1-of-2", "two exports"),
+        ("00000 00001 00003", "00002"),
+        ("train0 train2", "train1"),
+        ("train-0 train-1000 train-2000", None),
+        ("train-20240101 train-20240307", None),
+        ("train-0 train_extra-0", "may be of several"),
+        ("en/train-0 de/train-0", "several sets"),
+    ],
+)
+def test_a_set_of_shards_is_whole_and_one(tmp_path, names, words):
+    for name in names.split():
+        write_tar(tmp_path / f"{name}.tar", shard([0, 1]))
+    if words:
+        assert words in error_of(tmp_path, val=False)
+    else:
+        assert len(opened(tmp_path, val=False).train.labels) == 2 * len(names.split())
+
+
+@pytest.mark.parametrize("name", ["0000{}", "shard-{}", "part{}", "{}"])
+def test_numbered_shards_are_never_classes(tmp_path, name):
+    for number in range(2):
+        write_tar(tmp_path / f"{name.format(number)}.tar", {f"{number}.jpg": ""})
+    assert "not in class folders" in error_of(tmp_path, val=False)
+
+
+def test_a_shard_that_is_written_again_stops_its_readers(tmp_path):
+    file = write_tar(tmp_path / "train.tar", shard([0, 1]))
+    os.utime(file, (0, 0))
+    source, unopened = opened(file, val=False).train, opened(file, val=False).train
+    assert source.read(0) == b"0000"
+    write_tar(file, shard([1, 0]))
+    for one in (source, unopened):
+        with pytest.raises(OSError, match="has changed"):
+            one.read(0)
 
 
 DAMAGE = {  # a sample takes four blocks of 512 bytes
@@ -353,7 +396,7 @@ def test_one_class_a_line(imagenet):
     for text in ("n02\nn01\nn03\nn01\n", "1\n0\n2\n0"):
         (imagenet / "labels.txt").write_text(text)
         assert samples(opened(imagenet, labels_file=imagenet / "labels.txt").val) == IMAGENET_VAL
-    for text, words in (("n02\nn01", "2 classes without file names"), ("1\n2\n1\n2", "devkit")):
+    for text, words in (("n02\nn01", "has 2 lines"), ("1\n2\n1\n2", "devkit")):
         (imagenet / "labels.txt").write_text(text)
         assert words in error_of(imagenet, labels_file=imagenet / "labels.txt")
 

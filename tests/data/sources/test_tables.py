@@ -37,6 +37,9 @@ def with_table(root, text, *paths, **options):
         ("dog;1.jpg\ncat;2.jpg\ndog;3.jpg\n", None),
         (",image_id,width,Label\n0,1.jpg,,dog\n1,2.jpg,7,cat\n2,3.jpg,7,dog\n", None),
         ("kind\tnote\tid\ndog\ta, b\t1\ncat\t\t2\ndog\t\t3\n", "kind"),
+        (",0,1\n0,1.jpg,dog\n1,2.jpg,cat\n2,3.jpg,dog\n", None),
+        ("# file,label\n1.0,dog\n#4,cat,\n2.0,cat\n003,dog\n", None),
+        ("a,7,1.jpg,dog\nb,7,2.jpg,cat\nc,7,3.jpg,dog\n", "4"),
         ("/old/disk/train_images/1.jpg,dog\n./train_images/2.jpg,cat\ntrain_images\\3,dog\n", None),
     ],
 )
@@ -90,14 +93,31 @@ def test_lists_of_paths(tmp_path):
     ("text", "options", "words"),
     [
         ("1,dog\n9,cat\n", {}, "line 2: there is no image '9'"),
-        ("id,label\n1,dog\n2,\n", {}, "line 3: expected the name of an image"),
+        ("id,label\n1,dog\n2,\n", {}, "line 3: '' is no class"),
         ("1,dog\n2,cat\n1.jpg,cat\n", {}, "line 3: an earlier row"),
         ("1,dog\n2,dog\n", {}, "one class only"),
-        ("id,healthy,rust\n1,0,1\n2,1,0\n", {}, "has 3 columns.*--label-key"),
+        ("id,healthy,rust\n1,0,1\n2,1,0\n", {}, "several columns.*--label-key.*'healthy'"),
         ("id,kind\n1,dog\n2,cat\n", {"label_key": "breed"}, "no column 'breed'"),
         ("1,dog\n4,cat\n", {}, "line 2: '4' is only among the test images"),
         ("1,dog\n2,cat\n", {"val": True}, "--val-split 0.1"),
         ("", {}, "has no rows"),
+        ("9,cat\n1,dog\n2,cat\n", {}, "line 1: there is no image '9'"),
+        ("id,label\n1,dog\n2,NA\n", {}, "line 3: 'NA' is no class"),
+        ("1,0\n2,1\n3,-1\n", {}, "line 3: '-1' is no class"),
+        ("1.jpg 0 1 0 0 0\n2.jpg 1 0 0 0 0\n", {}, "line 1: .* several classes"),
+        ("1,scab\n2,rust\n3,scab rust\n", {}, "line 3: .* several classes"),
+        ("1,a b\n2,b a\n", {}, "several classes"),
+        ("1,\"['a', 'b']\"\n2,['a']\n", {}, "several classes"),
+        ("id,label\n1,a|b\n2,c\n", {}, "several classes"),
+        ("id,label\n1,cat\n2,cat,dog\n3,dog\n", {}, "line 3 has 3 cells"),
+        ("id,label,label2\n1,cat,\n2,dog,cat\n", {}, "several columns"),
+        ('id,label,note\n1,cat,"a\n2,dog,b\n3,cat,c\n', {}, "line 2: a quotation mark"),
+        ("1,Dog\n2,cat\n3,dog\n", {}, "'Dog' and 'dog'"),
+        ("id,label,split\n1,dog,train\n2,cat,0\n", {}, "line 3: '0' in the column 'split'"),
+        ("id,label,set\n1,dog,test\n2,cat,test\n", {}, "marks no row as train"),
+        ("train_images/1.jpg,dog\ntest_images/2.jpg,cat\n", {}, "add a column `split`"),
+        ("a,b,label\n1,2,dog\n2,3,cat\n3,1,dog\n", {}, "several columns that name.*--file-key"),
+        ("1,dog\n2,cat\n".encode("utf-16"), {}, "Save it as UTF-8"),
     ],
 )
 def test_tables_that_do_not_fit(kaggle, text, options, words):
@@ -106,9 +126,20 @@ def test_tables_that_do_not_fit(kaggle, text, options, words):
         with_table(kaggle, text, **options)
 
 
-def test_two_spellings_of_a_class_get_a_warning(tmp_path, caplog):
-    for name in "123":
-        (tmp_path / f"{name}.jpg").touch()
-    (tmp_path / "train.csv").write_text("id,label\n1,Dog\n2,cat\n3,dog\n")
-    assert opened(tmp_path, val=False, train_labels=tmp_path / "train.csv").classes == ["Dog", "cat", "dog"]
-    assert "'Dog' and 'dog'" in caplog.text
+def test_a_flag_chooses_the_column_of_files(kaggle):
+    assert samples(with_table(kaggle, "a,b,label\n2,1,dog\n3,2,cat\n1,3,dog\n", file_key="B").train) == EXPECTED
+
+
+def test_a_column_of_splits_is_obeyed_and_the_rest_is_counted(tmp_path, caplog):
+    caplog.set_level("INFO", "common")
+    write_images(tmp_path, *"abcde")
+    text = "name,label,part\na,0.0,Train\nb,1.0,train\nc,1.0,test\nd,0.0,val\ne,,test\n"
+    classes, train, val = with_table(tmp_path, text, val=True)
+    assert (classes, samples(train), samples(val)) == (["0", "1"], [(b"a", 0), (b"b", 1)], [(b"d", 0)])
+    assert "Not used: 3 row(s) of other splits" in caplog.text
+
+
+def test_a_list_of_paths_at_two_depths_has_two_readings(tmp_path):
+    write_images(tmp_path, "cat/day/1", "dog/night/2")
+    with pytest.raises(UserError, match="Add a column of classes"):
+        with_table(tmp_path, "cat/day/1.jpg\ndog/night/2.jpg\n")
