@@ -10,7 +10,7 @@ import numpy as np
 from common.base.errors import UserError, first_few
 
 MAX_LABEL = 1_000_000
-_MISSING = {"", "NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"}  # as R, Excel, pandas and SQL write it
+_MISSING = re.compile(r"|NA|<NA>|(?i:nan|null|#?n/a)|#[A-Z/0]+[!?]")  # as R, pandas, SQL and Excel write it
 _BOXES = re.compile(r"(\D\S*)( \d+){4}( \1( \d+){4})*")  # Kaggle's ImageNet has them in the class's own cell
 _WHOLE_NUMBER = re.compile(r"(-?)0*([0-9]{1,18})(\.0+)?")
 
@@ -22,6 +22,8 @@ def plain(name: str) -> str:
 
 def as_number(text: str) -> str | None:
     """Without the zeros that a spreadsheet drops in front, and those that pandas adds behind."""
+    if "e+" in text.lower() and re.fullmatch(r"[0-9]\.[0-9]+[eE]\+0[0-5]", text):  # as numpy writes labels
+        text = str(float(text))
     return (number := _WHOLE_NUMBER.fullmatch(text)) and number[1] + number[2]
 
 
@@ -34,7 +36,7 @@ def class_in(cell: str) -> str:
 def fault_of(name: str, names: set[str]) -> str | None:
     """Why a cell names no single class, as the end of a sentence. `names` are all in its column."""
     words = [*filter(None, re.split(r"[ ,;|+]+", name))]
-    if name in _MISSING or (name == "-1" and "0" in names):
+    if _MISSING.fullmatch(name) or (name == "-1" and "0" in names):
         return "no class. Give it one, or remove the row. If that is a class's name, spell it otherwise"
     is_list = "\n" in name or re.fullmatch(r"[\[({].*[\])}]", name) or re.search(r"[;|]|( \d+){4}", name)
     are_classes = all(word in names or re.fullmatch(r"[\d.]+", word) for word in words)
@@ -60,7 +62,8 @@ def require_distinct(classes: Sequence[str], where: object) -> None:
     """Single letters may differ in their case alone, as in sets of handwriting."""
     spelled: dict[str, str] = {}
     for name in classes:
-        key = as_number(name) or (name if len(name) == 1 else " ".join(plain(name).casefold().strip(" .").split()))
+        key = " ".join(unicodedata.normalize("NFKC", name).strip(" .").split()) or name
+        key = as_number(key) or (key if len(key) == 1 else key.casefold())
         if (first := spelled.setdefault(key, name)) != name:
             raise UserError(
                 f"{first!r} and {name!r} in {where} would be two classes. If they are one, spell them alike. If they "

@@ -270,6 +270,11 @@ def _as_labels(
     for cell, name in name_of.items():
         if name not in known and (fault := fault_of(name, names)):
             raise UserError(f"{where(cells.index(cell))}: {cell[:60]!r} is {fault}.")
+    words = [cell for cell in cells if not name_of[cell].lstrip("-").isdecimal()]
+    if len(words) == 1 and len(cells) > 10 and not classes:
+        raise UserError(
+            f"{where(cells.index(words[0]))}: {words[0][:60]!r} is no number, unlike all others. Correct it."
+        )
     classes = classes or classes_of(names, file)
     found, are_numbers = sorted(names), all(name.isdecimal() for name in names)
     label_of = dict(zip(found, positions_in(classes, found, are_numbers=are_numbers).tolist(), strict=True))

@@ -77,7 +77,7 @@ class Table:
 
         def fits(column: int) -> bool:
             is_varied = 2 * len({*self.sample(column)}) > len(found[column])
-            is_varied &= not LABEL_HEADER.fullmatch(self.header[column])
+            is_varied = (is_varied or self.header[column] == "id") and not LABEL_HEADER.fullmatch(self.header[column])
             return mostly(column, HAS_ENDING) or (any(found[column]) and (is_varied or is_named(column)))
 
         fitting = [*filter(fits, found)] or [0] * (self.header == ["", ""])
