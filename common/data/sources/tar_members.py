@@ -8,7 +8,7 @@ import struct
 import tarfile
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
@@ -27,6 +27,7 @@ _MAX_HEADER_BYTES = 2**20
 _PREFERRED = {ending[1:]: place for place, ending in enumerate(EXTENSIONS)}  # among a sample's images
 _WRITE_AGAIN = "Write the shard again"
 _SORTED = "If it is elsewhere in the shard, put the members in order, as `tar --sort=name` does. Otherwise add it"
+_NO_LABEL = f"has no .cls or .json file next to its image. {_SORTED}"
 _APART = f"has no image next to its label. {_SORTED}"
 _MAX_PADDING = 2**22  # tar fills up its last record with zeros
 _BUFFER = 4096  # Python's default is the file system's block, which on cluster disks would take in all the images
@@ -178,68 +179,69 @@ def refuse_other_formats(tar: Tar, start: bytes) -> None:
 
 def _add_group(found: Members, group: list[_Member], file: BinaryIO, tar: Tar, label_key: str | None) -> None:
     """`group` are neighbours whose names are equal up to the first dot. WebDataset takes them for one sample."""
-    kinds = ("json",) if label_key or not any(member.kind == "cls" for member in group) else ("cls",)
-    sources = [member for member in group if member.kind in kinds]
-    images = [member for member in group if member.name.lower().endswith(EXTENSIONS)]
-    if not (kinds == ("cls",) and len(images) >= len(sources)):  # a sample's other members need not be read
+    kinds = [member.kind for member in group]
+    label_kind = "json" if label_key or "cls" not in kinds else "cls"
+    sources = [member for member in group if member.kind == label_kind]
+    images = [member for member in group if member.kind in _PREFERRED]
+    if len(images) < len(group) and not (label_kind == "cls" and len(images) >= len(sources)):  # else none is read
         images = [member for member in group if _is_image(member, file)]
-    label_of, fault = (
-        ({}, "") if re.match(r"__[^/]*__/", group[0].key) else _pairs(found, sources, images, file, label_key)
-    )
-    if len({member.name.lower() for member in group}) < len(group) and (sources or images):
-        fault = f"has two .{Counter(member.kind for member in group).most_common(1)[0][0]} files. {_WRITE_AGAIN}"
+    label_of: dict[_Member, int] = {}
+    fault = _NO_LABEL if images and not sources else ""
+    if group[0].key.startswith("__") and re.match(r"__[^/]*__/", group[0].key):  # WebDataset's own notes
+        fault = ""
+    elif sources:
+        label_of, fault = _pairs(found, sources, images, file, label_key)
+        if len({member.name.lower() for member in group}) < len(group):
+            fault = f"has two .{Counter(kinds).most_common(1)[0][0]} files. {_WRITE_AGAIN}"
     if fault and not found.fault:
-        found.fault = f"{tar}: the sample {group[0].stem} {fault}"
-    found.has_side_files |= bool(images) and any(member.kind in ("json", "txt") for member in group)
-    kept = {*images}
-    for member in group:
-        if member in kept:
-            name = os.fsencode(member.name)
-            found.flat_tars |= b"/" not in name
-            found.names += name
-            found.name_lengths.append(len(name))
-            found.labels.append(label_of.get(member, SIDE_IMAGE))
-            found.places += _PLACE.pack(tar.number, member.offset, min(member.size, 2**31 - 1))
-        elif not (label_of and member.kind in kinds):
-            found.ignored[kind_of(member.name)] += 1
-            if not (images or member.name.lower().endswith(SIDE_FILES)):
-                found.lost[tar.number, member.name.rpartition("/")[0]] += 1
+        found.fault = f"{tar}: the sample {group[0].stem} {fault.replace('.cls or ', '') if label_key else fault}"
+    found.has_side_files |= bool(images) and ("json" in kinds or "txt" in kinds)
+    for image in images:
+        name = os.fsencode(image.name)
+        found.flat_tars |= b"/" not in name
+        found.names += name
+        found.name_lengths.append(len(name))
+        found.labels.append(label_of.get(image, SIDE_IMAGE))
+        found.places += _PLACE.pack(tar.number, image.offset, min(image.size, 2**31 - 1))
+    for member in {*group}.difference(images, sources if label_of else ()):
+        found.ignored[kind_of(member.name)] += 1
+        if not (images or member.name.lower().endswith(SIDE_FILES)):
+            found.lost[tar.number, member.name.rpartition("/")[0]] += 1
 
 
 def _pairs(
     found: Members, sources: list[_Member], images: list[_Member], file: BinaryIO, label_key: str | None
 ) -> tuple[dict[_Member, int], str]:
-    """The images that have a label, and what is wrong with the others, to complete the words "the sample KEY".
-
-    A label goes with the image of its name, or with the only one of its key, as `a.output.cls` with `a.input.jpg`.
-    """
-    by_stem: dict[str, _Member] = {}
-    for image in sorted(images, key=lambda image: _PREFERRED.get(image.kind, len(_PREFERRED))):
-        by_stem.setdefault(image.stem, image)
+    """The images that have a label, and what is wrong with the others, to complete the words "the sample KEY"."""
     label_of, fault = {}, ""
-    keys = Counter(member.stem.rpartition(".")[0] for member in (*sources, *images))
-    by_key = {key: image for image in images if keys[key := image.stem.rpartition(".")[0]] == 2 and key}
-    for source in sources:
-        own = by_stem.get(source.stem) or by_key.get(source.stem.rpartition(".")[0])
-        own = images[0] if len(sources) == len(images) == 1 else own
+    for source, image in zip(sources, _images_of(sources, images), strict=True):
         found.has_cls |= source.kind == "cls"
         try:
             value = _value(source, file, label_key)
-            found.labelled += (1 + bool(own)) * (str(value) not in source.name.split("/")[:-1] or _is_number(value))
-            if own:
-                label_of[own] = _label(value)
+            if as_number(value) or value not in source.name.split("/")[:-1]:  # else it repeats its class folder
+                found.labelled += 2 if image else 1
+            if image:
+                label_of[image] = _label(value)
             else:
-                fault = fault or (
-                    "has several images, and none of its label's name. " + _WRITE_AGAIN if images else _APART
-                )
+                fault = fault or (f"has several images, none of its label's name. {_WRITE_AGAIN}" if images else _APART)
         except ValueError as error:
-            fault = fault or (str(error) if own else "")
+            fault = fault or (str(error) if image else "")
     stems = {image.stem for image in label_of}
-    for image in images:  # `1.mask.png` belongs to `1.jpg`
-        parts = image.stem.split(".")
-        if not any(".".join(parts[:end]) in stems for end in range(1, len(parts) + 1)):
-            fault = fault or f"has no {'.json' if label_key else '.cls or .json'} file next to its image. {_SORTED}"
+    for parts in (image.stem.split(".") for image in images if image not in label_of):
+        if not any(".".join(parts[:end]) in stems for end in range(1, len(parts) + 1)):  # as `1.mask.png` by `1.jpg`
+            fault = fault or _NO_LABEL
     return label_of, fault
+
+
+def _images_of(sources: list[_Member], images: list[_Member]) -> Sequence[_Member | None]:
+    """For each label, the image of its name, or the only one of its key, as `a.input.jpg` for `a.output.cls`."""
+    if len(sources) == len(images) == 1:
+        return images
+    last_wins = sorted(images, key=lambda image: -_PREFERRED.get(image.kind, len(_PREFERRED)))
+    by_stem = {image.stem: image for image in last_wins}
+    keys = Counter(member.stem.rpartition(".")[0] for member in (*sources, *images))
+    by_key = {key: image for image in images if keys[key := image.stem.rpartition(".")[0]] == 2 and key}
+    return [by_stem.get(source.stem) or by_key.get(source.stem.rpartition(".")[0]) for source in sources]
 
 
 def _is_image(member: _Member, file: BinaryIO) -> bool:
@@ -250,7 +252,7 @@ def _is_image(member: _Member, file: BinaryIO) -> bool:
     return is_image(member.name, opened)
 
 
-def _value(member: _Member, file: BinaryIO, label_key: str | None) -> object:
+def _value(member: _Member, file: BinaryIO, label_key: str | None) -> str:
     file.seek(member.offset)
     text = file.read(min(member.size, _MAX_HEADER_BYTES)).decode("utf-8-sig", "replace")
     if member.kind == "cls":
@@ -261,17 +263,13 @@ def _value(member: _Member, file: BinaryIO, label_key: str | None) -> object:
         raise ValueError(f"has a .json file that holds no JSON object. {_WRITE_AGAIN}") from None
     if (key := label_key or "label") not in fields:
         raise ValueError(f"has no field {key!r} in its .json file. Give --label-key one of {first_few(fields, 10)}")
-    return fields[key]
+    return str(fields[key]).strip()
 
 
-def _is_number(value: object) -> bool:
-    return bool(as_number(str(value).strip()))
-
-
-def _label(value: object) -> int:
-    if not (number := as_number(str(value).strip())) or int(number) > MAX_LABEL:
+def _label(value: str) -> int:
+    if not (number := as_number(value)) or int(number) > MAX_LABEL:
         raise ValueError(
-            f"has the label {str(value)[:40]!r}, which is no whole number up to {MAX_LABEL:,}. {_WRITE_AGAIN}, or "
+            f"has the label {value[:40]!r}, which is no whole number up to {MAX_LABEL:,}. {_WRITE_AGAIN}, or "
             "name another field with --label-key"
         )
     return max(int(number), LEFT_OUT)
