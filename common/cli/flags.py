@@ -202,6 +202,7 @@ def loader_options(args: argparse.Namespace, run: Run, **changes: Any) -> Loader
         as_released="lenient readers" in run.former_rules,
         run_folder=run.folder.path.resolve(),
     )
+    keeps_classes = args.evaluate or (validation.as_released and args.train_labels)  # as its table was read then
     options = LoaderOptions(
         args.batch_size,
         args.workers,
@@ -213,7 +214,7 @@ def loader_options(args: argparse.Namespace, run: Run, **changes: Any) -> Loader
         max_bad_share=args.max_bad_share,
         last_epoch=args.epochs - 1,
         detects_rotation=not (args.exif_rotate or args.no_exif_rotate or run.earlier or run.is_resumed),
-        classes=run.earlier.get("classes") if args.evaluate else None,
+        classes=run.earlier.get("classes") if keeps_classes else None,
     )
     return replace(options, **changes)
 

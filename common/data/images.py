@@ -123,7 +123,7 @@ def open_image_data(
             for name, feeder in feeders[final].items()
         }
         for name in loaders.keys() - {"train"}:
-            vars(loaders[name])["left_out"] = getattr(splits.val, "left_out", 0)
+            loaders[name].left_out = getattr(splits.val, "left_out", 0)
         named = {"training": splits.train, "validation": splits.val}
         sizes = " and ".join(f"{len(source.labels):,} {name}" for name, source in named.items() if source)
         log.info(f"Data: {sizes} images in {len(splits.classes)} classes, {_loader_name(options, world)}.")

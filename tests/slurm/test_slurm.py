@@ -72,6 +72,16 @@ def test_a_cancelled_job_saves_and_stays_cancelled(slurm, images, tmp_path):
     assert "Stopped by SIGTERM and saved" in log.read_text() and "Requeueing" not in log.read_text()
 
 
+def test_a_job_that_a_signal_stops_does_not_release_those_after_it(slurm, images, tmp_path):
+    log = tmp_path / "job.out"
+    job = submit(slurm, "one_node.sbatch", 2, log, imagenet_flags(images, tmp_path / "run", "--epochs", 1000, "-j", 1))
+    after = slurm("sbatch", "--parsable", f"--dependency=afterok:{job}", "--output=/dev/null", "--wrap=true").strip()
+    slurm("scancel", "--signal=TERM", job)
+    wait_for(lambda: "DependencyNeverSatisfied" in slurm("scontrol", "show", "job", after), 120, log.read_text)
+    assert "Stopped by SIGTERM and saved" in log.read_text()
+    assert "JobState=FAILED" in slurm("scontrol", "show", "job", job)
+
+
 def test_an_elastic_job_outlives_its_second_node(slurm, images, tmp_path):
     log, folder = tmp_path / "job.out", tmp_path / "run"
     job = submit(slurm, "elastic.sbatch", 1, log, imagenet_flags(images, folder, "--epochs", 20, "--global-batch", 64))

@@ -31,6 +31,8 @@ _ODD_FILES = 3  # that only Pillow decodes; where they are more, and most of a b
 class DaliLoader:
     """Reader threads feed one thread that runs the pipeline, which serves every epoch, image size and batch size."""
 
+    left_out = 0  # files of the split that are not among its samples
+
     def __init__(
         self,
         feeder: Feeder,

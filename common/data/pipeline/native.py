@@ -19,6 +19,8 @@ _Result = tuple[Batch, dict[int, str]]  # the same with the images of all views 
 
 
 class NativeLoader:
+    left_out = 0  # files of the split that are not among its samples
+
     def __init__(
         self,
         feeder: Feeder,

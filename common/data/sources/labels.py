@@ -246,19 +246,20 @@ def _splits_of(table: Table) -> tuple[int | None, list[str]]:
 
 def _split_words(table: Table, column: int) -> list[str]:
     """Empty if it is no column of splits."""
-    header, sample = table.header[column], [cell.lower() for cell in table.sample(column)]
-    words = (row.cells[column].lower() for row in table.rows)
-    if _FLAG_HEADER.fullmatch(header) and {*sample} <= _TRUTH.keys():
-        marked = "train" if "train" in header else "val"
-        if marked == "val" and 2 * sum(map(_TRUTH.__getitem__, sample)) > len(sample):
-            return [*words]  # it may as well mean that a row is sound
-        other = "test" if marked == "train" else "train"
-        return [{True: marked, False: other}[_TRUTH[word]] if word in _TRUTH else word for word in words]
-    known = [cell for cell in sample if cell in SPLIT_OF]
-    is_by_header = _SPLIT_HEADER.fullmatch(header) and (known or header in ("split", "partition"))
-    if is_by_header or (2 * len(known) > len(sample) and len({*known}) > 1 and not LABEL_HEADER.fullmatch(header)):
-        return ["val" if word in ("dev", "eval") else word for word in words]
-    return []
+    header = table.header[column]
+    is_flag, is_named = _FLAG_HEADER.fullmatch(header), _SPLIT_HEADER.fullmatch(header)
+    if not (is_flag or is_named or any(cell.lower() in SPLIT_OF for cell in table.sample(column))):
+        return []
+    words = [row.cells[column].lower() for row in table.rows]
+    if is_flag and {*words} <= _TRUTH.keys():
+        marked, other = ("train", "test") if "train" in header else ("val", "train")
+        if marked == "val" and 2 * sum(_TRUTH[word] for word in words) > len(words):
+            return words  # it may as well mean that a row is sound
+        return [marked if _TRUTH[word] else other for word in words]
+    words = ["val" if word in ("dev", "eval") else word for word in words]
+    known = [word for word in words if word in SPLIT_OF]
+    is_by_cells = 2 * len(known) > len(words) and len({*known}) > 1 and not LABEL_HEADER.fullmatch(header)
+    return words if is_by_cells or (is_named and (known or header in ("split", "partition"))) else []
 
 
 def _as_labels(

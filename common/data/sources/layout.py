@@ -139,11 +139,8 @@ def _sources(paths: Sequence[Path], how: Validation, takes_any: bool) -> "dict[s
     ]
     if not folders and words[0] == words[1] and (words[0] or how.split) and len(found[0]) == len(found[1]) == 1:
         return _archives(paths, how)
-    if (
-        SPLIT_OF.get(words[0]) == "val"
-        and words[1]
-        and (SPLIT_OF[words[1]] == "train" or words[0] == "test" != words[1])
-    ):
+    first, second = map(SPLIT_OF.get, words)
+    if first == "val" and (second == "train" or (second and words[0] == "test" != words[1])):
         raise UserError(
             f"Two paths are TRAIN and VAL, so this would train on {paths[0]} and validate on {paths[1]}, against their "
             "names. Give the training data first, or the folder that holds both."

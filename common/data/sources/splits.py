@@ -180,9 +180,8 @@ class _Reader:
         if nested := len(images.labels) - len(loose):
             log.warning(f"{nested:,} image(s) in the folders within {place} are not used.")
         flat = images.subset(loose)
-        return flat.with_labels(
-            *self._world.from_main(partial(flat_labels, flat, file, place.beside, classes, how))[1:]
-        )
+        _, classes, labels = self._world.from_main(partial(flat_labels, flat, file, place.beside, classes, how))
+        return flat.with_labels(classes, labels)
 
     def _in_class_folders(self, place: Folder) -> ImageFolder:
         how, images = self._how, self._images(place)
@@ -193,9 +192,8 @@ class _Reader:
             )
         if (how.label_key or how.file_key) and not (how.train_labels or how.labels_file or place.is_archived):
             raise UserError("--label-key and --file-key are for tables and shards, not class folders. Leave them out.")
-        if how.run_folder and any(
-            place.path.resolve() / name in (how.run_folder, *how.run_folder.parents) for name in place.folders
-        ):
+        root = place.path.resolve()
+        if how.run_folder and any(how.run_folder.is_relative_to(root / name) for name in place.folders):
             raise UserError(
                 f"The run folder {how.run_folder} lies among the class folders, and would count as a class. "
                 f"Remove it, and give an --output-dir outside {place.path.absolute()}."
@@ -231,7 +229,8 @@ class _Reader:
         if place and (place.is_archived or place.exists):
             return place
         if missing := [path for path in self._paths if place and path == place.path]:
-            raise UserError(f"Found no {purpose} folder: {missing[0].absolute()} does not exist. Check the path.")
+            problem = "is a file" if os.path.isfile(missing[0]) else "does not exist"
+            raise UserError(f"Found no {purpose} folder: {missing[0].absolute()} {problem}. Check the path.")
         fix = "Hold out training images with --val-split 0.1, or list others with --val-labels FILE.\n"
         where = first_few((path.absolute() for path in self._paths), 3)
         raise UserError(f"Found no {purpose} images in {where}. {fix * (purpose == 'validation')}{LAYOUT}")

@@ -142,6 +142,12 @@ def test_a_column_of_splits_is_obeyed_and_the_rest_is_counted(tmp_path, caplog):
     assert "Not used: 3 row(s) of other splits" in caplog.text
 
 
+def test_a_column_of_splits_is_found_whatever_its_rhythm(tmp_path):
+    write_images(tmp_path, *map(str, range(600)))
+    text = "id,label,use\n" + "".join(f"{n},{n % 3},{'test' if n % 2 else 'train'}\n" for n in range(600))
+    assert len(with_table(tmp_path, text).train.labels) == 300
+
+
 def test_a_list_of_paths_at_two_depths_has_two_readings(tmp_path):
     write_images(tmp_path, "cat/day/1", "dog/night/2")
     with pytest.raises(UserError, match="Add a column of classes"):
