@@ -133,7 +133,9 @@ def open_image_data(
         fingerprint = "".join(source.fingerprint() for source in sources) or None
         how, val_fingerprint = final.for_validation(preprocessing), splits.val.fingerprint() if splits.val else None
         files = tuple(source for source in sources if isinstance(source, ImageFolder))
-        samples = world.from_main(lambda: {"train": content_sample(splits.train), "val": content_sample(splits.val)})
+        samples = world.from_main(
+            lambda: {split: content_sample(getattr(splits, split), split) for split in ("train", "val")}
+        )
         known = val_fingerprint, locate, files, splits.val, samples
         yield ImageData(splits.classes, how, fingerprint, {**loaders}, begin_epoch, *known)
 

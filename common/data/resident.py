@@ -153,7 +153,7 @@ def open_small_images(
         opened["whole_val"] = whole_val = copy.copy(loaders["val"])
         whole_val.sampler = replace(whole_val.sampler, rank=0, world_size=1)
     files = tuple(source for source in [sources.get("train")] if isinstance(source, ImageFolder))
-    samples = world.from_main(lambda: {split: content_sample(source) for split, source in sources.items()})
+    samples = world.from_main(lambda: {split: content_sample(source, split) for split, source in sources.items()})
     known = fingerprints["val"], locate, files, sources.get("val"), samples
     return ImageData(classes, whole, fingerprints.get("train"), opened, begin_epoch, *known)
 

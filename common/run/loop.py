@@ -341,6 +341,8 @@ class Run:
         check_flags(restored, self.earlier, settings, progress, world.size)
         if not check_data(restored, self.earlier, details, self._training["data"], is_finished=is_finished):
             progress.best_val = None
+        if is_finished:  # perhaps only by a lower --epochs
+            self._require_no_blow_up()
         self._best.continue_from(self.earlier)
         launch = {**details, "flags": settings.flags, "world_size": world.size, "first_step": progress.global_step}
         details = {**details, **carried_over(restored, self.earlier, settings, launch)}
@@ -369,9 +371,12 @@ class Run:
             losses = [validation.get("loss", 0), 0 if self._last_loss is None else float(self._last_loss)]
             if not all(self.world.gather(all(map(math.isfinite, losses)))):
                 raise Diverged(f"Training has diverged: the last loss is not finite. {DIVERGED}")
-            first, last = progress.first_loss, min(self.world.gather(losses[1]))
-            if first is not None and last > BLOW_UP * max(1, abs(first)):
-                raise Diverged(f"Training has diverged: the loss has risen from {first:.3g} to {last:.3g}. {DIVERGED}")
+            self._require_no_blow_up(min(self.world.gather(losses[1])))
+
+    def _require_no_blow_up(self, last_loss: float = 0) -> None:
+        first, last = self.progress.first_loss, max(last_loss, self.progress.epoch_loss)
+        if first is not None and last > BLOW_UP * max(1, abs(first)):
+            raise Diverged(f"Training has diverged: the loss has risen from {first:.3g} to {last:.3g}. {DIVERGED}")
 
     def _register(self, objects: dict[str, Stateful], *, per_rank: bool) -> None:
         if self._began_epoch is not None and (late := self._keeper.new_names(objects)):

@@ -37,6 +37,7 @@ class Progress:
     samples_seen: int = 0
     train_seconds: float = 0.0
     first_loss: float | None = None  # of the first batch, by which a finite loss is known to have blown up
+    epoch_loss: float = 0.0  # the mean of the last epoch whose steps have ended, or of its part since a resume
     last_val: dict[str, float] | None = None
     best_val: dict[str, float] | None = None
     skipped: list[str] = field(default_factory=list)  # the unreadable files that this epoch has met

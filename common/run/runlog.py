@@ -122,6 +122,7 @@ class RunLog:
         self.flush()
         (loss, samples, seconds), self._epoch_sums = self._epoch_sums, (0.0, 0, 0.0)
         if samples:
+            self._progress.epoch_loss = loss / samples
             part = " since the resume" if samples < self._progress.position else ""
             speed = f"{samples / seconds:,.0f} samples/s"
             log.info(f"Training in epoch {self._progress.epoch + 1}{part}: loss {loss / samples:.5g}  {speed}")

@@ -18,7 +18,7 @@ from common.base.seeding import choose_kernels, seed_generators
 from common.base.signals import Stop, catch_stop_signals, end_process, requeue_slurm_job
 from common.run.code import calling_script, read_code
 from common.run.config import config_near
-from common.run.identity import read_named_files
+from common.run.identity import edits_since, other_flags, read_named_files
 from common.run.loop import Run, Stopped
 from common.run.metrics_file import require_tensorboard
 from common.run.runfolder import RunFolder, choose_folder
@@ -144,7 +144,10 @@ def _prepare(folder: RunFolder, settings: RunSettings, launch: Launch) -> tuple[
     folder.require_same_run(settings)
     folder.require_nothing_overwritten(settings)
     config = folder.read_config()
-    follows_evaluation = bool(config and config["flags"].get("evaluate") and not settings.evaluate)
+    follows_evaluation = bool(config and config["flags"].get("evaluate"))
+    if config and follows_evaluation and settings.evaluate:  # the same score again may join the first
+        flags = {*settings.defining_flags, *settings.result_flags, "data", "resume"} & config["flags"].keys()
+        follows_evaluation = bool(other_flags(config, settings, flags) or edits_since(config, settings))
     return True, follows_evaluation, settings.fresh and not (launch.is_restart or is_same_job)
 
 

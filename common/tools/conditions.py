@@ -112,6 +112,14 @@ def _flags(run: "RunRecord") -> Conditions:
         flags.pop("epochs", None)
     if sizes := flags.get("train_sizes"):  # without those that the run ends before
         flags["train_sizes"] = sizes[: 2 * sum(epoch < config["flags"]["epochs"] for epoch in sizes[::2])]
+    for epochs, factor in (("damping_decay", "damping_alpha"), ("kfac_update_freq_decay", "kfac_update_freq_alpha")):
+        if epochs in flags:
+            flags[epochs] = [epoch for epoch in flags[epochs] if epoch < config["flags"]["epochs"]]
+            flags[factor] = flags[factor] if flags[epochs] else None
+    if flags.get("train_sizes") and {*flags["train_sizes"][1::2]} == {flags.get("image_size")}:
+        flags["train_sizes"] = []
+    if flags.get("weight_decay") == 0:
+        flags |= {name: False for name in ("no_bn_wd", "no_norm_bias_decay") if name in flags}
     if config.get("named_files"):
         flags["named_files"] = _digest(config["named_files"])
     if config.get("preprocessing", {}).get("exif_rotate") and "exif_rotate" in flags:

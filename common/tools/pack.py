@@ -192,10 +192,8 @@ def _require_same(record: Path, info: dict[str, Any]) -> None:
         flags = [
             f"--{name.replace('_', '-')} was {old['pack'][name] or 'unset'}" for name in changed if name != "sources"
         ]
-        how = ", ".join(flags) or "other data or --shard-samples"
-        raise UserError(
-            f"{record.parent} holds a pack with other settings ({how}). Repeat its command, or choose another folder."
-        )
+        how = f"other settings ({', '.join(flags)})" if flags else "other data, labels or --shard-samples"
+        raise UserError(f"{record.parent} holds a pack with {how}. Remove it, or choose another folder.")
 
 
 def _write_shards(shards: list[Shard], sources: Mapping[str, ImageSource], workers: int) -> list[str]:

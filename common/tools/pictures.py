@@ -60,7 +60,8 @@ class Pictures:
 def find_pictures(paths: Sequence[Path], classes: list[str]) -> Pictures:
     """Of a path that holds several splits, only the validation images have a truth, so that no score joins two."""
     sources, truths, is_training = [], [], True
-    for path in dict.fromkeys(paths):
+    real = {Path(os.path.abspath(path)): path for path in paths}
+    for path in (path for place, path in real.items() if real.keys().isdisjoint(place.parents)):  # each image once
         if os.path.isfile(path) and not is_archive(path):
             sources.append(ImageFolder(path.parent, FolderIndex.of([""], np.zeros(1, int), [os.fsencode(path.name)])))
             truths.append(np.full(1, -1))

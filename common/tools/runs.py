@@ -27,7 +27,8 @@ class RunRecord:
     lines: list[dict[str, Any]]
 
     def events(self, event: str) -> list[dict[str, Any]]:
-        return [line for line in self.lines if line["event"] == event]
+        lines = [line for line in self.lines if line["event"] == event]
+        return lines[-1:] if self.config["flags"].get("evaluate") else lines  # only that one is surely the config's
 
     @property
     def metric(self) -> str:
@@ -112,7 +113,9 @@ class RunRecord:
             return marked[-1]
         if not self.metric:
             return (self.events("val") or [{}])[-1]
-        return unmarked_best(self.lines, self.metric, self.sign)
+        return unmarked_best(
+            self.events("val") if self.config["flags"].get("evaluate") else self.lines, self.metric, self.sign
+        )
 
     @property
     def best_score(self) -> float:

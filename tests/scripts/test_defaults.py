@@ -61,6 +61,21 @@ def test_a_finite_blow_up_is_a_failure(flags, launch):
     launch(*command, "--max-steps", 1)
     assert "the loss has risen from 2." in launch(*command, fails=True)
     assert events(RUN, "diverged") and not (RUN / "weights.pt").exists()
+    longer = [*command, "--epochs", 2, "--output-dir", "longer"]
+    for more in ([], ["--epochs", 1]):
+        assert "the loss has risen" in launch(*longer, *more, fails=True)
+
+
+def test_flags_that_change_nothing_make_no_row_of_their_own(flags, launch):
+    idle = "--damping-decay 50 --damping-alpha 0.1 --no-bn-wd --train-sizes 0 8"
+    for seed, more in enumerate([[], idle.split()]):
+        launch(*flags, "--optimizer", "kfac", "--wd", 0, *more, "--seed", seed, "--output-dir", RUN / str(seed))
+    assert "±" in launch(RUN, script=report)
+
+
+def test_an_average_that_was_never_updated_is_not_written(flags, launch):
+    launch(*flags, "--ema-decay", 0.9, "--ema-steps", 50)
+    assert (RUN / "weights.pt").exists() and not (RUN / "ema.pt").exists()
 
 
 @pytest.mark.parametrize("more", ["--train-sizes 1 16", "--backbone-lr-factor 0.1 --head *"])

@@ -98,10 +98,16 @@ def test_other_images_under_the_same_names_are_other_data(flags, launch):
 def test_other_validation_images_under_the_same_names_are_a_change(flags, launch):
     flags += ["--data", shutil.copytree(flags[1], "data"), "--output-dir", "run"]
     launch(*flags)
-    first, *others = sorted(Path("data/val").glob("*/*"))
-    for file in others:
-        shutil.copy(first, file)
+    shutil.copy(*sorted(Path("data/val").glob("*/*"))[:2])
     assert "the validation data has changed" in launch(*flags, fails=True)
+
+
+def test_two_evaluations_in_one_folder_do_not_merge(flags, launch):
+    for seed in range(2):
+        launch(*flags, "--seed", seed, "--output-dir", f"seed{seed}")
+        shutil.copy(f"seed{seed}/weights.pt", "current.pt")
+        launch(*flags, "-e", "--init-from", "current.pt", "--output-dir", "scores")
+    assert [len(events(Path(folder), "val")) for folder in ("scores", "scores/previous-1")] == [1, 1]
 
 
 def test_an_update_of_common_alone_resumes(flags, launch, monkeypatch):

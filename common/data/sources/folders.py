@@ -126,6 +126,11 @@ class Folder:
     def has_loose_images(self) -> bool:
         return self.exists and self.world.from_main(lambda: holds_images(self.path, at_any_depth=False))
 
+    @property
+    def may_be_parts(self) -> bool:
+        """Whether its folders may be those of WebDataset's keys, such as `batch0`, and not classes."""
+        return False
+
     def inner(self, name: str) -> "Folder":
         return Folder(self.root, self.world, f"{self.prefix}{name}/")
 

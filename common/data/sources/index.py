@@ -27,7 +27,7 @@ from common.base.files import private_opener
 log = logging.getLogger(__name__)
 
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
-SIDE_FILES = (".txt", ".md", ".json", ".xml", ".csv", ".yaml", ".html", ".db", ".ini", ".cls")  # never images
+SIDE_FILES = (".txt", ".md", ".json", ".xml", ".csv", ".yaml", ".html", ".db", ".ini", ".cls", ":zone.identifier")
 # With those that cannot be read, so that they get a message that says what to do.
 ARCHIVE = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?|lz4))?|tgz|parquet)$", re.IGNORECASE)
 URL = re.compile(r"pipe:|[a-z][a-z0-9+]+:/")  # Path has made one slash of two

@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 LABEL_FILES = ("LOC_val_solution.csv", "val_labels.csv", "val_labels.txt", "val_annotations.txt")
 _KAGGLE_DEPTH = 4  # its file lies above ILSVRC/Data/CLS-LOC/val
 _SPLIT_HEADER = re.compile(r"(data[ _]?)?(split|partition|set)|subset|usage|phase")
-_FLAG_HEADER = re.compile(r"(is[ _]?)?(train(ing)?|val(id|idation)?|test)([ _](image|set))?")  # as fastai's is_valid
+_FLAG_HEADER = re.compile(
+    r"(i[sn][ _]?)?(train(ing)?|val(id|idation)?|test|hold_?out)([ _](image|set))?"
+)  # as fastai's is_valid
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
@@ -62,6 +64,12 @@ def flat_labels(images: ImageFolder, file: Path, beside: Path, classes: list[str
             f"{file} has no class 0, so its numbers may be the IDs of ImageNet's devkit, which are not "
             f"positions. Give --val-labels the whole {DEVKIT}, or rows of a file and its class."
         )
+    stems = [images.path(sample).stem for sample in range(len(names))]
+    if stems != sorted(stems, key=lambda stem: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), stem)):
+        raise UserError(
+            f"{file} has no file names, and those in {images.root} sort otherwise as text than as numbers. "
+            "Give rows of a file and its class."
+        )
     classes, labels, meaning = _as_labels(names, classes, file, lambda place: lines[place][0])
     log.info(f"Validation labels: {file}, in the order of the images' names. Its classes are read as {meaning}.")
     return Labelled(np.arange(len(labels)), classes, labels)
@@ -83,8 +91,13 @@ class LabelTable:
     def has_validation(self) -> bool:
         return "val" in choose_splits(self._splits, self._table.path)
 
-    def labels(self, split: str, classes: list[str] | None) -> Labelled:
-        """Of the images that have a row of that split, in their own order. `classes` are by default the rows'."""
+    def labels(
+        self, split: str, classes: list[str] | None, trained: Callable[[], np.ndarray] | None = None
+    ) -> Labelled:
+        """Of the images that have a row of that split, in their own order. `classes` are by default the rows'.
+
+        `trained` gives the samples that the training table lists.
+        """
         table = self._table
         if not table.rows:
             raise UserError(
@@ -95,6 +108,8 @@ class LabelTable:
         files = table.file_column(self._match, self._how.file_key)
         if files and len({row.cells[0].startswith("#") for row in rows}) > 1:
             raise UserError(f"Some rows of {table.path} begin with #, and may be comments. Remove them, or the #.")
+        if split == "val" and trained and self._are_in_the_training_folder(rows, files, trained):
+            word = "train"
         samples = np.array([self._sample_of(row, row.cells[files], word) for row in rows])
         if split == "train" and not self._splits:
             self._require_one_split(rows, files, samples)
@@ -152,6 +167,11 @@ class LabelTable:
         if len(found) > 1 and classes and not all(map(str.isdecimal, classes)):
             known = {*map(plain, classes)}
             found = [column for column in found if {*map(class_in, table.sample(column))} <= known] or found
+        if len(found) > 2 and all({*map(as_number, table.sample(column))} <= {"0", "1"} for column in found):
+            raise UserError(
+                f"{table.path} has a column of 0 and 1 for each class. Add one with each image's one class, headed "
+                "`label`. To learn only one of them against the rest, name it in --label-key."
+            )
         if len(found) > 1:
             raise table.undecided("several columns that may hold an image's one class", "--label-key")
         return found[0] if found else None
@@ -182,6 +202,23 @@ class LabelTable:
             f"{self._table.where(row)}: {row.cells[files]!r} is only among the {word} images, unlike other rows. "
             "Remove such rows, or add a column `split` that says train, val or test."
         )
+
+    def _are_in_the_training_folder(self, rows: list[Row], files: int, trained: Callable[[], np.ndarray]) -> bool:
+        """Validation rows that name images in both train/ and test/, which may be Kaggle's and have no labels."""
+        word_of = cache(_split_word_in)
+        words = [
+            SPLIT_OF.get(word) if (word := word_of(path.rpartition("/")[0])) != "test" else word for path in self._paths
+        ]
+        named = ({words[one]: one for one in self._find(row.cells[files])[:10]} for row in rows)
+        both = [each["train"] for each in named if each.keys() == {"train", "test"}]
+        if not both or (are_taken := np.isin(both, taken := trained())).all():
+            return False
+        if are_taken.any() or len(taken) + len(rows) < words.count("train"):
+            raise UserError(
+                f"The validation rows of {self._table.path} may mean {self._paths[both[0]]} and so on, or the test "
+                "images of those names. Give the rows their folders, or point --data at the images' own folder."
+            )
+        return True
 
     def _sample_of(self, row: Row, cell: str, word: str) -> int:
         if not (found := self._find(cell)):
@@ -248,18 +285,24 @@ def _split_words(table: Table, column: int) -> list[str]:
     """Empty if it is no column of splits."""
     header = table.header[column]
     is_flag, is_named = _FLAG_HEADER.fullmatch(header), _SPLIT_HEADER.fullmatch(header)
-    if not (is_flag or is_named or any(cell.lower() in SPLIT_OF for cell in table.sample(column))):
+    if not (is_flag or is_named or any(map(split_word, {*table.sample(column)}))):
         return []
-    words = [row.cells[column].lower() for row in table.rows]
-    if is_flag and {*words} <= _TRUTH.keys():
+    cells = [row.cells[column].lower() for row in table.rows]
+    truth = {cell: _TRUTH.get(as_number(cell) or cell) for cell in {*cells}}
+    if is_flag and None not in truth.values():
         marked, other = ("train", "test") if "train" in header else ("val", "train")
-        if marked == "val" and 2 * sum(_TRUTH[word] for word in words) > len(words):
-            return words  # it may as well mean that a row is sound
-        return [marked if _TRUTH[word] else other for word in words]
-    words = ["val" if word in ("dev", "eval") else word for word in words]
+        if "valid" in header and 2 * sum(bool(truth[cell]) for cell in cells) > len(cells):
+            raise UserError(
+                f"Most rows of {table.path} are {table.name(column)}, which may mean sound, or for validation. Write "
+                "train or val in that column, or remove it."
+            )
+        return [marked if truth[cell] else other for cell in cells]
+    word_of = {cell: re.sub("[ _-]?(set|data|split)$", "", re.sub("^(dev|eval)", "val", cell)) for cell in truth}
+    words = [word_of[cell] for cell in cells]
     known = [word for word in words if word in SPLIT_OF]
     is_by_cells = 2 * len(known) > len(words) and len({*known}) > 1 and not LABEL_HEADER.fullmatch(header)
-    return words if is_by_cells or (is_named and (known or header in ("split", "partition"))) else []
+    is_sure = header in ("split", "partition", "subset") or (is_flag and is_flag[1])
+    return words if is_by_cells or is_sure or (known and (is_named or is_flag)) else []
 
 
 def _as_labels(

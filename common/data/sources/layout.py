@@ -54,9 +54,9 @@ def find_splits(paths: Sequence[Path], how: Validation, world: World, *, must_be
         inner = {}
         with suppress(*[UserError] * takes_any):
             inner = split_folders(whole, by_name_alone=bool(how.train_labels or how.as_released))
-        used = {one.prefix.partition("/")[0] for one in inner.values()}
-        if inner and not takes_any and (others := [name for name in whole.folders if name not in used]):
-            log.info(f"Folders in {whole} that are not used: {first_few(others)}.")
+        used, around = {one.path.name for one in inner.values()}, _unwrapped(whole) if inner else whole
+        if inner and not takes_any and (others := [name for name in around.folders if name not in used]):
+            log.info(f"Folders in {around} that are not used: {first_few(others)}.")
         train, val = (inner.get("train"), inner.get("val")) if inner else (whole, None)
         is_named |= bool(inner)
         train = whole if how.train_labels else train  # the table picks its images
@@ -67,8 +67,7 @@ def find_splits(paths: Sequence[Path], how: Validation, world: World, *, must_be
 
 def split_folders(place: Folder, *, by_name_alone: bool = False) -> dict[str, Folder]:
     """Its folders `train` and `val`, if its folders are splits and not classes. They may lie within one more."""
-    while (only := only_folder(place)) and not split_word(only) and place.inner(only).folders:
-        place = place.inner(only)
+    place = _unwrapped(place)
     names = place.folders
     worded = [name for name in names if split_word(name)]
     bare = [name for name in worded if name.lower() in SPLIT_OF]
@@ -76,11 +75,18 @@ def split_folders(place: Folder, *, by_name_alone: bool = False) -> dict[str, Fo
     # One such name among others may be a class, as CIFAR-100's `train` is.
     are_splits = (
         len({name.lower() for name in bare}) > 1
-        or (len({*map(split_word, worded)}) > 1 and 2 * len(worded) >= len(names))
+        or len({name.lower().replace(split_word(name), "") for name in worded}) < len({*map(split_word, worded)})
+        or (len({*map(split_word, worded)}) > 1 and 2 * len(worded if worded == names else nested) >= len(names))
         or (by_name_alone and {*nested} & {*bare})
         or ((nested or bare) and not any(place.inner(name).has_images for name in names if name not in worded))
     )
     return {split: place.inner(name) for split, name in choose_splits(worded, place).items()} if are_splits else {}
+
+
+def _unwrapped(place: Folder) -> Folder:
+    while (only := only_folder(place)) and not split_word(only) and place.inner(only).folders:
+        place = place.inner(only)
+    return place
 
 
 def only_folder(place: Folder) -> str | None:
@@ -114,7 +120,8 @@ def _place(source: "Path | Shards", how: Validation, world: World) -> Folder:
         return Folder(source, world)
     from common.data.sources.tars import TarFolder, Tars
 
-    tars = Tars(source, None if how.train_labels or how.labels_file else how.label_key, world)  # else it is a column
+    label_key = None if how.train_labels or how.labels_file else how.label_key  # else it is a column
+    tars = Tars(source, label_key, world, is_strict=not how.as_released)
     return TarFolder(tars.name, world, tars=tars)
 
 
@@ -140,7 +147,10 @@ def _sources(paths: Sequence[Path], how: Validation, takes_any: bool) -> "dict[s
     if not folders and words[0] == words[1] and (words[0] or how.split) and len(found[0]) == len(found[1]) == 1:
         return _archives(paths, how)
     first, second = map(SPLIT_OF.get, words)
-    if first == "val" and (second == "train" or (second and words[0] == "test" != words[1])):
+    is_swapped = first == "val" and (second == "train" or (second and words[0] == "test" != words[1]))
+    # DIR/* puts them in the order of the alphabet, and one name is then enough to tell.
+    are_siblings = paths[0].absolute().parent == paths[1].absolute().parent
+    if is_swapped or (are_siblings and (first, second) in ((None, "train"), ("val", None))):
         raise UserError(
             f"Two paths are TRAIN and VAL, so this would train on {paths[0]} and validate on {paths[1]}, against their "
             "names. Give the training data first, or the folder that holds both."
@@ -162,7 +172,7 @@ def _archives(paths: Sequence[Path], how: Validation, *, is_part: bool = False) 
         chosen["train" if chosen else UNNAMED] = UNNAMED
     is_picked = all(_PICKED.search(str(path)) for path in paths) or (len(paths) == 1 and os.path.isfile(paths[0]))
     for word in () if is_picked or how.as_released else chosen.values():
-        require_no_gaps(groups[word])
+        require_no_gaps(groups[word], () if is_part else groups.values())
         if not is_part or os.path.isdir(paths[0]):
             require_one_set(groups[word])
     splits = {split: groups.pop(word) for split, word in chosen.items()}

@@ -6,15 +6,20 @@ from collections.abc import Iterable
 from common.base.errors import UserError, first_few
 
 UNNAMED = ""  # in place of a split's word
-WORDS = {"train": ("train", "training"), "val": ("val", "valid", "validation", "test", "testing")}  # by preference
+WORDS: dict[str, tuple[str, ...]] = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation", "test", "testing"),
+}  # by preference
+_RARE_WORDS = ("dev", "eval", "holdout")  # for validation, where a name has no other word
+WORDS["val"] += _RARE_WORDS
 SPLIT_OF = {word: split for split, words in WORDS.items() for word in words}
 
 
 def split_word(name: str) -> str:
-    """As `val` in `imagenet_val2017`. With words of both splits, as in `train_val`, there is none."""
-    words = re.split(r"[^a-z]+", name.lower())
+    """As `val` in `imagenet_val2017` or `ValSet`. With words of both splits, as in `train_val`, there is none."""
+    words = [re.sub("(set|data)$", "", word.lower()) for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
     train, val = (next((word for word in each if word in words), UNNAMED) for each in WORDS.values())
-    return UNNAMED if train and val else train or val
+    return UNNAMED if train and val and val not in _RARE_WORDS else train or val
 
 
 def choose_splits(names: Iterable[str], where: object) -> dict[str, str]:

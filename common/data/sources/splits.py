@@ -87,7 +87,7 @@ class _Reader:
         is_all_scored = not (wants_train or layout.is_named or how.split or how.train_labels)
         if wants_train and wants_val and not (layout.val or how.split or how.train_labels):  # before a long listing
             place = self._require(layout.train, "training")
-            if not (layout.is_named or place.is_archived):
+            if not (layout.is_named or place.is_archived or "train" in place.folders):
                 raise UserError(f"Found no training folder: looked for {place.path.absolute() / 'train'}.\n{LAYOUT}")
             self._require(None, "validation")
         train = self._training(known) if wants_train or how.split else None
@@ -199,15 +199,24 @@ class _Reader:
                 f"Remove it, and give an --output-dir outside {place.path.absolute()}."
             )
         if not how.as_released:
+            if place.may_be_parts:
+                raise UserError(
+                    f"The numbered folders in {place} may be classes, or parts of a set whose labels are in its other "
+                    "files. Give --label-key the field of its .json files. If the folders are classes, extract it."
+                )
             require_distinct(images.index.classes, place)
         return in_class_folders(images, is_strict=not how.as_released)
 
     def _listed(self, place: Folder, file: Path, split: str, classes: list[str] | None) -> ImageFolder:
         """Their names leave out a folder that all share, so that --data may be that folder or one above."""
         images = self._images(place)
-        samples, classes, labels = self._world.from_main(lambda: self._table(place, file).labels(split, classes))
+
+        def trained() -> np.ndarray:
+            return self._table(place, self._how.train_labels).labels("train", classes).samples
+
+        samples, found, labels = self._world.from_main(lambda: self._table(place, file).labels(split, classes, trained))
         folder = os.path.commonpath([os.path.dirname(images.index.name(sample)) for sample in samples.tolist()])
-        return images.subset(samples, f"{os.fsdecode(folder)}/" if folder else "").with_labels(classes, labels)
+        return images.subset(samples, f"{os.fsdecode(folder)}/" if folder else "").with_labels(found, labels)
 
     def _table_of(self, place: Folder, file: Path) -> LabelTable:
         """A path that leads nowhere is tried from the data's folder, so that the two can move together."""
@@ -231,7 +240,7 @@ class _Reader:
         if missing := [path for path in self._paths if place and path == place.path]:
             problem = "is a file" if os.path.isfile(missing[0]) else "does not exist"
             raise UserError(f"Found no {purpose} folder: {missing[0].absolute()} {problem}. Check the path.")
-        fix = "Hold out training images with --val-split 0.1, or list others with --val-labels FILE.\n"
+        fix = "Give --data TRAIN VAL, hold out some with --val-split 0.1, or list some with --val-labels FILE.\n"
         where = first_few((path.absolute() for path in self._paths), 3)
         raise UserError(f"Found no {purpose} images in {where}. {fix * (purpose == 'validation')}{LAYOUT}")
 

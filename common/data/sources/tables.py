@@ -124,7 +124,7 @@ def read_table(path: Path, match: Match) -> Table:
     is_bare = delimiter == " " and '"' not in text
     if _has_row_names(header, body, match, is_bare=is_bare):
         header = ["", *header]
-    elif delimiter == " " and len(header) in (0, 2):
+    elif delimiter == " " and (len(header) == 2 or not (header or all(map(str.isdecimal, body[0].cells[1:])))):
         body = [_with_spaces_in_its_class(row, match) for row in body]
     width = len(header) or max(len(row.cells) for row in body)
     for row in body:
@@ -218,6 +218,7 @@ def _header(above: list[Row], width: int) -> list[str]:
     """The last row that has a header's words, or else the width of the data. numpy writes a # in front."""
     rows = [row.cells for row in above[::-1]]
     bare = ([*filter(None, [cells[0].lstrip("# ")]), *cells[1:]] if cells[0][:1] == "#" else cells for cells in rows)
-    named = (cells for cells in bare if any(map(_is_header_word, cells)) and len(cells) >= width - 1)
+    fitting = (cells for cells, row in zip(bare, rows, strict=True) if cells == row or len(cells) <= width)
+    named = (cells for cells in fitting if any(map(_is_header_word, cells)) and len(cells) >= width - 1)
     plain = (cells for cells in rows[:1] if len(cells) >= max(2, width - 1) and cells[0][:1] != "#")
     return next(named, None) or next(plain, [])

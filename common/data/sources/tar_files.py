@@ -18,6 +18,7 @@ from common.data.sources.split_names import SPLIT_OF, UNNAMED, split_word
 MAX_NAMES = 100_000
 _BRACES = re.compile(r"\{(?:([0-9]{1,18})\.\.([0-9]{1,18})|([^{}]*,[^{}]*))\}")
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})(?:-of-([0-9]{1,9})(?:-[0-9a-f]+)?)?")  # a name without its ending
+_PARTIAL = re.compile(r"[0-9]\.(tar|parquet)\.(part|partial|crdownload|incomplete|aria2|tmp)$")
 _NUMBERED_CLASS = re.compile(r"(n|c|cls|class|label)[-_ ]?[0-9]+", re.IGNORECASE)  # as WordNet's n01440764
 
 
@@ -78,6 +79,10 @@ def are_classes(files: Sequence[Path]) -> bool:
     return len(files) > 1 and not all(split_word(file.name) or _numbered(file) for file in files)
 
 
+def are_numbered(folders: Sequence[str]) -> bool:
+    return all(len(name) > 2 and _numbered(Path(name)) for name in folders)
+
+
 def require_one_set(shards: Shards) -> None:
     """Of files that their user has not picked. `train-0.tar` and `train_extra-0.tar` may be two splits."""
     names = {_family(file): file for file in shards.files if split_word(file.name) and file not in shards.listed}
@@ -88,8 +93,12 @@ def require_one_set(shards: Shards) -> None:
         )
 
 
-def require_no_gaps(shards: Shards) -> None:
-    """Without an info file, only the numbers show that a download lacks a shard. A subset of those there is none."""
+def require_no_gaps(shards: Shards, whole_set: Iterable[Shards]) -> None:
+    """Without an info file, only the numbers show that a download lacks a shard. A subset of those there is none.
+
+    Where the `whole_set` is known, its numbers start at 0 or 1, though one split's may go on from another's.
+    """
+    all_numbers = {int(name[2]) for each in whole_set for file in each.files if (name := _numbered(file))}
     families: dict[tuple[Path, str], list[re.Match[str]]] = {}
     for file in shards.files:
         if file not in shards.listed and (name := _numbered(file)):
@@ -100,10 +109,15 @@ def require_no_gaps(shards: Shards) -> None:
             raise UserError(
                 f"{folder} has shards of two exports: {first_few(name[0] for name in names)}. Remove the older ones."
             )
-        beside = (_numbered(Path(name)) for name in visible_names(folder) if ARCHIVE.search(name))
+        files = [file for file in visible_names(folder) if file.startswith(start)]
+        beside = (_numbered(Path(file)) for file in files if ARCHIVE.search(file))
         present = {int(name[2]) for name in beside if name and name[1] == start}
+        if partial := [file for file in files if _PARTIAL.search(file)]:
+            raise UserError(f"{folder / partial[0]} is an unfinished download. Finish it, or remove it.")
         stride = math.gcd(*(number - numbers[0] for number in numbers))  # some count by their first samples
         expected = range(numbers[0], numbers[-1], stride if stride >= 10 else 1)
+        if numbers[0] == min(all_numbers, default=None) and 1 < numbers[0] <= 2 * len(numbers):
+            expected = range(numbers[-1])
         if total := int(names[0][3] or 0):
             first = int(total in present and 0 not in present)
             expected = range(first, first + total)
@@ -112,7 +126,7 @@ def require_no_gaps(shards: Shards) -> None:
             missing = (f"{start}{number:0{len(names[0][2])}}" for number in gaps)
             raise UserError(
                 f"{len(gaps):,} shard(s) are missing in {folder}: {first_few(missing)}. Fetch them. To go without, "
-                "give --data those that are there as a pattern with braces, in quotes: 'train-{0000,0002}.tar'."
+                f"give --data those that are there as a pattern with braces, in quotes: '{start}{{0000,0002}}*'."
             )
 
 

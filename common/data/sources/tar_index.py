@@ -23,7 +23,7 @@ from common.data.sources.tar_members import PLACE, Members, Tar, list_tar
 
 log = logging.getLogger(__name__)
 
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 _ARRAYS = ("labels", "names", "offsets", "places")
 _PROGRESS_SECONDS = 5
 _BYTES_AT_ONCE = 2**22  # between ranks, where each message is copied three times
@@ -41,6 +41,8 @@ class TarIndex:
     sizes: list[int]  # of the tar files
     folders: list[str]
     is_labelled: bool
+    has_cls: bool
+    has_side_files: bool
     fault: str  # of a WebDataset sample
     repeated: str  # says which name occurs twice
 
@@ -133,6 +135,8 @@ def _arranged(members: Members, files: list[Path], is_pack: bool) -> Listing:
         "ignored": dict(members.ignored.most_common()),
         "lost": dict(lost),
         "is_labelled": is_labelled,
+        "has_cls": members.has_cls,
+        "has_side_files": members.has_side_files,
         "fault": members.fault,
         "repeated": repeated,
     }

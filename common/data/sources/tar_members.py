@@ -24,10 +24,11 @@ LEFT_OUT, SIDE_IMAGE = -1, -2  # in place of a negative label, and of none
 PLACE = np.dtype([("tar", "<i4"), ("offset", "<i8"), ("length", "<i4")])
 _PLACE = struct.Struct("<iqi")
 _MAX_HEADER_BYTES = 2**20
-_PREFERRED = {ending[1:]: place for place, ending in enumerate(EXTENSIONS)}  # among a sample's images
+_USUAL = {ending[1:] for ending in EXTENSIONS}
 _WRITE_AGAIN = "Write the shard again"
 _SORTED = "If it is elsewhere in the shard, put the members in order, as `tar --sort=name` does. Otherwise add it"
 _NO_LABEL = f"has no .cls or .json file next to its image. {_SORTED}"
+_UNPAIRED = f"has images and labels that their names do not pair. {_WRITE_AGAIN}, as KEY.jpg and KEY.cls"
 _APART = f"has no image next to its label. {_SORTED}"
 _MAX_PADDING = 2**22  # tar fills up its last record with zeros
 _BUFFER = 4096  # Python's default is the file system's block, which on cluster disks would take in all the images
@@ -160,7 +161,7 @@ def _headers(file: BinaryIO, tar: Tar) -> Iterator[tarfile.TarInfo]:
         refuse_other_formats(tar, rest)
     raise UserError(
         f"{tar} is cut short or damaged: it is a sound tar file only up to byte {position - tar.start:,} "
-        f"of {end - tar.start:,}. Copy or download it again."
+        f"of {end - tar.start:,}. Copy or download it again, and do not join tar files with cat."
     )
 
 
@@ -182,7 +183,7 @@ def _add_group(found: Members, group: list[_Member], file: BinaryIO, tar: Tar, l
     kinds = [member.kind for member in group]
     label_kind = "json" if label_key or "cls" not in kinds else "cls"
     sources = [member for member in group if member.kind == label_kind]
-    images = [member for member in group if member.kind in _PREFERRED]
+    images = [member for member in group if member.kind in _USUAL]
     if len(images) < len(group) and not (label_kind == "cls" and len(images) >= len(sources)):  # else none is read
         images = [member for member in group if _is_image(member, file)]
     label_of: dict[_Member, int] = {}
@@ -223,7 +224,7 @@ def _pairs(
             if image:
                 label_of[image] = _label(value)
             else:
-                fault = fault or (f"has several images, none of its label's name. {_WRITE_AGAIN}" if images else _APART)
+                fault = fault or (_UNPAIRED if images else _APART)
         except ValueError as error:
             fault = fault or (str(error) if image else "")
     stems = {image.stem for image in label_of}
@@ -237,8 +238,8 @@ def _images_of(sources: list[_Member], images: list[_Member]) -> Sequence[_Membe
     """For each label, the image of its name, or the only one of its key, as `a.input.jpg` for `a.output.cls`."""
     if len(sources) == len(images) == 1:
         return images
-    last_wins = sorted(images, key=lambda image: -_PREFERRED.get(image.kind, len(_PREFERRED)))
-    by_stem = {image.stem: image for image in last_wins}
+    stems = Counter(image.stem for image in images)  # of several with one, as beside its mask, the JPEG is the photo
+    by_stem = {image.stem: image for image in images if stems[image.stem] == 1 or image.kind in ("jpg", "jpeg")}
     keys = Counter(member.stem.rpartition(".")[0] for member in (*sources, *images))
     by_key = {key: image for image in images if keys[key := image.stem.rpartition(".")[0]] == 2 and key}
     return [by_stem.get(source.stem) or by_key.get(source.stem.rpartition(".")[0]) for source in sources]

@@ -17,9 +17,10 @@ from typing import Any
 import numpy as np
 
 from common.base.distributed import World
-from common.base.errors import UserError
+from common.base.errors import UserError, first_few
 from common.data.sources.folders import MAX_FILE_BYTES, Folder, ImageFolder, state_unused
-from common.data.sources.tar_files import Shards
+from common.data.sources.split_names import SPLIT_OF
+from common.data.sources.tar_files import Shards, are_numbered
 from common.data.sources.tar_index import TarIndex, load_tar_index
 from common.data.sources.tar_members import LEFT_OUT, SIDE_IMAGE
 
@@ -109,13 +110,14 @@ class Tars:
     shards: Shards
     label_key: str | None
     world: World
+    is_strict: bool = True
 
     @cached_property
     def listing(self) -> TarIndex:
         listing = load_tar_index(self.shards, self.label_key or self.shards.agreed("alt_label"), self.world)
         if listing.fault and (listing.is_labelled or self.label_key):
             raise UserError(f"{listing.fault}.")
-        if links := listing.index.ignored.get("link to an image"):
+        if self.is_strict and (links := listing.index.ignored.get("link to an image")):
             raise UserError(
                 f"{links:,} image(s) in {self.name} are only links. Write it again with `tar -h --hard-dereference`."
             )
@@ -152,6 +154,8 @@ class Tars:
         if further := np.count_nonzero(labels == SIDE_IMAGE):
             log.info(f"{further:,} image(s) in {self.name} are further ones of their samples, and are not used.")
         images = self.images.subset(np.flatnonzero(labels >= (LEFT_OUT if with_unlabelled else 0)))
+        if self.is_strict:
+            self._require_one_reading(images)
         largest, named = int(images.labels.argmax()), self.shards.agreed("classes")
         classes = named or [str(label) for label in range(images.labels[largest] + 1)]
         if images.labels[largest] >= len(classes):
@@ -160,6 +164,24 @@ class Tars:
                 f"{len(classes):,} classes. Correct the file's `classes`, or remove them."
             )
         return replace(images.with_labels(classes, images.labels), are_numbers=not named)
+
+    def _require_one_reading(self, samples: TarImages) -> None:
+        """The folders in their keys mean nothing to WebDataset, but may to whoever has tarred them."""
+        chosen = np.linspace(0, len(samples.labels) - 1, 2000).astype(int).tolist()
+        pairs = {(os.path.dirname(os.fsdecode(samples.index.name(one))), samples.labels[one]) for one in chosen}
+        folders = {folder for folder, _ in pairs}
+        words = {next((part for part in folder.lower().split("/") if part in SPLIT_OF), "") for folder in folders}
+        if len(words) > 1 and all(words):
+            raise UserError(
+                f"{self.name} has samples of several splits, in the folders {first_few(sorted(words))}. Write a tar "
+                "file for each, named for it."
+            )
+        are_folders = len(folders) > 1 and self.listing.folders and not (self.listing.has_cls or self.label_key)
+        if are_folders and not len(pairs) == len(folders) == len({label for _, label in pairs}):
+            raise UserError(
+                f"The folders in {self.name} and the `label` in its .json files give different classes. For the "
+                "second, add --label-key label. For the folders, extract it."
+            )
 
 
 @dataclass(frozen=True)
@@ -199,6 +221,10 @@ class TarFolder(Folder):
 
     def samples(self, *, with_unlabelled: bool = False) -> TarImages | None:
         return self.tars.samples(with_unlabelled=with_unlabelled) if self.tars.listing.is_labelled else None
+
+    @property
+    def may_be_parts(self) -> bool:
+        return self.tars.listing.has_side_files and are_numbered(self.folders)
 
     def images(self, *, may_repeat: bool = False) -> TarImages:
         listing, first = self.tars.listing, self._samples.start

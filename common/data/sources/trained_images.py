@@ -10,11 +10,12 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from common.base.seeding import random_bits
 from common.data.sources.folders import ImageFolder
 
 _MOST_PROBES, _MOST_PROBED_BYTES = 2000, 2**28
 _COPIED_SHARE = 0.1
-_SAMPLED = 16
+_SAMPLED = {"train": 16, "val": 500}
 ORIGINS = "_origins.bin"  # in a pack. For each image, the hashes of its `packed_name`, and of its original's
 ORIGIN = np.dtype([("packed", "<u8"), ("name", "<u8"), ("content", "<u8")])
 
@@ -99,13 +100,14 @@ def overlap(train: ImageFolder, val: ImageFolder) -> tuple[np.ndarray, np.ndarra
     return np.flatnonzero(is_same), np.flatnonzero(is_copy & ~is_same)
 
 
-def content_sample(images: object) -> list[str] | None:
-    """Digests of a few images, which tell other pictures under the same names."""
+def content_sample(images: object, split: str) -> list[str] | None:
+    """Digests that tell other pictures under the same names. Any of them changes a score, so validation gets one."""
     if not isinstance(images, ImageFolder):
         return None
-    samples = np.linspace(0, len(images.labels) - 1, _SAMPLED).astype(int)
+    samples = np.argsort(random_bits(0, np.arange(len(images.labels))))[: _SAMPLED[split]]
     contents = _contents(images, samples, as_stored=True)
-    return [f"{contents.get(sample, 0):016x}"[:8] for sample in samples.tolist()]
+    digests = [f"{contents.get(sample, 0):016x}"[:8] for sample in samples.tolist()]
+    return digests if split == "train" else [_hash("".join(digests).encode()).hex()]
 
 
 def _file_number(path: Path) -> tuple[int, int] | None:

@@ -58,6 +58,8 @@ def test_folders_that_cannot_be_classes_are_refused(tmp_path, capsys, folders, w
         ("seg_train/seg_train/cat seg_train/seg_train/dog seg_test/seg_test/cat seg_pred", "cat dog"),
         ("train/cat/day train/cat/night train/dog/day train/dog/night", "cat dog"),
         ("bus train", "bus train"),
+        ("bullet_train car test_tube", "bullet_train car test_tube"),
+        ("TrainSet/a TrainSet/b eval/a", "a b"),
         ("bullet_train freight_train", "bullet_train freight_train"),
         ("valid invalid", "invalid valid"),
         ("n01/images n02/images", "n01 n02"),
@@ -74,7 +76,7 @@ def test_paths_are_never_taken_against_their_names(tmp_path):
     fill(tmp_path, "train/a train/bb val/a val/bb test/a test/bb")
     train, val, test = (tmp_path / name for name in ("train", "val", "test"))
     assert [one.root for one in open_splits([test, train, val], Validation(), World())[1:]] == [train, val]
-    for paths in ([test, train], [val, train], [test, val]):
+    for paths in ([test, train], [val, train], [test, val], [tmp_path / "other", train], [test, tmp_path / "trainval"]):
         with pytest.raises(UserError, match="against their names"):
             open_splits(paths, Validation(), World())
     for name in ("train_a", "train_b"):

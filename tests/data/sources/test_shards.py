@@ -174,7 +174,7 @@ def test_validation_shards_alone_are_scored_with_a_models_classes(tmp_path):
     ("members", "words"),
     [
         ([("k.jpg", "")], "k has no .cls or .json"),
-        ([("k.cls", "1"), ("k.a.jpg", ""), ("k.b.jpg", "")], "k has several images"),
+        ([("k.cls", "1"), ("k.a.jpg", ""), ("k.b.jpg", "")], "do not pair"),
         ([("k.1.jpg", ""), ("k.1.cls", "1"), ("k.2.jpg", "")], "has no .cls or .json"),
         ([("k.cls", "1"), ("k.jpg", ""), ("k.JPG", "")], "k has two .jpg"),
         ([("k.cls", "1000001"), ("k.jpg", "")], "up to 1,000,000"),
@@ -260,6 +260,7 @@ def test_what_cannot_be_meant(tmp_path):
         ("train-0-of-1-5d1f train-0-of-2 train-1-of-2", "two exports"),
         ("00000 00001 00003", "00002"),
         ("train0 train2", "train1"),
+        ("train-2 train-3", "train-0, train-1"),
         ("train-0 train-1000 train-2000", None),
         ("train-20240101 train-20240307", None),
         ("train-0 train_extra-0", "may be of several"),
@@ -273,6 +274,23 @@ def test_a_set_of_shards_is_whole_and_one(tmp_path, names, words):
         assert words in error_of(tmp_path, val=False)
     else:
         assert len(opened(tmp_path, val=False).train.labels) == 2 * len(names.split())
+
+
+def test_an_unfinished_download_is_a_missing_shard(tmp_path):
+    for name in ("train-0.tar", "train-1.tar.part"):
+        write_tar(tmp_path / name, shard([0, 1]))
+    assert "unfinished download" in error_of(tmp_path, val=False)
+
+
+def test_folders_in_keys_that_may_be_splits_or_classes_are_refused(tmp_path):
+    joined = write_tar(tmp_path / "a.tar", shard([0, 1], "s/train/") | shard([0, 1], "s/test/"))
+    assert "several splits" in error_of(joined, split=0.5)
+    for names, field, words in ((("cat", "dog"), "label", "give different classes"), (("b00", "b01"), "kind", "parts")):
+        members = dict.fromkeys(names)
+        for name in (f"{folder}/{number}" for folder in names for number in range(2)):
+            members |= {f"{name}.jpg": "", f"{name}.json": json.dumps({field: int(name[-1])})}
+        assert words in error_of(file := write_tar(tmp_path / f"{field}.tar", members), val=False)
+        assert opened(file, val=False, label_key=field).train.labels.tolist() == [0, 1, 0, 1]
 
 
 @pytest.mark.parametrize("name", ["0000{}", "shard-{}", "part{}", "{}"])

@@ -107,7 +107,7 @@ def test_lists_of_paths(tmp_path):
         ("id,label\n" + "1,0\n2,1\n" * 5 + "3,about 1\n", {}, "line 12: 'about 1' is no number"),
         ("1,0.0e+00\n2,1.000e+00\n3,\N{FULLWIDTH DIGIT ONE}\n", {}, "would be two classes"),
         ("1,0\n2,1\n3,-1\n", {}, "line 3: '-1' is no class"),
-        ("1.jpg 0 1 0 0 0\n2.jpg 1 0 0 0 0\n", {}, "line 1: .* several classes"),
+        ("1.jpg 0 1 0 0 0\n2.jpg 1 0 0 0 0\n", {}, "0 and 1 for each class"),
         ("1,scab\n2,rust\n3,scab rust\n", {}, "line 3: .* several classes"),
         ("1,a b\n2,b a\n", {}, "several classes"),
         ("1,\"['a', 'b']\"\n2,['a']\n", {}, "several classes"),
@@ -117,6 +117,8 @@ def test_lists_of_paths(tmp_path):
         ('id,label,note\n1,cat,"a\n2,dog,b\n3,cat,c\n', {}, "line 2: a quotation mark"),
         ("1,Dog\n2,cat\n3,dog\n", {}, "'Dog' and 'dog'"),
         ("id,label,split\n1,dog,train\n2,cat,0\n", {}, "line 3: '0' in the column 'split'"),
+        ("id,label,subset\n1,dog,tr\n2,cat,te\n", {}, "names no split"),
+        ("id,label,is_valid\n1,dog,True\n2,cat,True\n3,cat,False\n", {}, "may mean sound"),
         ("id,label,set\n1,dog,test\n2,cat,test\n", {}, "marks no row as train"),
         ("train_images/1.jpg,dog\ntest_images/2.jpg,cat\n", {}, "add a column `split`"),
         ("a,b,label\n1,2,dog\n2,3,cat\n3,1,dog\n", {}, "several columns that name.*--file-key"),
@@ -146,6 +148,18 @@ def test_a_column_of_splits_is_found_whatever_its_rhythm(tmp_path):
     write_images(tmp_path, *map(str, range(600)))
     text = "id,label,use\n" + "".join(f"{n},{n % 3},{'test' if n % 2 else 'train'}\n" for n in range(600))
     assert len(with_table(tmp_path, text).train.labels) == 300
+
+
+def test_validation_rows_get_no_pixels_of_kaggles_test_images(kaggle):
+    def val_of(*rows):
+        text = "id,label,is_valid\n1,cat,0.0\n2,dog,0.0\n" + "".join(f"{row}\n" for row in rows)
+        return [content for content, _ in samples(with_table(kaggle, text, val=True).val)]
+
+    assert val_of("3,cat,1.0", "4,dog,1.0") == [b"train_images/3", b"train_images/4"]
+    assert val_of("1,dog,1.0") == [b"test_images/1"]
+    for rows in (["3,cat,1.0"], ["1,cat,1.0", "3,cat,1.0"]):
+        with pytest.raises(UserError, match="may mean train_images/"):
+            val_of(*rows)
 
 
 def test_a_list_of_paths_at_two_depths_has_two_readings(tmp_path):
