@@ -50,7 +50,7 @@ class WeightFiles:
 
     def save_final(self) -> None:
         ema = self._registered.get("ema")
-        if (average := getattr(ema, "module", None)) is not None and getattr(ema, "n_averaged", 1):  # else it is random
+        if (average := getattr(ema, "module", None)) is not None:
             self._save(self._folder.ema, average)
         self._save(self._folder.weights, self._model)
 

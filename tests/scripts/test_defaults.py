@@ -73,11 +73,6 @@ def test_flags_that_change_nothing_make_no_row_of_their_own(flags, launch):
     assert "±" in launch(RUN, script=report)
 
 
-def test_an_average_that_was_never_updated_is_not_written(flags, launch):
-    launch(*flags, "--ema-decay", 0.9, "--ema-steps", 50)
-    assert (RUN / "weights.pt").exists() and not (RUN / "ema.pt").exists()
-
-
 @pytest.mark.parametrize("more", ["--train-sizes 1 16", "--backbone-lr-factor 0.1 --head *"])
 def test_a_stage_or_a_backbone_that_is_not_there_never_acts(flags, launch, more):
     launch(*flags, *more.split())

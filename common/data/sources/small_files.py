@@ -139,7 +139,7 @@ def _download(name: str, root: Path, by_hand: str) -> None:
     """Only into a folder that is meant for it. Its score would otherwise stand for data that its user has mistyped."""
     if not os.path.isdir(root) and root.absolute() != DOWNLOADS.absolute():
         raise UserError(
-            f"{root.absolute()} is no folder. Check the path, or create it to have {name} downloaded there."
+            f"{root.absolute()} is no folder. Check the path. To have {name} downloaded there, create it. Or {by_hand}."
         )
     if others := [each for each in visible_names(root) if each not in _OF_DOWNLOADS]:
         raise UserError(

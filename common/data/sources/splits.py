@@ -89,6 +89,8 @@ class _Reader:
             place = self._require(layout.train, "training")
             if not (layout.is_named or place.is_archived or "train" in place.folders):
                 raise UserError(f"Found no training folder: looked for {place.path.absolute() / 'train'}.\n{LAYOUT}")
+            if not place.has_images:
+                self._images(place)  # which says so
             self._require(None, "validation")
         train = self._training(known) if wants_train or how.split else None
         classes = known or (train.index.classes if train else None if is_all_scored else self._training_classes())
