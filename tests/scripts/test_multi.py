@@ -383,5 +383,6 @@ def test_offline_the_message_says_which_files_to_put_where(tmp_path, monkeypatch
         monkeypatch.delenv(name)
     for name in ("http_proxy", "https_proxy"):  # a closed port, so that nothing leaves this machine
         monkeypatch.setenv(name, f"http://127.0.0.1:{free_port()}")
+    (tmp_path / "sets").mkdir()
     message = only_error(start(tmp_path / "run", "--dataset", dataset, "--data-dir", tmp_path / "sets", ranks=2))
     assert file in message and f"in {tmp_path / 'sets'}" in message
