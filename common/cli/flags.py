@@ -190,6 +190,7 @@ def uses_channels_last(args: argparse.Namespace, device: torch.device) -> bool:
 
 def loader_options(args: argparse.Namespace, run: Run, **changes: Any) -> LoaderOptions:
     """`changes` set the fields that only some scripts have flags for."""
+    class_order = args.class_order or ("number" if args.pretrained else "ask")
     validation = Validation(
         args.val_labels,
         args.val_split,
@@ -198,7 +199,7 @@ def loader_options(args: argparse.Namespace, run: Run, **changes: Any) -> Loader
         train_labels=args.train_labels,
         label_key=args.label_key,
         file_key=args.file_key,
-        class_order=(args.evaluate and (args.class_order or ("number" if args.pretrained else "ask"))) or None,
+        class_order=class_order if args.evaluate else None,
         as_released="lenient readers" in run.former_rules,
         run_folder=run.folder.path.resolve(),
     )

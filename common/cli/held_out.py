@@ -72,9 +72,8 @@ def _as_its_flags_say(config: Mapping[str, Any], paths: Sequence[Path], *, is_mo
     with suppress(UserError):
         classes, train, _ = open_splits(paths, how, World(), val=False)
         val = open_splits(paths, how, World(), train=False, classes=classes).val
-    if not isinstance(train, ImageFolder) or (
-        is_moved and (val and val.fingerprint()) != config.get("val_fingerprint")
-    ):
+    is_its_own = not is_moved or (val and val.fingerprint() == config.get("val_fingerprint"))
+    if not (isinstance(train, ImageFolder) and is_its_own):
         return None
     trained = TrainedImages.of(train)
     return trained.without_copies_in(val, _copies(train, val)) if isinstance(val, ImageFolder) else trained

@@ -45,7 +45,7 @@ def find_splits(paths: Sequence[Path], how: Validation, world: World, *, must_be
     """
     takes_any = bool(how.train_labels) or not must_be_clear
     sources = world.from_main(lambda: _sources(paths, how, takes_any))
-    places = {name: _place(source, how, world) for name, source in sources.items()}
+    places = {name: _place(source, how, world, must_be_clear) for name, source in sources.items()}
     train, val = places.pop("train", None), places.pop("val", None)
     is_named, whole = bool(train or val), train or (None if val else places.pop(UNNAMED, None))
     if whole and whole.is_archived and whole.path.suffix == ".parquet":  # which has no folders
@@ -115,13 +115,13 @@ def is_pattern(path: Path) -> bool:
     return not os.path.exists(path) and bool(_PATTERN.search(str(path)))
 
 
-def _place(source: "Path | Shards", how: Validation, world: World) -> Folder:
+def _place(source: "Path | Shards", how: Validation, world: World, needs_labels: bool) -> Folder:
     if isinstance(source, Path):
         return Folder(source, world)
     from common.data.sources.tars import TarFolder, Tars
 
     label_key = None if how.train_labels or how.labels_file else how.label_key  # else it is a column
-    tars = Tars(source, label_key, world, is_strict=not how.as_released)
+    tars = Tars(source, label_key, world, is_strict=not how.as_released, needs_labels=needs_labels)
     return TarFolder(tars.name, world, tars=tars)
 
 

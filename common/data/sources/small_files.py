@@ -141,7 +141,8 @@ def _download(name: str, root: Path, by_hand: str) -> None:
         raise UserError(
             f"{root.absolute()} is no folder. Check the path. To have {name} downloaded there, create it. Or {by_hand}."
         )
-    if others := [each for each in visible_names(root) if each not in _OF_DOWNLOADS]:
+    is_fetched = name in CIFAR and os.path.isfile(root / CIFAR[name].filename)  # and only to be unpacked
+    if not is_fetched and (others := [each for each in visible_names(root) if each not in _OF_DOWNLOADS]):
         raise UserError(
             f"{root.absolute()} holds no {name}, but other files: {first_few(others, 4)}. To use a copy of yours, "
             f"{by_hand}. To have it downloaded, give --data an empty folder."

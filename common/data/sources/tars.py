@@ -111,11 +111,12 @@ class Tars:
     label_key: str | None
     world: World
     is_strict: bool = True
+    needs_labels: bool = True
 
     @cached_property
     def listing(self) -> TarIndex:
         listing = load_tar_index(self.shards, self.label_key or self.shards.agreed("alt_label"), self.world)
-        if listing.fault and (listing.is_labelled or self.label_key):
+        if self.needs_labels and listing.fault and (listing.is_labelled or self.label_key):
             raise UserError(f"{listing.fault}.")
         if self.is_strict and (links := listing.index.ignored.get("link to an image")):
             raise UserError(
@@ -220,7 +221,8 @@ class TarFolder(Folder):
         return replace(self, prefix=f"{self.prefix}{name}/", span=self._spans[name])
 
     def samples(self, *, with_unlabelled: bool = False) -> TarImages | None:
-        return self.tars.samples(with_unlabelled=with_unlabelled) if self.tars.listing.is_labelled else None
+        has_labels = self.tars.listing.is_labelled and not self.tars.listing.fault
+        return self.tars.samples(with_unlabelled=with_unlabelled) if has_labels else None
 
     @property
     def may_be_parts(self) -> bool:

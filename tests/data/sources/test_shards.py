@@ -189,6 +189,7 @@ def test_a_bad_sample_is_named_with_its_shard(tmp_path, members, words):
     write_tar(tmp_path / "train-1.tar", members)
     message = error_of(tmp_path, val=False)
     assert "train-1.tar: the sample" in message and words in message
+    assert find_pictures([tmp_path], ["0", "1"]).truth.max() == -1  # they can be labelled all the same
 
 
 def test_an_offset_past_4_gib(tmp_path):
