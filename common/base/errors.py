@@ -32,6 +32,17 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def importing(package: str, for_file: Path) -> Iterator[None]:
+    """Turn a failure to import an optional package, or a library that it loads, into a `UserError`."""
+    try:
+        yield
+    except (ImportError, OSError) as error:
+        raise UserError(
+            f"Reading {for_file} needs a package that is not installed. Run: pip install {package}"
+        ) from error
+
+
 def first_few(names: Iterable[object], limit: int = 5) -> str:
     """List `names` in a message, without letting a long list bury it."""
     texts = [printable(name) for name in names]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from common.base.errors import UserError, first_few
+from common.base.errors import UserError, first_few, importing
 from common.checkpoint.format import has_trailer, read_checkpoint
 
 log = logging.getLogger(__name__)
@@ -190,13 +190,9 @@ def _read_foreign(path: Path) -> Any:
 
 
 def _read_safetensors(path: Path) -> Weights:
-    try:
+    with importing("safetensors", path):
         from safetensors import SafetensorError
         from safetensors.torch import load_file
-    except ImportError as error:
-        raise UserError(
-            f"Reading {path} needs a package that is not installed. Run: pip install safetensors"
-        ) from error
     try:
         return load_file(path)
     except (SafetensorError, OSError) as error:

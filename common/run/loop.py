@@ -45,7 +45,7 @@ from common.run.weight_files import WeightFiles
 
 log = logging.getLogger(__name__)
 
-BLOW_UP = 1000  # times the first loss. A healthy run may start with a spike of a tenth of that
+BLOW_UP = 1000  # times the first loss, which leaves room for the spike that a sound run may start with
 
 
 class Stopped(Exception):

@@ -27,7 +27,7 @@ from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.base.files import TEMPORARY_SUFFIX, sync
 from common.base.seeding import Stream, derive, random_bits
-from common.base.signals import Stop, end_process
+from common.base.signals import quiet_interrupt
 from common.cli.parser import fraction, path, positive_int
 from common.data.image_data import Validation
 from common.data.sources.index import PACK_INFO, UNFINISHED_PACK_INFO, visible_names
@@ -68,14 +68,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("--quality is at most 100")
     if args.val_split and args.val_labels:
         parser.error("--val-split and --val-labels both choose the validation images: give one")
-    with open_console(is_main=True):
+    with quiet_interrupt(), open_console(is_main=True):
         try:
             _pack(args)
         except UserError as error:
             raise SystemExit(f"error: {printable_lines(error)}") from None
         except KeyboardInterrupt:
             log.info("Stopped. Run the command again to go on.")
-            end_process(Stop.SIGINT)
+            raise
 
 
 def _pack(args: argparse.Namespace) -> None:
@@ -207,7 +207,10 @@ def _write_shards(shards: list[Shard], sources: Mapping[str, ImageSource], worke
             with _interrupt_deferred():
                 futures = [pool.submit(_write, shard) for shard in shards]
             for done, future in enumerate(as_completed(futures), 1):
-                bad, kept = bad + (future.result() or []), kept + (future.result() is None)
+                if (found := future.result()) is None:
+                    kept += 1
+                else:
+                    bad += found
                 if (took := time.monotonic() - started) > last_shown + 2:
                     left, last_shown = format_duration(took / done * (len(shards) - done)), took
                     log.info(f"{done:,} of {len(shards):,} shards, {left} left", extra=PROGRESS)

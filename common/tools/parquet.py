@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from common.base.distributed import World
-from common.base.errors import UserError, first_few
+from common.base.errors import UserError, first_few, importing
 from common.data.image_data import Validation
 from common.data.sources.classes import MAX_LABEL, classes_of, fault_of
 from common.data.sources.layout import find_splits
@@ -117,11 +117,9 @@ class ParquetImages:
 
 @contextmanager
 def _opened(file: Path) -> Iterator[Any]:
-    try:
+    with importing("pyarrow", file):
         import pyarrow
         import pyarrow.parquet
-    except ImportError as error:
-        raise UserError(f"Reading {file} needs a package that is not installed. Run: pip install pyarrow") from error
     try:
         with file.open("rb") as raw:
             yield pyarrow.parquet.ParquetFile(raw, pre_buffer=False)  # which would start threads before a fork

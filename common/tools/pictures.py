@@ -75,8 +75,12 @@ def find_pictures(paths: Sequence[Path], classes: list[str]) -> Pictures:
         for whole in dict.fromkeys(place.top for place in (layout.train, layout.val, *layout.unused) if place):
             if not whole.has_images:
                 raise UserError(f"Found no images that Pillow reads in {whole}. Check the path.")
-            sources.append(images := whole.samples(with_unlabelled=True) or whole.images(may_repeat=True))
-            truths.append(_truth(images, scored, classes) if whole == scored.top else np.full(len(images.labels), -1))
+            samples = whole.samples(with_unlabelled=True)
+            sources.append(images := samples or whole.images(may_repeat=True))
+            if whole != scored.top:
+                truths.append(np.full(len(images.labels), -1))
+            else:
+                truths.append(_own_truth(samples, classes) if samples else _truth_by_folder(images, scored, classes))
     truth = np.concatenate(truths)
     if (truth < 0).all():
         log.info(f"For an accuracy as well, sort the images into folders of the run's classes: {first_few(classes)}.")
@@ -85,16 +89,19 @@ def find_pictures(paths: Sequence[Path], classes: list[str]) -> Pictures:
     return Pictures(sources, list(accumulate(map(len, truths), initial=0)), np.arange(len(truth)), truth, is_training)
 
 
-def _truth(images: ImageFolder, scored: Folder, classes: list[str]) -> np.ndarray:
+def _own_truth(samples: ImageFolder, classes: list[str]) -> np.ndarray:
+    known = positions_in(classes, samples.index.classes, are_numbers=samples.are_numbers)
+    return np.where(samples.labels < 0, -1, known[samples.labels])
+
+
+def _truth_by_folder(images: ImageFolder, scored: Folder, classes: list[str]) -> np.ndarray:
     """`images` are all of `scored.top`. Without class folders, the name of their own folder may be a class."""
-    if scored.samples(with_unlabelled=True):
-        known = positions_in(classes, images.index.classes, are_numbers=images.are_numbers)
-        return np.where(images.labels < 0, -1, known[images.labels])
     place = narrowed(scored, "train", classes, Validation())
     label_of = dict(zip(place.folders, positions_in(classes, place.folders).tolist(), strict=True))
     own_name = ARCHIVE.sub("", place.path.absolute().name)
-    own = -1 if max(label_of.values(), default=-1) >= 0 else positions_in(classes, [own_name])[0]
-    if own < 0 <= max(label_of.values(), default=-1) and (others := [name for name in label_of if label_of[name] < 0]):
+    has_classes = any(label >= 0 for label in label_of.values())
+    own = -1 if has_classes else positions_in(classes, [own_name])[0]
+    if has_classes and (others := [name for name in label_of if label_of[name] < 0]):
         log.warning(f"These folders in {place} are no classes of the run, and have no accuracy: {first_few(others)}.")
     names = (os.fsdecode(images.index.name(sample)) for sample in range(len(images.labels)))
     inner = (name.removeprefix(place.prefix) if name.startswith(place.prefix) else None for name in names)

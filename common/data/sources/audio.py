@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from common.base.errors import UserError
+from common.base.errors import UserError, importing
 
 RATE = 16_000
 WINDOW, HOP = 320, 160  # 20 ms and 10 ms
@@ -65,10 +65,8 @@ def _converted_length(file: Any) -> int:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    try:
+    with importing("soundfile", path):
         import soundfile
-    except (ImportError, OSError) as error:  # OSError: libsndfile is missing
-        raise UserError(f"Reading {path} needs a package that is not installed. Run: pip install soundfile") from error
     try:
         with path.open("rb") as raw, soundfile.SoundFile(raw.fileno(), closefd=False) as file:
             # libsndfile reads what there is of a file that is cut short, and says so only in its log.

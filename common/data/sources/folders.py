@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import os
-import unicodedata
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,7 +14,7 @@ import numpy as np
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.base.seeding import Stream, derive, random_bits
-from common.data.sources.classes import labels_by_name
+from common.data.sources.classes import labels_by_name, plain
 from common.data.sources.index import FolderIndex, folder_names, holds_images, load_index
 
 log = logging.getLogger(__name__)
@@ -200,5 +199,5 @@ def hold_out(
 def _name_hashes(index: FolderIndex) -> np.ndarray:
     """Of the paths within their class folders, however a system spells accents."""
     paths = (index.name(sample).split(b"/", 1)[-1].decode(errors="surrogateescape") for sample in range(len(index)))
-    names = (unicodedata.normalize("NFC", path).encode(errors="surrogateescape") for path in paths)
+    names = (plain(path).encode(errors="surrogateescape") for path in paths)
     return np.frombuffer(b"".join(hashlib.sha256(name).digest()[:8] for name in names), "<u8")

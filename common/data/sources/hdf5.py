@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from common.base.errors import UserError
+from common.base.errors import UserError, importing
 from common.data.sources.classes import MAX_LABEL
 from common.data.sources.encoded import bitmap
 from common.data.sources.index import is_archive
@@ -50,10 +50,6 @@ class Hdf5Images:
         return hashlib.sha256(self.labels.data).hexdigest()[:16]
 
     def _open(self) -> Any:
-        try:
+        with importing("h5py", self._file):
             import h5py
-        except ImportError as error:
-            raise UserError(
-                f"Reading {self._file} needs a package that is not installed. Run: pip install h5py"
-            ) from error
         return h5py.File(self._file, "r", locking=False)  # many cluster disks have no locks

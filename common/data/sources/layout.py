@@ -91,8 +91,12 @@ def _unwrapped(place: Folder) -> Folder:
 
 def only_folder(place: Folder) -> str | None:
     """The one that has images, if there is no other."""
-    found = [*islice((name for name in place.folders if place.inner(name).has_images), 2)]
-    return found[0] if len(found) == 1 else None
+    return found[0] if len(found := _two_with_images(place)) == 1 else None
+
+
+def _two_with_images(place: Folder) -> list[str]:
+    """The first of its folders that have any, which is enough to tell one from several."""
+    return [*islice((name for name in place.folders if place.inner(name).has_images), 2)]
 
 
 def narrowed(place: Folder, split: str, classes: list[str] | None, how: Validation) -> Folder:
@@ -194,4 +198,4 @@ def _means_archives(path: Path, how: Validation, *, in_splits: bool) -> bool:
         return not folder.has_images and any(ARCHIVE.search(file.name) for file in deeper)
     if not how.split and any(map(split_word, archives)):
         return True
-    return len([*islice((name for name in folder.folders if folder.inner(name).has_images), 2)]) < 2
+    return len(_two_with_images(folder)) < 2

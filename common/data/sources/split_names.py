@@ -6,12 +6,11 @@ from collections.abc import Iterable
 from common.base.errors import UserError, first_few
 
 UNNAMED = ""  # in place of a split's word
-WORDS: dict[str, tuple[str, ...]] = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation", "test", "testing"),
-}  # by preference
 _RARE_WORDS = ("dev", "eval", "holdout")  # for validation, where a name has no other word
-WORDS["val"] += _RARE_WORDS
+WORDS = {  # by preference
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation", "test", "testing", *_RARE_WORDS),
+}
 SPLIT_OF = {word: split for split, words in WORDS.items() for word in words}
 
 

@@ -150,7 +150,7 @@ class _Reader:
         place, file = self._layout.train, self._how.train_labels
         if not (file and place and place.exists):
             return False
-        self._images(place)
+        self._images(place)  # all ranks list them, before rank 0 alone reads the table
         return self._world.from_main(lambda: self._table(place, file).has_validation)
 
     def _validation(self, place: Folder | None, classes: list[str] | None) -> ImageFolder:
