@@ -73,7 +73,7 @@ def open_to_check(data: Sequence[Path], how: Validation) -> tuple[dict[str, Imag
         _, train, val = open_splits(data, how, World(), train=None, val=None)
     except UserError as error:
         places = find_splits(data, how, World())[:2]
-        train, val = ((place and place.has_images and (place.samples() or place.images())) or None for place in places)
+        train, val = ((place and place.has_images and (place.samples or place.images())) or None for place in places)
         if how.train_labels or not (train or val):
             raise
         problems.append(str(error))

@@ -31,8 +31,10 @@ from common.base.signals import quiet_interrupt
 from common.cli.parser import fraction, path, positive_int
 from common.data.image_data import Validation
 from common.data.sources.index import PACK_INFO, UNFINISHED_PACK_INFO, visible_names
+from common.data.sources.layout import find_splits
 from common.data.sources.source import ImageSource
 from common.data.sources.splits import open_splits
+from common.data.sources.trained_images import origin
 from common.data.workers import die_with_parent
 from common.tools.parquet import find_parquet, open_parquet
 from common.tools.shard_writer import Shard, is_current, whole_file, write_shard
@@ -120,14 +122,14 @@ def _pack(args: argparse.Namespace) -> None:
 def _open_sources(args: argparse.Namespace) -> tuple[list[str], Mapping[str, ImageSource]]:
     keys = {"label_key": args.label_key, "file_key": args.file_key}
     validation = Validation(args.val_labels, args.val_split, args.split_seed, train_labels=args.train_labels, **keys)
-    if files := find_parquet(args.data, validation):
+    if files := find_parquet(layout := find_splits(args.data, validation, World())):
         if validation.is_chosen or validation.train_labels:
             raise UserError(
                 "Parquet files bring their own labels and splits. Leave out --train-labels, --val-labels and "
                 "--val-split; training can hold images out of the pack."
             )
         return open_parquet(files, **keys)
-    classes, train, val = open_splits(args.data, validation, World(), train=None, val=None)
+    classes, train, val = open_splits(args.data, validation, World(), train=None, val=None, layout=layout)
     return classes, {split: source for split, source in {"train": train, "val": val}.items() if source}
 
 
@@ -201,6 +203,8 @@ def _write_shards(shards: list[Shard], sources: Mapping[str, ImageSource], worke
     bad: list[str] = []
     kept, started, last_shown = 0, time.monotonic(), 0.0
     others = set(multiprocessing.active_children())
+    for source in sources.values():
+        origin(source, 0, b"", "")  # which hashes all names, once for all workers
     # Forked, so that all share one copy of the index.
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (sources,)) as pool:
         try:

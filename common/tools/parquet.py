@@ -5,28 +5,29 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from common.base.distributed import World
 from common.base.errors import UserError, first_few, importing
-from common.data.image_data import Validation
-from common.data.sources.classes import MAX_LABEL, classes_of, fault_of
-from common.data.sources.layout import find_splits
-from common.data.sources.split_names import SPLIT_OF, choose_splits
+from common.data.sources.classes import MAX_LABEL
+from common.data.sources.labels import SPLIT_HEADER, as_labels, splits_in
+from common.data.sources.layout import Layout
+from common.data.sources.split_names import choose_splits
+from common.data.sources.tables import Row, Table
 from common.data.sources.tars import TarFolder
 
 log = logging.getLogger(__name__)
 
 
-def find_parquet(paths: Sequence[Path], how: Validation) -> dict[str, list[Path]]:
+def find_parquet(layout: Layout) -> dict[str, list[Path]]:
     """The files of each split, or nothing if the data is of another kind."""
-    train, val, *_ = find_splits(paths, how, World())
-    found = {split: place for split, place in {"train": train, "val": val}.items() if place}
+    found = {split: place for split, place in {"train": layout.train, "val": layout.val}.items() if place}
     files = {split: place.tars.shards.files for split, place in found.items() if isinstance(place, TarFolder)}
     kinds = {file.suffix for split in files.values() for file in split}
     return files if len(files) == len(found) and kinds == {".parquet"} else {}
@@ -35,64 +36,69 @@ def find_parquet(paths: Sequence[Path], how: Validation) -> dict[str, list[Path]
 def open_parquet(
     files: dict[str, list[Path]], label_key: str | None, file_key: str | None
 ) -> tuple[list[str], dict[str, "ParquetImages"]]:
-    """Files of one split that have a column `split` hold both."""
-    marked = choose_splits(_marked_splits(files["train"]), files["train"][0]) if [*files] == ["train"] else {}
-    places: dict[str, tuple[list[Path], str | None]] = {split: (files["train"], word) for split, word in marked.items()}
-    places = places or {split: (paths, None) for split, paths in files.items()}
-    splits = {split: ParquetImages(*place, label_key or "label", file_key) for split, place in places.items()}
+    """Files of one split that have a column of splits hold both."""
+    splits = {split: ParquetImages(paths, label_key or "label", file_key) for split, paths in files.items()}
     named = {file: names for images in splits.values() for file, names in images.class_names.items()}
     first, classes = next(iter(named.items()))
     if other := next((file for file, names in named.items() if names != classes), None):
         raise UserError(f"{first} and {other} name other classes. Give the files of one data set.")
-    values = {value for images in splits.values() for value in images.values}
+    if [*splits] == ["train"] and (words := splits_in(splits["train"].table)[1]):
+        chosen = choose_splits(words, first)
+        splits = {split: splits["train"].subset(np.array(words) == word) for split, word in chosen.items()}
+    for split, images in [*splits.items()]:
+        splits[split] = images.subset(np.array([_is_label(value, first) for value in images.values], bool))
+        if left_out := len(images.values) - len(splits[split].values):
+            log.info(f"{left_out:,} {split} row(s) have a negative label or none, and are left out.")
+    # As a test split whose labels are secret.
+    if not (splits := {split: images for split, images in splits.items() if images.values}):
+        raise UserError(f"No row of {first} has a label. Name another column with --label-key.")
+    values = [value for images in splits.values() for value in images.values]
     if all(isinstance(value, str) for value in values):
-        for name in sorted(values):
-            if fault := fault_of(name, values):
-                raise UserError(f"The label {name[:60]!r} in {first} or its fellows is {fault}.")
-        classes = classes_of(values, first)
-        label_of = {name: label for label, name in enumerate(classes)}
+        classes, labels, _ = as_labels(values, None, first, lambda _: f"{first} or its fellows")
     elif all(isinstance(value, int) for value in values) and max(values) < (len(classes) or MAX_LABEL + 1):
-        classes = classes or [str(label) for label in range(max(values) + 1)]
-        label_of = {value: value for value in values}
+        classes, labels = classes or [*map(str, range(max(values) + 1))], np.array(values, np.int32)
     else:
         raise UserError(
             f"The labels of {first} and its fellows are neither all names nor all numbers of classes. "
             "Name another column with --label-key."
         )
     for images in splits.values():
-        images.labels = np.array([label_of[value] for value in images.values], np.int32)
-    # As a test split whose labels are secret.
-    if not (splits := {split: images for split, images in splits.items() if len(images.labels)}):
-        raise UserError(f"No row of {first} has a label. Name another column with --label-key.")
+        images.labels, labels = np.split(labels, [len(images.values)])
     return classes, splits
 
 
 class ParquetImages:
-    """The rows that have a label. `open_parquet` sets `labels`, since the classes depend on both splits."""
+    """`open_parquet` sets `labels`, since the classes depend on both splits."""
 
-    def __init__(self, files: list[Path], split: str | None, label_column: str, file_key: str | None) -> None:
+    def __init__(self, files: list[Path], label_column: str, file_key: str | None) -> None:
         self.labels = np.zeros(0, np.int32)
         self.values: list[Any] = []
         self.class_names: dict[Path, list[str]] = {}
+        self.table = Table(files[0], [], [], 0)  # of the columns that may hold splits
         self._groups: list[tuple[Path, str, int]] = []  # a file, its column of images, and a row group
         places: list[tuple[int, int]] = []
-        left_out = 0
         for file in files:
             with _opened(file) as table:
                 image_column, self.class_names[file] = _columns(table.schema_arrow, label_column, file_key, file)
+                marks = [name for name in table.schema_arrow.names if SPLIT_HEADER.fullmatch(name.lower())]
                 for group in range(table.num_row_groups):
-                    values = table.read_row_group(group, [label_column], use_threads=False).column(0).to_pylist()
-                    words = _split_words(table, group) if split else [None] * len(values)
-                    own = [row for row, word in enumerate(words) if word == split]
-                    rows = [row for row in own if _is_label(values[row], file)]
-                    places += [(len(self._groups), row) for row in rows]
-                    self.values += [values[row] for row in rows]
+                    columns = table.read_row_group(group, [label_column, *marks], use_threads=False).to_pydict()
+                    places += [(len(self._groups), row) for row in range(len(columns[label_column]))]
+                    self.values += columns[label_column]
                     self._groups.append((file, image_column, group))
-                    left_out += len(own) - len(rows)
-        if left_out:
-            log.info(f"{left_out:,} row(s) of {first_few(files, 1)} have a negative label or none, and are left out.")
+                    for cells in zip(*map(columns.get, marks), strict=True):
+                        self.table.rows.append(Row(len(self.table.rows) + 1, [*map(str, cells)], len(cells)))
+            if file != files[0] and self.table.header != [*map(str.lower, marks)]:
+                raise UserError(f"{files[0]} and {file} have other columns. Give the files of one data set.")
+            self.table.header = [*map(str.lower, marks)]
         self.row_groups, self._rows = np.array(places, np.int64).reshape(-1, 2).T
         self._loaded: tuple[int, Any] = (-1, None)
+
+    def subset(self, is_kept: np.ndarray) -> "ParquetImages":
+        kept = copy(self)
+        kept.values, kept.row_groups = [*compress(self.values, is_kept)], self.row_groups[is_kept]
+        kept._rows = self._rows[is_kept]
+        return kept
 
     def read(self, sample: int) -> bytes:
         if self._loaded[0] != (number := int(self.row_groups[sample])):
@@ -125,23 +131,6 @@ def _opened(file: Path) -> Iterator[Any]:
             yield pyarrow.parquet.ParquetFile(raw, pre_buffer=False)  # which would start threads before a fork
     except (OSError, pyarrow.ArrowException) as error:
         raise UserError(f"{file} is missing, cut short or damaged ({error}). Copy or download it again.") from None
-
-
-def _marked_splits(files: list[Path]) -> set[str]:
-    words: set[str] = set()
-    for file in files:
-        with _opened(file) as table:
-            words.update(_split_words(table, None) if "split" in table.schema_arrow.names else ())
-        if unknown := sorted(words - SPLIT_OF.keys()):
-            raise UserError(
-                f"The column `split` of {file} says {unknown[0]!r}. Write train, val or test, or remove it."
-            )
-    return words
-
-
-def _split_words(table: Any, group: int | None) -> list[Any]:
-    groups = range(table.num_row_groups) if group is None else [group]
-    return [str(word).lower() for word in table.read_row_groups(groups, ["split"], use_threads=False)[0].to_pylist()]
 
 
 def _columns(schema: Any, label_column: str, file_key: str | None, file: Path) -> tuple[str, list[str]]:

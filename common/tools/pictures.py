@@ -75,7 +75,7 @@ def find_pictures(paths: Sequence[Path], classes: list[str]) -> Pictures:
         for whole in dict.fromkeys(place.top for place in (layout.train, layout.val, *layout.unused) if place):
             if not whole.has_images:
                 raise UserError(f"Found no images that Pillow reads in {whole}. Check the path.")
-            samples = whole.samples(with_unlabelled=True)
+            samples = whole.samples
             sources.append(images := samples or whole.images(may_repeat=True))
             if whole != scored.top:
                 truths.append(np.full(len(images.labels), -1))

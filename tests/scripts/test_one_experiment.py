@@ -182,8 +182,8 @@ def test_no_copy_is_more_readable_than_its_original(flags, monkeypatch, file_mod
     Path("code/mine.py").chmod(file_mode)
     job([*flags, "-a", "code/mine.py:net", "--output-dir", "run", "--max-steps", 1]).succeed()
     monkeypatch.setenv("XDG_CACHE_HOME", "cache")
-    index.write_cache(cache := index.cache_file("test", "key"), {})
-    for copy in (next(Path("run").glob("source/*/mine.py")), cache):
+    index.ListingCache("key").write({}, {"code": 0})
+    for copy in (next(Path("run").glob("source/*/mine.py")), next(Path("cache").glob("*/*.npz"))):
         assert stat.S_IMODE(os.stat(copy).st_mode) == 0o600
 
 

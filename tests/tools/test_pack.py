@@ -105,11 +105,12 @@ def test_ctrl_c_amid_a_fork_is_not_lost():
     assert reached
 
 
-def test_parquet_in_a_configurations_folder_with_a_column_of_splits(tmp_path):
+@pytest.mark.parametrize(("column", "marks"), [("split", ["train", "test"]), ("is_valid", [False, True])])
+def test_parquet_in_a_configurations_folder_with_a_column_of_splits(tmp_path, column, marks):
     pandas, _ = pytest.importorskip("pandas"), pytest.importorskip("pyarrow")
-    rows = [({"path": "", "bytes": b"%d" % n}, "ab"[n % 2], "test" if n > 3 else "train") for n in range(6)]
+    rows = [({"path": "", "bytes": b"%d" % n}, "ab"[n % 2], marks[n > 3]) for n in range(6)]
     (tmp_path / "set/plain").mkdir(parents=True)
-    pandas.DataFrame(rows, columns=["img", "label", "split"]).to_parquet(tmp_path / "set/plain/all.parquet")
+    pandas.DataFrame(rows, columns=["img", "label", column]).to_parquet(tmp_path / "set/plain/all.parquet")
     run_pack(tmp_path / "set", tmp_path / "out", "-j", 1)
     classes, train, val = opened(tmp_path / "out")
     assert (classes, len(train.labels), samples(val)) == (["a", "b"], 4, [(b"4", 0), (b"5", 1)])

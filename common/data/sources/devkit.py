@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from common.base.errors import UserError
+from common.base.errors import UserError, importing
 
 DEVKIT, GROUND_TRUTH = "ILSVRC2012_devkit_t12.tar.gz", "ILSVRC2012_validation_ground_truth.txt"
 _META = "meta.mat"
@@ -55,10 +55,8 @@ def _read_members(archive: Path, names: Iterable[str]) -> dict[str, bytes]:
 
 
 def _read_wnids(meta: bytes, file: Path) -> dict[str, str]:
-    try:
+    with importing("scipy", file):
         from scipy.io import loadmat
-    except ImportError as error:
-        raise UserError(f"Reading the labels in {file} needs a package. Run: pip install scipy\n{_KAGGLE}") from error
     try:
         synsets = loadmat(io.BytesIO(meta), squeeze_me=True)["synsets"]
         return {str(int(row[0])): str(row[1]) for row in synsets if not row[4]}  # those without children

@@ -23,12 +23,16 @@ MAX_FILE_BYTES = 2**30
 Images = TypeVar("Images", bound="ImageFolder")
 
 
+class NoLabels(UserError):
+    """A split has no labelled image, as Kaggle's flat `test/`."""
+
+
 @dataclass(frozen=True)
 class ImageFolder:
     root: Path
     index: FolderIndex
     are_numbers: bool = field(default=False, kw_only=True)  # whether its labels come without names
-    left_out: int = field(default=0, kw_only=True)  # files of its classes that are not among these
+    left_out: int = field(default=0, kw_only=True)  # files of its split that may be pictures, and are not among these
 
     @property
     def labels(self) -> np.ndarray:
@@ -133,7 +137,8 @@ class Folder:
     def inner(self, name: str) -> "Folder":
         return Folder(self.root, self.world, f"{self.prefix}{name}/")
 
-    def samples(self, *, with_unlabelled: bool = False) -> ImageFolder | None:
+    @property
+    def samples(self) -> ImageFolder | None:
         """Its images, if they bring labels of their own."""
         return None
 
@@ -174,7 +179,7 @@ def in_class_folders(images: Images, *, is_strict: bool = True) -> Images:
         loose = first_few((images.path(sample).name for sample in np.flatnonzero(index.labels < 0)[:4]), 3)
         log.warning(f"{counts[0]:,} image(s) in {root} are in no class folder, and are not used: {loose}.")
         images = images.subset(np.flatnonzero(index.labels >= 0))
-    return replace(images, left_out=sum(unread.values()))
+    return replace(images, left_out=sum(unread.values()) + int(counts[0]))
 
 
 def hold_out(

@@ -1,6 +1,7 @@
 """Which files are images, and the list of those in a folder: in arrays, with a cache."""
 
 import hashlib
+import io
 import json
 import logging
 import os
@@ -32,9 +33,11 @@ SIDE_FILES = (".txt", ".md", ".json", ".xml", ".csv", ".yaml", ".html", ".db", "
 ARCHIVE = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?|lz4))?|tgz|parquet)$", re.IGNORECASE)
 URL = re.compile(r"pipe:|[a-z][a-z0-9+]+:/")  # Path has made one slash of two
 PACK_INFO, UNFINISHED_PACK_INFO = "_info.json", "_unfinished.json"
+# With what macOS, Synology and Windows keep beside their users' files: thumbnails, and what has been deleted.
+HIDDEN = re.compile(r"(^|/)(\.|(__MACOSX|@eaDir|#recycle|\$RECYCLE\.BIN)(/|$))")
 _NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")  # Pillow knows them, but leaves them to other programs
 _MAX_DEPTH = 100
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 _MIN_FILES_TO_CACHE = 1000
 _CLOCK_TICK_NS = 2_000_000_000  # the coarsest time stamps that file systems keep
 CACHE_ERRORS = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
@@ -50,7 +53,7 @@ class FolderIndex:
     offsets: np.ndarray  # where each path starts in `names`, and where the last one ends
     ignored: dict[str, int] = field(default_factory=dict)  # the counts of all other files, by kind
     lost: dict[str, int] = field(default_factory=dict)  # those that may be pictures all the same, by folder
-    broken_links: frozenset[str] = frozenset()  # when it was listed; any other file that is missing has vanished
+    broken_links: list[str] = field(default_factory=list)  # when it was listed; any other missing file has vanished
 
     @classmethod
     def of(cls, classes: list[str], labels: np.ndarray, names: list[bytes]) -> "FolderIndex":
@@ -104,12 +107,12 @@ def is_archive(path: Path) -> bool:
 
 def visible_names(folder: Path) -> list[str]:
     with suppress(OSError):
-        return sorted(filterfalse(_is_hidden, os.listdir(folder)))
+        return sorted(filterfalse(HIDDEN.match, os.listdir(folder)))
     return []
 
 
 def folder_names(root: Path) -> list[str]:
-    return [entry.name for entry in _entries(str(root)) if not _is_hidden(entry.name) and _kind(entry) == "folder"]
+    return [entry.name for entry in _entries(str(root)) if _kind(entry) == "folder"]
 
 
 def holds_images(root: Path, *, at_any_depth: bool = True) -> bool:
@@ -119,29 +122,23 @@ def holds_images(root: Path, *, at_any_depth: bool = True) -> bool:
 
 def load_index(root: Path) -> FolderIndex:
     """Scan `root`, unless a cached index exists and none of the folders has changed since."""
-    file = cache_file(f"index-v{_CACHE_VERSION}", f"{root.absolute()}\0{root.resolve()}")
-    with suppress(*CACHE_ERRORS), np.load(file) as saved:
-        about = json.loads(saved["about"].tobytes())
-        if all(_stamp(folder) == stamp for folder, stamp in about.pop("stamps").items()):
-            about["broken_links"] = frozenset(about["broken_links"])
-            return FolderIndex(labels=saved["labels"], names=saved["names"], offsets=saved["offsets"], **about)
-    started = time.time_ns()
+    cached = ListingCache(str(root.absolute()), str(root.resolve()))
+    if listing := cached.read():
+        return FolderIndex(**listing)
     index, stamps = _scan(root)
-    if len(index) >= _MIN_FILES_TO_CACHE and is_settled(max(stamps.values()), started):
-        facts = {"classes": index.classes, "ignored": index.ignored, "lost": index.lost, "stamps": stamps}
-        facts["broken_links"] = [*index.broken_links]
-        write_cache(file, facts, labels=index.labels, names=index.names, offsets=index.offsets)
+    if len(index) >= _MIN_FILES_TO_CACHE:
+        cached.write(vars(index), stamps)
     return index
 
 
 def _scan(root: Path) -> tuple[FolderIndex, dict[str, int]]:
     stamps: dict[str, int] = {}
     label_of = {name: label for label, name in enumerate(folder_names(root))}
-    names, offsets, labels, broken = bytearray(), array("q", [0]), array("i"), set()
+    names, offsets, labels, broken = bytearray(), array("q", [0]), array("i"), []
     ignored, lost = Counter[str](), Counter[str]()
     for name, kind in _walk(str(root.absolute()), "", stamps, ()):
         if kind == "broken link":
-            broken.add(name)
+            broken.append(name)
         if kind == "image" or (kind == "broken link" and name.lower().endswith(EXTENSIONS)):
             names += os.fsencode(name)
             offsets.append(len(names))
@@ -151,7 +148,7 @@ def _scan(root: Path) -> tuple[FolderIndex, dict[str, int]]:
             if kind not in ("side file", "hidden"):
                 lost[name.rpartition("/")[0]] += 1
     arrays = np.array(labels), np.frombuffer(names, np.uint8), np.array(offsets)
-    return FolderIndex([*label_of], *arrays, dict(ignored.most_common()), dict(lost), frozenset(broken)), stamps
+    return FolderIndex([*label_of], *arrays, dict(ignored.most_common()), dict(lost), broken), stamps
 
 
 def _walk(
@@ -165,10 +162,10 @@ def _walk(
     entries = _entries(folder, stamps)
     stems = cache(lambda: {each.name.rpartition(".")[0] for each in entries if each.name.lower().endswith(EXTENSIONS)})
     for entry in entries:
-        name, kind = entry.name, "hidden" if _is_hidden(entry.name) else _kind(entry)
+        name, kind = entry.name, _kind(entry)
         if kind == "folder":
             yield from _walk(entry.path, f"{prefix}{name}/", stamps, (*parents, real)) if descends else ()
-        elif kind == "file" and (name.lower().endswith(EXTENSIONS) or is_image(name, partial(_open, entry))):
+        elif kind == "file" and (name.lower().endswith(EXTENSIONS) or is_image(name, partial(io.FileIO, entry))):
             yield prefix + name, "image"
         elif kind == "file" and (name.lower().endswith(SIDE_FILES) or name.rpartition(".")[0] in stems()):
             yield prefix + name, "side file"
@@ -176,15 +173,9 @@ def _walk(
             yield prefix + name, kind
 
 
-def _open(entry: os.DirEntry[str]) -> BinaryIO:
-    return open(entry, "rb")
-
-
-def _is_hidden(name: str) -> bool:
-    return name[0] == "." or name == "__MACOSX"
-
-
 def _kind(entry: os.DirEntry[str]) -> str:
+    if HIDDEN.match(entry.name):
+        return "hidden"
     try:
         if entry.is_dir():
             return "folder"
@@ -197,41 +188,49 @@ def _kind(entry: os.DirEntry[str]) -> str:
 def _entries(folder: str, stamps: dict[str, int] | None = None) -> list[os.DirEntry[str]]:
     try:
         if stamps is not None:
-            stamps[folder] = _stamp(folder)
+            stamps[folder] = stamp(folder)
         with os.scandir(folder) as entries:
             return sorted(entries, key=lambda entry: entry.name)
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}. Check the path and its permissions.") from error
 
 
-def _stamp(folder: str) -> int:
+def stamp(path: str) -> int:
     # Not the modification time, which tar and rsync set back after they add files.
-    return os.stat(folder).st_ctime_ns
+    return os.stat(path).st_ctime_ns
 
 
-def is_settled(stamp: int, listed_at: int) -> bool:
-    """What changed a moment before it was listed could change again without getting a new stamp."""
-    return stamp < listed_at - _CLOCK_TICK_NS
+class ListingCache:
+    """A file with arrays and with what JSON can hold, which is valid while some paths keep their stamps."""
 
+    def __init__(self, *key: object) -> None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+        digest = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]
+        self._file, self._started = home / f"training-scripts/index-v{_CACHE_VERSION}-{digest}.npz", time.time_ns()
 
-def cache_file(kind: str, key: str) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return home / "training-scripts" / f"{kind}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:24]}.npz"
+    def read(self) -> dict[str, Any] | None:
+        with suppress(*CACHE_ERRORS), np.load(self._file) as saved:
+            facts, stamps = json.loads(saved["about"].tobytes())
+            if all(stamp(path) == then for path, then in stamps.items()):
+                return facts | {name: saved[name] for name in saved if name != "about"}
+        return None
 
-
-def write_cache(cache: Path, facts: dict[str, Any], **arrays: Any) -> None:
-    about = np.frombuffer(json.dumps(facts).encode(), np.uint8)
-    temporary = cache.with_suffix(f".{os.getpid()}.npz")  # several jobs may scan one folder at once
-    try:
-        cache.parent.mkdir(parents=True, exist_ok=True)
-        cache.parent.chmod(0o700)  # the names in it may be from folders that others cannot list
-        with open(temporary, "wb", opener=private_opener) as file:
-            np.savez(file, about=about, **arrays)
-        temporary.replace(cache)
-    except OSError as error:
-        with suppress(OSError):
-            temporary.unlink()
-        log.warning(
-            f"Cannot cache the file list in {cache.parent} ({error.strerror}), so every launch scans the "
-            "data. Set XDG_CACHE_HOME to a writable folder."
-        )
+    def write(self, listing: dict[str, Any], stamps: dict[str, int]) -> None:
+        if max(stamps.values()) > self._started - _CLOCK_TICK_NS:  # it could change again, and keep that stamp
+            return
+        arrays: dict[str, Any] = {name: value for name, value in listing.items() if isinstance(value, np.ndarray)}
+        about = json.dumps([{name: listing[name] for name in listing.keys() - arrays}, stamps]).encode()
+        folder, temporary = self._file.parent, self._file.with_suffix(f".{os.getpid()}.npz")  # jobs may scan at once
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            folder.chmod(0o700)  # the names in it may be from folders that others cannot list
+            with open(temporary, "wb", opener=private_opener) as file:
+                np.savez(file, about=np.frombuffer(about, np.uint8), **arrays)
+            temporary.replace(self._file)
+        except OSError as error:
+            with suppress(OSError):
+                temporary.unlink()
+            log.warning(
+                f"Cannot cache the file list in {folder} ({error.strerror}), so every launch scans the data. "
+                "Set XDG_CACHE_HOME to a writable folder."
+            )

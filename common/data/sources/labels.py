@@ -24,10 +24,8 @@ log = logging.getLogger(__name__)
 
 LABEL_FILES = ("LOC_val_solution.csv", "val_labels.csv", "val_labels.txt", "val_annotations.txt")
 _KAGGLE_DEPTH = 4  # its file lies above ILSVRC/Data/CLS-LOC/val
-_SPLIT_HEADER = re.compile(r"(data[ _]?)?(split|partition|set)|subset|usage|phase")
-_FLAG_HEADER = re.compile(
-    r"(i[sn][ _]?)?(train(ing)?|val(id|idation)?|test|hold_?out)([ _](image|set))?"
-)  # as fastai's is_valid
+_FLAG = r"(?P<flag>(?P<verb>i[sn][ _]?)?(train(ing)?|val(id|idation)?|test|hold_?out)([ _](image|set))?)"  # is_valid
+SPLIT_HEADER = re.compile(rf"(data[ _]?)?(split|partition|set)|subset|usage|phase|{_FLAG}")
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
@@ -70,7 +68,7 @@ def flat_labels(images: ImageFolder, file: Path, beside: Path, classes: list[str
             f"{file} has no file names, and those in {images.root} sort otherwise as text than as numbers. "
             "Give rows of a file and its class."
         )
-    classes, labels, meaning = _as_labels(names, classes, file, lambda place: lines[place][0])
+    classes, labels, meaning = as_labels(names, classes, file, lambda place: lines[place][0])
     log.info(f"Validation labels: {file}, in the order of the images' names. Its classes are read as {meaning}.")
     return Labelled(np.arange(len(labels)), classes, labels)
 
@@ -85,7 +83,7 @@ class LabelTable:
         self._by_end = cache(self._index_by_end)
         self._table = table = read_table(file, self._match)
         self.names_files = len(table.header) > 1 or any(self._match(row.cells[0]) % 2 for row in table.rows[:1])
-        self._split_column, self._splits = _splits_of(table)
+        self._split_column, self._splits = splits_in(table)
 
     @property
     def has_validation(self) -> bool:
@@ -115,7 +113,7 @@ class LabelTable:
             self._require_one_split(rows, files, samples)
         column = self._label_column(files, classes)
         names = self._folders(rows, files) if column is None else [row.cells[column] for row in rows]
-        classes, labels, meaning = _as_labels(names, classes, table.path, lambda place: table.where(rows[place]))
+        classes, labels, meaning = as_labels(names, classes, table.path, lambda place: table.where(rows[place]))
         chosen, first, inverse = np.unique(samples, return_index=True, return_inverse=True)
         for place in np.flatnonzero(labels[first][inverse] != labels)[:1]:
             raise UserError(
@@ -266,7 +264,7 @@ class LabelTable:
         return tables
 
 
-def _splits_of(table: Table) -> tuple[int | None, list[str]]:
+def splits_in(table: Table) -> tuple[int | None, list[str]]:
     """The column of splits, and each row's word. A table without one has no words."""
     found = {column: words for column in range(len(table.header)) if (words := _split_words(table, column))}
     if len(found) > 1:
@@ -284,12 +282,11 @@ def _splits_of(table: Table) -> tuple[int | None, list[str]]:
 def _split_words(table: Table, column: int) -> list[str]:
     """Empty if it is no column of splits."""
     header = table.header[column]
-    is_flag, is_named = _FLAG_HEADER.fullmatch(header), _SPLIT_HEADER.fullmatch(header)
-    if not (is_flag or is_named or any(map(split_word, {*table.sample(column)}))):
+    if not ((named := SPLIT_HEADER.fullmatch(header)) or any(map(split_word, {*table.sample(column)}))):
         return []
     cells = [row.cells[column].lower() for row in table.rows]
     truth = {cell: _TRUTH.get(as_number(cell) or cell) for cell in {*cells}}
-    if is_flag and None not in truth.values():
+    if named and named["flag"] and None not in truth.values():
         marked, other = ("train", "test") if "train" in header else ("val", "train")
         if "valid" in header and 2 * sum(bool(truth[cell]) for cell in cells) > len(cells):
             raise UserError(
@@ -301,11 +298,11 @@ def _split_words(table: Table, column: int) -> list[str]:
     words = [word_of[cell] for cell in cells]
     known = [word for word in words if word in SPLIT_OF]
     is_by_cells = 2 * len(known) > len(words) and len({*known}) > 1 and not LABEL_HEADER.fullmatch(header)
-    is_sure = header in ("split", "partition", "subset") or (is_flag and is_flag[1])
-    return words if is_by_cells or is_sure or (known and (is_named or is_flag)) else []
+    is_sure = header in ("split", "partition", "subset") or (named and named["verb"])
+    return words if is_by_cells or is_sure or (known and named) else []
 
 
-def _as_labels(
+def as_labels(
     cells: list[str], classes: list[str] | None, file: Path, where: Callable[[int], str]
 ) -> tuple[list[str], np.ndarray, str]:
     """The classes, a label for each cell, and how they were read. `where` gives the line of a cell."""

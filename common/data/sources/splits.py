@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -13,11 +14,11 @@ from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.data.image_data import Validation
 from common.data.sources.classes import in_order, labels_by_name, require_distinct
-from common.data.sources.folders import Folder, ImageFolder, hold_out, in_class_folders
+from common.data.sources.folders import Folder, ImageFolder, NoLabels, hold_out, in_class_folders
 from common.data.sources.hdf5 import Hdf5Images, find_hdf5
 from common.data.sources.index import EXTENSIONS
 from common.data.sources.labels import LabelTable, find_labels_file, flat_labels
-from common.data.sources.layout import LAYOUT, find_splits, narrowed
+from common.data.sources.layout import LAYOUT, Layout, find_splits, narrowed
 from common.data.sources.source import ImageSource
 from common.data.sources.split_names import SPLIT_OF, split_word
 from common.data.sources.trained_images import overlap
@@ -39,6 +40,7 @@ def open_splits(
     train: bool | None = True,
     val: bool | None = True,
     classes: list[str] | None = None,
+    layout: Layout | None = None,
 ) -> Splits:
     """A split that is False does not have to exist, and one that is None is opened if it does.
 
@@ -46,7 +48,8 @@ def open_splits(
     """
     if len(paths) == 1 and (file := find_hdf5(paths[0])):
         return _open_hdf5(file, how, train is not False, val is not False, classes)
-    classes, train_images, val_images = _Reader(paths, how, world).read(train, val, classes)
+    reader = _Reader(paths, layout or find_splits(paths, how, world), how, world)
+    classes, train_images, val_images = reader.read(train, val, classes)
     if train_images:
         counts = np.bincount(train_images.labels, minlength=len(classes))
         if empty := [classes[label] for label in np.flatnonzero(counts == 0)]:
@@ -71,9 +74,8 @@ def require_apart(train: ImageFolder, val: ImageFolder) -> None:
 class _Reader:
     """All ranks call its methods together. A split is listed only when it is needed."""
 
-    def __init__(self, paths: Sequence[Path], how: Validation, world: World) -> None:
-        self._paths, self._how, self._world = paths, how, world
-        self._layout = find_splits(paths, how, world)
+    def __init__(self, paths: Sequence[Path], layout: Layout, how: Validation, world: World) -> None:
+        self._paths, self._layout, self._how, self._world = paths, layout, how, world
         self._images, self._table = cache(self._images_in), cache(self._table_of)
 
     def read(
@@ -82,8 +84,8 @@ class _Reader:
         how, layout = self._how, self._layout
         if wants_train is None:
             wants_train = bool(layout.train)
-        if wants_val is None:
-            wants_val = bool(how.is_chosen or len(self._paths) == 2 or not wants_train or self._has_validation())
+        may_lack_val = wants_val is None and wants_train and not (how.is_chosen or len(self._paths) == 2)
+        wants_val = bool(layout.val or self._marks_validation()) if may_lack_val else wants_val is not False
         is_all_scored = not (wants_train or layout.is_named or how.split or how.train_labels)
         if wants_train and wants_val and not (layout.val or how.split or how.train_labels):  # before a long listing
             place = self._require(layout.train, "training")
@@ -100,11 +102,16 @@ class _Reader:
                 log.info(f"--val-split holds out training images, so {layout.val} is not used.")
             train, val = hold_out(train, how.split, how.split_seed, by_position=how.by_position)
         elif wants_val:
-            val = self._validation(layout.train if is_all_scored else layout.val, classes)
-            if not classes:
-                self._require_classes(val, is_named=True)
-            if not classes or (not known and val.are_numbers and classes == [*map(str, range(len(classes)))]):
-                classes = max(classes or [], val.index.classes, key=len)  # up to either split's largest label
+            try:
+                val = self._validation(layout.train if is_all_scored else layout.val, classes)
+            except NoLabels:
+                if not may_lack_val:
+                    raise
+                log.info(f"{layout.val} has no labels, and is not used.")
+        if val and not classes:
+            self._require_classes(val, is_named=True)
+        if val and (not classes or (not known and val.are_numbers and classes == [*map(str, range(len(classes)))])):
+            classes = max(classes or [], val.index.classes, key=len)  # up to either split's largest label
         assert classes
         classes = in_order(classes, how.class_order) if how.class_order and not known else classes
         train, val = (images and images.labelled_as(classes) for images in (train if wants_train else None, val))
@@ -114,10 +121,8 @@ class _Reader:
         how, place = self._how, self._require(self._layout.train, "training")
         if how.train_labels:
             images = self._listed(place, how.train_labels, "train", classes)
-        elif not (samples := place.samples()):
-            images = self._in_class_folders(narrowed(place, "train", classes, how))
         else:
-            images = samples
+            images = place.samples or self._in_class_folders(narrowed(place, "train", classes, how))
         if not classes:
             self._require_classes(images, is_named=self._layout.is_named or bool(how.train_labels))
         return images
@@ -127,23 +132,9 @@ class _Reader:
         place = self._layout.train
         if not (place and place.exists):
             return None
-        if self._how.train_labels:
+        if self._how.train_labels or place.samples:
             return self._training(None).index.classes
-        if samples := place.samples():
-            return samples.index.classes
         return narrowed(place, "train", None, self._how).folders or None
-
-    def _has_validation(self) -> bool:
-        """Kaggle's flat `test/` has no labels, and so is none."""
-        if self._marks_validation():
-            return True
-        if not (place := self._layout.val):
-            return False
-        if place.samples(with_unlabelled=True) or (place := narrowed(place, "val", None, self._how)).folders:
-            return True
-        if not (found := self._world.from_main(partial(find_labels_file, place.beside))):
-            log.info(f"{place} has no labels, and is not used.")
-        return bool(found)
 
     def _marks_validation(self) -> bool:
         """Whether the training table has a column of splits with such rows."""
@@ -159,7 +150,7 @@ class _Reader:
             place = self._require(place.top if place else self._layout.train, "validation")
             return self._listed(place, how.labels_file or how.train_labels, "val", classes)
         place = self._require(place, "validation")
-        if samples := place.samples():
+        if samples := place.samples:
             if how.labels_file:
                 raise UserError(f"The samples in {place} have labels of their own. Leave out --val-labels.")
             return samples
@@ -174,7 +165,7 @@ class _Reader:
                 "classes, leave the flag out. Otherwise name the images' own folder: --data TRAIN VAL."
             )
         if not (file := how.labels_file or self._world.from_main(partial(find_labels_file, place.beside))):
-            raise UserError(
+            raise NoLabels(
                 f"The images in {place} are not in class folders, so they need a file of labels. Give --val-labels "
                 "FILE: Kaggle's LOC_val_solution.csv, ImageNet's devkit, or rows of a file and its class, such as "
                 "`0001.jpg,cat`. Or hold out training images with --val-split 0.1."
@@ -183,7 +174,7 @@ class _Reader:
             log.warning(f"{nested:,} image(s) in the folders within {place} are not used.")
         flat = images.subset(loose)
         _, classes, labels = self._world.from_main(partial(flat_labels, flat, file, place.beside, classes, how))
-        return flat.with_labels(classes, labels)
+        return replace(flat.with_labels(classes, labels), left_out=nested)
 
     def _in_class_folders(self, place: Folder) -> ImageFolder:
         how, images = self._how, self._images(place)
@@ -233,7 +224,7 @@ class _Reader:
             if not (is_usual := np.fromiter((name.endswith(endings) for name in names), bool)).all():
                 images = images.subset(np.flatnonzero(is_usual))
         if not len(images.labels):
-            raise UserError(f"Found no images that Pillow reads in {place.path.absolute()}.\n{LAYOUT}")
+            raise NoLabels(f"Found no images that Pillow reads in {place.path.absolute()}.\n{LAYOUT}")
         return images
 
     def _require(self, place: Folder | None, purpose: str) -> Folder:

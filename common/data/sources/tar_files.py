@@ -5,7 +5,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -225,31 +225,18 @@ def expand(pattern: Path) -> list[Path]:
             if not (found := sorted(glob.glob(name)) if is_glob else [name]):
                 raise UserError(f"No file matches {name}. Check the pattern.")
             paths += found
-            _check_count(len(paths), pattern)
+            if len(paths) > MAX_NAMES:
+                raise UserError(f"{pattern} stands for over {MAX_NAMES:,} names. Check its ranges.")
     return [Path(path) for path in dict.fromkeys(paths)]
 
 
-def expand_braces(pattern: str) -> list[str]:
-    names, pending = [], [pattern]
-    while pending:
-        text = pending.pop()
-        if not (braces := _BRACES.search(text)):
-            names.append(text)
-            continue
-        first, last, listed = braces.groups()
-        choices: Sequence[object] = listed.split(",") if listed else _numbers(int(first), int(last))
-        _check_count(len(names) + len(pending) + len(choices), pattern)
-        is_padded = not listed and any(len(end) > 1 and end[0] == "0" for end in (first, last))
-        width = max(len(first), len(last)) if is_padded else 0
-        before, after = text[: braces.start()], text[braces.end() :]
-        pending += [before + str(choice).zfill(width) + after for choice in reversed(choices)]
-    return list(dict.fromkeys(names))
-
-
-def _numbers(first: int, last: int) -> range:
-    return range(first, last + 1) if first <= last else range(first, last - 1, -1)
-
-
-def _check_count(count: int, pattern: object) -> None:
-    if count > MAX_NAMES:
-        raise UserError(f"{pattern} stands for over {MAX_NAMES:,} names. Check its ranges.")
+def expand_braces(pattern: str) -> Iterator[str]:
+    if not (braces := _BRACES.search(pattern)):
+        yield pattern
+        return
+    first, last, listed = braces.groups()
+    step = 1 if listed or int(first) <= int(last) else -1
+    is_padded = not listed and any(len(end) > 1 and end[0] == "0" for end in (first, last))
+    for choice in listed.split(",") if listed else range(int(first), int(last) + step, step):
+        text = str(choice).zfill(max(len(first), len(last)) if is_padded else 0)
+        yield from expand_braces(pattern[: braces.start()] + text + pattern[braces.end() :])

@@ -1,13 +1,10 @@
 """The list of images in a split's tar files: made by all ranks together, and cached."""
 
-import json
 import logging
 import os
-import stat
 import time
 from bisect import bisect
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,26 +14,21 @@ import numpy as np
 from common.base.console import PROGRESS
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
-from common.data.sources.index import CACHE_ERRORS, FolderIndex, cache_file, is_settled, write_cache
+from common.data.sources.index import FolderIndex, ListingCache, stamp
 from common.data.sources.tar_files import Shards, are_classes
 from common.data.sources.tar_members import PLACE, Members, Tar, list_tar
 
 log = logging.getLogger(__name__)
 
-_CACHE_VERSION = 3
-_ARRAYS = ("labels", "names", "offsets", "places")
 _PROGRESS_SECONDS = 5
 _BYTES_AT_ONCE = 2**22  # between ranks, where each message is copied three times
 _NAMES_AT_ONCE = 10_000
 
-Listing = tuple[dict[str, Any], dict[str, np.ndarray]]  # facts that JSON can hold, and `_ARRAYS`
 
-
-@dataclass(frozen=True)
-class TarIndex:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TarIndex(FolderIndex):
     """WebDataset samples are in stored order. Other images have the names and the order of the extracted files."""
 
-    index: FolderIndex  # without classes
     places: np.ndarray
     sizes: list[int]  # of the tar files
     folders: list[str]
@@ -49,46 +41,29 @@ class TarIndex:
 
 def load_tar_index(shards: Shards, label_key: str | None, world: World) -> TarIndex:
     files, is_pack = shards.files, bool(shards.agreed("pack"))
-    started = time.time_ns()
-    stamps = world.from_main(lambda: _stamps(shards))
-    cache = cache_file(f"tars-v{_CACHE_VERSION}", json.dumps([[*map(str, files)], label_key, is_pack]))
-    listing = _read_cache(cache, stamps) if world.is_main else None
-    if world.from_main(lambda: listing is None):
+    sizes = world.from_main(lambda: _sizes(shards))
+    cached = ListingCache([*map(str, files)], sizes, label_key, is_pack)
+    listing = (world.is_main and cached.read()) or {}
+    if world.from_main(lambda: not listing):
+        stamps = {str(file): stamp(str(file)) for file in files if world.is_main}
         members = _list_together([Tar(number, file) for number, file in enumerate(files)], label_key, world, Members())
         _list_together(world.from_main(lambda: sorted(members.inner_tars)), label_key, world, members)
         if world.is_main:
-            listing = _arranged(members, files, is_pack)
-            if is_settled(max(ctime for _, ctime in stamps), started):
-                write_cache(cache, {"stamps": stamps, **listing[0]}, **listing[1])
-    facts, arrays = _from_main(listing or ({}, {}), world)
-    index = FolderIndex(
-        [], arrays["labels"], arrays["names"], arrays["offsets"], facts.pop("ignored"), facts.pop("lost")
-    )
-    return TarIndex(index, arrays["places"], [size for size, _ in stamps], **facts)
+            cached.write(listing := _arranged(members, files, is_pack), stamps)
+    return TarIndex(**_from_main(listing, world) if world.size > 1 else listing, sizes=sizes)
 
 
-def _stamps(shards: Shards) -> list[list[int]]:
+def _sizes(shards: Shards) -> list[int]:
     if missing := [file for file in shards.files if not os.path.exists(file)]:
         listed = shards.listed.get(missing[0])
         raise UserError(
-            f"{len(missing):,} of {len(shards.files):,} tar file(s) are missing: {first_few(missing, 3)}. "
-            + (f"{listed.info_file} lists them. " if listed else "")
-            + "Fetch them, or give --data a pattern of those that are there."
+            f"{len(missing):,} of {len(shards.files):,} tar file(s) are missing: "
+            f"{first_few(missing, 3)}. {f'{listed.info_file} lists them. ' if listed else ''}Fetch them, or give "
+            "--data a pattern of those that are there."
         )
-    stamps = []
-    for file in shards.files:
-        if not stat.S_ISREG((status := os.stat(file)).st_mode):
-            raise UserError(f"{file} is no regular file, so it cannot be read by byte offset. Save it as one.")
-        stamps.append([status.st_size, status.st_ctime_ns])
-    return stamps
-
-
-def _read_cache(cache: Path, stamps: list[list[int]]) -> Listing | None:
-    with suppress(*CACHE_ERRORS), np.load(cache) as saved:
-        facts = json.loads(saved["about"].tobytes())
-        if facts.pop("stamps") == stamps:
-            return facts, {name: saved[name] for name in _ARRAYS}
-    return None
+    if pipes := [file for file in shards.files if not os.path.isfile(file)]:
+        raise UserError(f"{pipes[0]} is no regular file, so it cannot be read by byte offset. Save it as one.")
+    return [*map(os.path.getsize, shards.files)]
 
 
 def _list_together(tars: list[Tar], label_key: str | None, world: World, members: Members) -> Members:
@@ -106,17 +81,17 @@ def _list_together(tars: list[Tar], label_key: str | None, world: World, members
     return members
 
 
-def _arranged(members: Members, files: list[Path], is_pack: bool) -> Listing:
+def _arranged(members: Members, files: list[Path], is_pack: bool) -> dict[str, Any]:
     """It empties `members`, whose memory would otherwise count twice."""
     offsets = np.zeros(len(members.labels) + 1, np.int64)
     np.cumsum(members.name_lengths, out=offsets[1:])
     index = FolderIndex([], np.array(members.labels, np.int32), np.frombuffer(members.names, np.uint8), offsets)
     places = np.frombuffer(members.places, PLACE)
-    folders, repeated = sorted(members.folders), ""
+    folders, repeated = sorted({*members.folders}), ""
     is_flat = 2 * members.flat_tars >= len(files)
     del members.names, members.name_lengths, members.labels, members.places, offsets
-    is_labelled = members.labelled > 1 or members.has_cls
-    is_class_each = not (is_labelled or members.has_side_files) and is_flat and are_classes(files)
+    is_labelled = members.labelled > 1 or members.cls_files > 0
+    is_class_each = not (is_labelled or members.side_files) and is_flat and are_classes(files)
     if is_class_each:
         folders = [file.stem for file in files]
         index = _in_folders(index, places["tar"], folders)
@@ -130,17 +105,17 @@ def _arranged(members: Members, files: list[Path], is_pack: bool) -> Listing:
             repeated = f"{os.fsdecode(index.name(twins[0]))} is in {first}, and again in {second}"
         places = places[order]
         index = index.subset(order)
-    facts = {
+    return vars(index) | {
+        "places": places,
         "folders": folders,
         "ignored": dict(members.ignored.most_common()),
         "lost": dict(lost),
         "is_labelled": is_labelled,
-        "has_cls": members.has_cls,
-        "has_side_files": members.has_side_files,
-        "fault": members.fault,
+        "has_cls": bool(members.cls_files),
+        "has_side_files": bool(members.side_files),
+        "fault": next(iter(members.faults), ""),
         "repeated": repeated,
     }
-    return facts, dict(zip(_ARRAYS, (index.labels, index.names, index.offsets, places), strict=True))
 
 
 def _in_folders(index: FolderIndex, tars: np.ndarray, folders: list[str]) -> FolderIndex:
@@ -172,14 +147,12 @@ def _sorted_order(index: FolderIndex) -> tuple[np.ndarray, tuple[int, int] | Non
     return order, twins
 
 
-def _from_main(listing: Listing, world: World) -> Listing:
-    facts, arrays = listing
-    if world.size == 1:
-        return facts, arrays
-    facts, shapes = world.from_main(lambda: (facts, {name: (len(each), each.dtype) for name, each in arrays.items()}))
-    if not world.is_main:
-        arrays = {name: np.empty(*shape) for name, shape in shapes.items()}
-    for values in arrays.values():
+def _from_main(listing: dict[str, Any], world: World) -> dict[str, Any]:
+    arrays = {name: value for name, value in listing.items() if isinstance(value, np.ndarray)}
+    facts = world.from_main(lambda: {name: listing[name] for name in listing.keys() - arrays})
+    shapes = world.from_main(lambda: {name: (len(values), values.dtype) for name, values in arrays.items()})
+    for name, shape in shapes.items():
+        values = arrays.setdefault(name, np.empty(*shape))
         for piece in np.array_split(values, 1 + values.nbytes // _BYTES_AT_ONCE):
             piece[:] = world.from_main(piece.copy)
-    return facts, arrays
+    return facts | arrays

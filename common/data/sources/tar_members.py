@@ -18,7 +18,7 @@ import numpy as np
 
 from common.base.errors import UserError, first_few
 from common.data.sources.classes import MAX_LABEL, as_number
-from common.data.sources.index import EXTENSIONS, SIDE_FILES, is_image, kind_of
+from common.data.sources.index import EXTENSIONS, HIDDEN, SIDE_FILES, is_image, kind_of
 
 LEFT_OUT, SIDE_IMAGE = -1, -2  # in place of a negative label, and of none
 PLACE = np.dtype([("tar", "<i4"), ("offset", "<i8"), ("length", "<i4")])
@@ -32,14 +32,8 @@ _UNPAIRED = f"has images and labels that their names do not pair. {_WRITE_AGAIN}
 _APART = f"has no image next to its label. {_SORTED}"
 _MAX_PADDING = 2**22  # tar fills up its last record with zeros
 _BUFFER = 4096  # Python's default is the file system's block, which on cluster disks would take in all the images
-_SKIPPED = re.compile(r"(^|/)(\.|__MACOSX(/|$)|__[^/]*__$)")
-_COMPRESSED = {
-    b"\x1f\x8b": "gunzip",
-    b"BZh": "bunzip2",
-    b"\xfd7zXZ": "unxz",
-    b"\x28\xb5\x2f\xfd": "unzstd",
-    b"\x04\x22\x4d\x18": "unlz4",
-}
+_SKIPPED = re.compile(rf"{HIDDEN.pattern}|(^|/)__[^/]*__$")
+_COMPRESSED = {b"\x1f\x8b": "gunzip", b"BZh": "bunzip2", b"\xfd7zXZ": "unxz", b"(\xb5/": "unzstd", b'\4"M\x18': "unlz4"}
 
 
 class Tar(NamedTuple):
@@ -72,30 +66,19 @@ class Members:
     name_lengths: array = field(default_factory=lambda: array("i"))
     labels: array = field(default_factory=lambda: array("i"))
     places: bytearray = field(default_factory=bytearray)
-    folders: set[str] = field(default_factory=set)  # an empty one may be a class
+    folders: list[str] = field(default_factory=list)  # an empty one may be a class
     ignored: Counter[str] = field(default_factory=Counter)
     lost: Counter[tuple[int, str]] = field(default_factory=Counter)  # as in `FolderIndex`, by tar and folder
     inner_tars: list[Tar] = field(default_factory=list)
     flat_tars: int = 0  # how many have an image outside any folder
-    has_cls: bool = False
+    cls_files: int = 0
     labelled: int = 0  # by JSON: 2 for a label with its image, and 1 for one alone, which may describe the whole set
-    has_side_files: bool = False  # of an image's own name, such as its caption
-    fault: str = ""  # the first that matters if these are WebDataset samples
+    side_files: int = 0  # of an image's own name, such as its caption
+    faults: list[str] = field(default_factory=list)  # each tar's first that matters if these are WebDataset samples
 
     def extend(self, other: "Members") -> None:
-        self.names += other.names
-        self.name_lengths += other.name_lengths
-        self.labels += other.labels
-        self.places += other.places
-        self.folders |= other.folders
-        self.ignored += other.ignored
-        self.inner_tars += other.inner_tars
-        self.flat_tars += other.flat_tars
-        self.lost += other.lost
-        self.has_cls |= other.has_cls
-        self.labelled += other.labelled
-        self.has_side_files |= other.has_side_files
-        self.fault = self.fault or other.fault
+        for name, value in vars(other).items():
+            vars(self)[name] += value
 
 
 def list_tar(tar: Tar, label_key: str | None) -> Members:
@@ -109,7 +92,7 @@ def list_tar(tar: Tar, label_key: str | None) -> Members:
     except OSError as error:
         raise UserError(f"Cannot read {tar}: {error.strerror or error}. Check the disk and the permissions.") from error
     if folder:
-        found.folders.add(folder)
+        found.folders.append(folder)
     if found.inner_tars and (folder or len(found.inner_tars) <= len(found.labels)):  # stray ones among images
         found.ignored[".tar"], found.inner_tars = len(found.inner_tars), []
     return found
@@ -127,7 +110,7 @@ def _regular_files(file: BinaryIO, tar: Tar, folder: str, found: Members) -> Ite
         if folder:
             name = f"{folder}/{(name + '/').removeprefix(own_folder)}".rstrip("/")
         if header.isdir():
-            found.folders.add(name)
+            found.folders.append(name)
         elif not header.isreg() or header.issparse():
             found.ignored["link to an image" if name.lower().endswith(EXTENSIONS) else "link or special file"] += 1
         elif name.lower().endswith(".tar"):
@@ -194,9 +177,9 @@ def _add_group(found: Members, group: list[_Member], file: BinaryIO, tar: Tar, l
         label_of, fault = _pairs(found, sources, images, file, label_key)
         if len({member.name.lower() for member in group}) < len(group):
             fault = f"has two .{Counter(kinds).most_common(1)[0][0]} files. {_WRITE_AGAIN}"
-    if fault and not found.fault:
-        found.fault = f"{tar}: the sample {group[0].stem} {fault.replace('.cls or ', '') if label_key else fault}"
-    found.has_side_files |= bool(images) and ("json" in kinds or "txt" in kinds)
+    if fault and not found.faults:
+        found.faults = [f"{tar}: the sample {group[0].stem} {fault.replace('.cls or ', '') if label_key else fault}"]
+    found.side_files += bool(images) and ("json" in kinds or "txt" in kinds)
     for image in images:
         name = os.fsencode(image.name)
         found.flat_tars |= b"/" not in name
@@ -216,7 +199,7 @@ def _pairs(
     """The images that have a label, and what is wrong with the others, to complete the words "the sample KEY"."""
     label_of, fault = {}, ""
     for source, image in zip(sources, _images_of(sources, images), strict=True):
-        found.has_cls |= source.kind == "cls"
+        found.cls_files += source.kind == "cls"
         try:
             value = _value(source, file, label_key)
             if as_number(value) or value not in source.name.split("/")[:-1]:  # else it repeats its class folder

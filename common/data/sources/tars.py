@@ -18,7 +18,7 @@ import numpy as np
 
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
-from common.data.sources.folders import MAX_FILE_BYTES, Folder, ImageFolder, state_unused
+from common.data.sources.folders import MAX_FILE_BYTES, Folder, ImageFolder, NoLabels, state_unused
 from common.data.sources.split_names import SPLIT_OF
 from common.data.sources.tar_files import Shards, are_numbered
 from common.data.sources.tar_index import TarIndex, load_tar_index
@@ -27,7 +27,6 @@ from common.data.sources.tar_members import LEFT_OUT, SIDE_IMAGE
 log = logging.getLogger(__name__)
 
 _SPARE_DESCRIPTORS = 512  # for sockets, and for the batches in shared memory
-_held: set[int] = set()  # the descriptors of all sources, since the limit is the process's
 
 
 class TarFiles:
@@ -37,8 +36,8 @@ class TarFiles:
         self.paths, self._sizes = paths, sizes
         self._times = times or [*map(_time_written, paths)]  # on this rank, whose node may have a copy of its own
         self._descriptors: dict[int, int] = {}
-        self._most_held = _raise_file_limit(len(_held) + len(paths))
-        weakref.finalize(self, _close, self._descriptors)
+        self._highest_kept = _raise_file_limit(len(paths))
+        weakref.finalize(self, lambda descriptors: [*map(os.close, descriptors.values())], self._descriptors)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker that is spawned, not forked, opens its own."""
@@ -47,26 +46,17 @@ class TarFiles:
     def read(self, tar: int, offset: int, length: int) -> bytes:
         """Any failure is EIO, which stops the run. Others would count as one bad image after another."""
         try:
-            if (descriptor := self._descriptors.get(tar)) is not None:
-                return self._read(descriptor, tar, offset, length)
-            return self._open_and_read(tar, offset, length)
+            descriptor = self._descriptors.get(tar) or os.open(self.paths[tar], os.O_RDONLY)
+            try:
+                content, status = os.pread(descriptor, length, offset), os.fstat(descriptor)
+            finally:  # another thread may have opened it meanwhile
+                if descriptor > self._highest_kept or self._descriptors.setdefault(tar, descriptor) != descriptor:
+                    os.close(descriptor)
         except OSError as error:
             raise OSError(errno.EIO, error.strerror) from error
-
-    def _read(self, descriptor: int, tar: int, offset: int, length: int) -> bytes:
-        content, status = os.pread(descriptor, length, offset), os.fstat(descriptor)
         if (status.st_size, status.st_mtime_ns, len(content)) != (self._sizes[tar], self._times[tar], length):
             raise OSError(errno.EIO, "its tar file has changed since the run listed it")
         return content
-
-    def _open_and_read(self, tar: int, offset: int, length: int) -> bytes:
-        descriptor, is_kept = os.open(self.paths[tar], os.O_RDONLY), False
-        try:
-            # Another thread may have opened it meanwhile.
-            is_kept = len(_held) < self._most_held and self._descriptors.setdefault(tar, descriptor) == descriptor
-            return self._read(descriptor, tar, offset, length)
-        finally:
-            (_held.add if is_kept else os.close)(descriptor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,11 +108,11 @@ class Tars:
         listing = load_tar_index(self.shards, self.label_key or self.shards.agreed("alt_label"), self.world)
         if self.needs_labels and listing.fault and (listing.is_labelled or self.label_key):
             raise UserError(f"{listing.fault}.")
-        if self.is_strict and (links := listing.index.ignored.get("link to an image")):
+        if self.is_strict and (links := listing.ignored.get("link to an image")):
             raise UserError(
                 f"{links:,} image(s) in {self.name} are only links. Write it again with `tar -h --hard-dereference`."
             )
-        state_unused(listing.index, self.name)
+        state_unused(listing, self.name)
         return listing
 
     @property
@@ -133,10 +123,11 @@ class Tars:
     @cached_property
     def images(self) -> TarImages:
         listing, files = self.listing, TarFiles(self.shards.files, self.listing.sizes)
-        return TarImages(self.name, listing.index, files, listing.places, pack=self.shards.agreed("pack"))
+        return TarImages(self.name, listing, files, listing.places, pack=self.shards.agreed("pack"))
 
-    def samples(self, *, with_unlabelled: bool = False) -> TarImages:
-        """WebDataset's. Those with a negative label get -1, or are left out."""
+    @cached_property
+    def samples(self) -> TarImages:
+        """WebDataset's. Those with a negative label are left out, or get -1 if no labels are needed."""
         labels, tars, files = self.images.labels, self.images.places["tar"], self.shards.files
         counts, kept = (
             np.bincount(tars[chosen], minlength=len(files)) for chosen in (labels != SIDE_IMAGE, labels >= 0)
@@ -148,13 +139,13 @@ class Tars:
                     f"{file} has {counts[number]:,} samples, and {listed.info_file} says {listed.length:,}. "
                     "Copy or download both again."
                 )
-        if not (kept.any() or with_unlabelled):
-            raise UserError(f"No sample in {self.name} has a label of 0 or more. Give --data shards that have labels.")
         if left_out := np.count_nonzero(labels == LEFT_OUT):
             log.info(f"{left_out:,} sample(s) in {self.name} have a negative label, and are left out.")
         if further := np.count_nonzero(labels == SIDE_IMAGE):
             log.info(f"{further:,} image(s) in {self.name} are further ones of their samples, and are not used.")
-        images = self.images.subset(np.flatnonzero(labels >= (LEFT_OUT if with_unlabelled else 0)))
+        images = self.images.subset(np.flatnonzero(labels >= (0 if self.needs_labels else LEFT_OUT)))
+        if not len(images.labels):
+            raise NoLabels(f"No sample in {self.name} has a label of 0 or more. Give --data shards that have labels.")
         if self.is_strict:
             self._require_one_reading(images)
         largest, named = int(images.labels.argmax()), self.shards.agreed("classes")
@@ -211,53 +202,51 @@ class TarFolder(Folder):
 
     @property
     def has_images(self) -> bool:
-        return bool(self._samples)
+        return bool(self._range)
 
     @property
     def has_loose_images(self) -> bool:
-        return len(self._samples) > sum(map(len, self._spans.values()))
+        return len(self._range) > sum(map(len, self._spans.values()))
 
     def inner(self, name: str) -> "TarFolder":
         return replace(self, prefix=f"{self.prefix}{name}/", span=self._spans[name])
 
-    def samples(self, *, with_unlabelled: bool = False) -> TarImages | None:
-        has_labels = self.tars.listing.is_labelled and not self.tars.listing.fault
-        return self.tars.samples(with_unlabelled=with_unlabelled) if has_labels else None
+    @property
+    def samples(self) -> TarImages | None:
+        return self.tars.samples if self.tars.listing.is_labelled and not self.tars.listing.fault else None
 
     @property
     def may_be_parts(self) -> bool:
         return self.tars.listing.has_side_files and are_numbered(self.folders)
 
     def images(self, *, may_repeat: bool = False) -> TarImages:
-        listing, first = self.tars.listing, self._samples.start
+        listing, first = self.tars.listing, self._range.start
         if listing.repeated and not (listing.is_labelled or may_repeat):
             raise UserError(f"{listing.repeated}. Give --data only one of them, or write the tar file anew.")
-        labels = np.full(len(self._samples), -1, np.int32)
+        labels = np.full(len(self._range), -1, np.int32)
         for label, span in enumerate(self._spans.values()):
             labels[span.start - first : span.stop - first] = label
-        images = self.tars.images.subset(np.arange(first, self._samples.stop), self.prefix)
+        images = self.tars.images.subset(np.arange(first, self._range.stop), self.prefix)
         lost = {
             folder.removeprefix(self.prefix): count
-            for folder, count in listing.index.lost.items()
+            for folder, count in listing.lost.items()
             if f"{folder}/".startswith(self.prefix) and f"{folder}/" != self.prefix
         }
         return replace(images, index=replace(images.index, classes=self.folders, labels=labels, lost=lost))
 
     @property
-    def _samples(self) -> range:
-        return range(len(self.tars.listing.index)) if self.span is None else self.span
+    def _range(self) -> range:
+        return range(len(self.tars.listing)) if self.span is None else self.span
 
     @cached_property
     def _spans(self) -> dict[str, range]:
         """Of the folders in this one, by their sorted names. The keys of WebDataset's samples make no folders."""
-        listing, prefix, (sample, stop) = self.tars.listing, self.prefix, (self._samples.start, self._samples.stop)
+        listing, prefix, (sample, stop) = self.tars.listing, self.prefix, (self._range.start, self._range.stop)
         if listing.is_labelled:
             return {}
-        names = (
-            name.removeprefix(prefix) for name in (*listing.folders, *listing.index.lost) if name.startswith(prefix)
-        )
+        names = (name.removeprefix(prefix) for name in (*listing.folders, *listing.lost) if name.startswith(prefix))
         spans = {name.partition("/")[0]: range(sample, sample) for name in names if name}
-        name_of, start = listing.index.name, os.fsencode(prefix)
+        name_of, start = listing.name, os.fsencode(prefix)
         while sample < stop:
             name, slash, _ = name_of(sample).removeprefix(start).partition(b"/")
             end, inner = sample + 1, start + name + slash
@@ -275,19 +264,10 @@ def _time_written(path: Path) -> int:
 
 
 def _raise_file_limit(wanted: int) -> int:
-    """Returns how many tar files may stay open. The others are opened for each read."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == resource.RLIM_INFINITY:
-        return 2**31
-    if soft < wanted + 2 * _SPARE_DESCRIPTORS:  # with room for the other split
-        with suppress(OSError, ValueError):
-            raised = 2 * (wanted + _SPARE_DESCRIPTORS) if hard == resource.RLIM_INFINITY else hard
-            resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
-            soft = raised
+    """Returns the highest descriptor that may stay open. Other tar files are opened for each read."""
+    soft, hard = (limit % 2**31 for limit in resource.getrlimit(resource.RLIMIT_NOFILE))  # -1 stands for none
+    with suppress(OSError, ValueError):
+        raised = min(hard, max(soft, 2 * (wanted + _SPARE_DESCRIPTORS)))  # with room for the other split
+        resource.setrlimit(resource.RLIMIT_NOFILE, (raised, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        soft = raised
     return max(soft - _SPARE_DESCRIPTORS, soft // 4)
-
-
-def _close(descriptors: dict[int, int]) -> None:
-    for descriptor in descriptors.values():
-        _held.discard(descriptor)
-        os.close(descriptor)

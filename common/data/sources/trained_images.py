@@ -4,7 +4,7 @@ import hashlib
 import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -88,6 +88,7 @@ class TrainedImages:
         return (found | (coverage <= 0.9)) & is_copy  # of a large set, no more is known than that it is one
 
 
+@lru_cache(maxsize=1)  # a launch asks for both parts
 def overlap(train: ImageFolder, val: ImageFolder) -> tuple[np.ndarray, np.ndarray]:
     """The validation samples that are training files, also through a link, and those that are copies of one."""
     (paths, names, _), (val_paths, val_names, _) = _hashes(train), _hashes(val)

@@ -106,6 +106,16 @@ def test_any_picture_is_used_and_no_class_loses_its_own(tmp_path, is_tarred):
     assert read(as_released=True).classes == ["a", "b", "c"]
 
 
+@pytest.mark.parametrize("is_tarred", [False, True])
+def test_thumbnails_are_no_images_and_a_score_shows_the_loose_ones_that_it_lacks(tmp_path, is_tarred):
+    fill(data := tmp_path / "data", "train/a train/bb val/a val/bb train/a/@eaDir/0.jpg train/#recycle @eaDir/x")
+    save(data / "val/unsorted.jpg")
+    classes, train, val = open_splits(
+        [write_tar(tmp_path / "all.tar", files_under(data)) if is_tarred else data], Validation(), World()
+    )
+    assert (classes, len(train.labels), len(val.labels), val.left_out) == (["a", "bb"], 4, 4, 1)
+
+
 @pytest.mark.parametrize("is_named", [False, True])
 def test_tiny_imagenet_as_it_is_shipped(tmp_path, is_named):
     fill(tmp_path, "train/n01/images train/n02/images val/images")

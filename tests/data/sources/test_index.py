@@ -74,7 +74,7 @@ def test_the_cache_remembers_what_was_passed_over(cached, monkeypatch):
     time.sleep(0.05)
     load_index(cached)
     monkeypatch.setattr(os, "scandir", None)
-    assert (load_index(cached).ignored, load_index(cached).broken_links) == ({".gif": 1}, {"b/link.jpg"})
+    assert (load_index(cached).ignored, load_index(cached).broken_links) == ({".gif": 1}, ["b/link.jpg"])
 
 
 def test_a_damaged_or_unwritable_cache_only_costs_time(cached, monkeypatch, caplog):

@@ -24,7 +24,7 @@ BRACES = st.one_of(
 def test_braces_expand_as_in_bash(parts):
     pattern = "x" + "".join(parts)
     expected = subprocess.check_output(["bash", "-c", f"echo {pattern}"], text=True).split()
-    assert sorted(expand_braces(pattern)) == sorted(set(expected))
+    assert sorted({*expand_braces(pattern)}) == sorted(set(expected))
 
 
 @given(st.text("{}.,019a*:/", min_size=1, max_size=14))

@@ -433,7 +433,7 @@ def test_the_devkit(imagenet, monkeypatch):
         assert samples(opened(imagenet, labels_file=labels_file).val) == IMAGENET_VAL
     assert samples(opened(imagenet / "ILSVRC2012_img_val.tar", train=False).val) == IMAGENET_VAL
     monkeypatch.setitem(sys.modules, "scipy.io", None)
-    assert "pip install scipy" in error_of(imagenet) and "LOC_val_solution.csv" in error_of(imagenet)
+    assert "pip install scipy" in error_of(imagenet)
     os.truncate(imagenet / DEVKIT, 100)
     assert "Cannot read the devkit" in error_of(imagenet)
 
