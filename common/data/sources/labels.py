@@ -156,8 +156,9 @@ class LabelTable:
             cells = [row.cells[column] for row in table.rows]
             is_index = column < files and all(map(str.isdecimal, cells)) and len({*cells}) == len(cells)
             is_index &= len(cells) > 20 or table.header[column] in ("", "id", "index")  # a few classes may all differ
-            is_file = self._match(cells[0]) & HAS_ENDING
-            return any(cells) and not (is_index or is_file or re.fullmatch("k?fold", table.header[column]))
+            is_other = self._match(cells[0]) & HAS_ENDING or re.fullmatch("k?fold", table.header[column])
+            is_measure = 2 * len({*cells}) > len(cells) and any(re.fullmatch(r"-?\d+\.\d*[1-9]\d*", c) for c in cells)
+            return any(cells) and not (is_index or is_other or is_measure)
 
         found = [column for column in others if re.fullmatch(r"label[ _]?\d*", table.header[column])]
         found = found or [column for column in others if LABEL_HEADER.fullmatch(table.header[column])]

@@ -95,6 +95,7 @@ def test_lists_of_paths(tmp_path):
         ("1,dog\n9,cat\n", {}, "line 2: there is no image '9'"),
         ("id,label\n1,dog\n2,\n", {}, "line 3: '' is no class"),
         ("1,dog\n2,cat\n1.jpg,cat\n", {}, "line 3: an earlier row"),
+        ("id,weight\n1,0.5\n2,1.25\n", {}, "line 2: '1' has no class"),
         ("1,dog\n2,dog\n", {}, "one class only"),
         ("id,healthy,rust\n1,0,1\n2,1,0\n", {}, "several columns.*--label-key.*'healthy'"),
         ("id,kind\n1,dog\n2,cat\n", {"label_key": "breed"}, "no column 'breed'"),
