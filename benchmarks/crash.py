@@ -14,8 +14,8 @@ from itertools import cycle
 
 from benchmarks.harness import print_ratios
 from common.data.sources.synthetic_sets import WRITERS
-from testbed.jobs import Job
-from testbed.kills import VARIANTS, differences, flags, run_with_kills
+from tests.testbed.jobs import Job
+from tests.testbed.kills import VARIANTS, differences, flags, run_with_kills
 
 
 def main() -> None:

@@ -23,7 +23,7 @@ from common.data.pipeline.crops import Preprocessing
 from common.data.pipeline.feeder import Feeder
 from common.data.sampler import Sampler
 from common.data.sources.folders import Folder
-from testbed.jobs import Job
+from tests.testbed.jobs import Job
 
 BATCH = 256
 SOUND_SHARES = (0.5, 0.95)  # around DALI's `hw_decoder_load`; at 1, the log has changed its words

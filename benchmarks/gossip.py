@@ -18,7 +18,7 @@ from benchmarks.harness import ResidentLoader, interleaved_medians, print_hardwa
 from benchmarks.steps import NONE, Stepper, answer, ask_nodes, is_a_node
 from common.checkpoint.pacer import SavePolicy
 from common.run.loop import Run
-from testbed.network import UNSHAPED
+from tests.testbed.network import UNSHAPED
 
 NODES = 4
 WIDTH = 500  # four layers of it have a million parameters

@@ -14,7 +14,7 @@ import torch
 from benchmarks.harness import default_device, interleaved_medians, print_hardware, print_ratios, seconds
 from common.models.small import small_stem_resnet
 from common.optim.mlbfgs import BlockMLBFGS
-from testbed.two_loop import TwoLoopSlimBlock
+from tests.testbed.two_loop import TwoLoopSlimBlock
 
 PAIRS = 10
 

@@ -15,7 +15,7 @@ from common import cli
 from common.run.loop import Run
 from common.sync import Sync
 from common.sync.all_reduce import AllReduce
-from testbed.network import run_on_nodes
+from tests.testbed.network import run_on_nodes
 
 NONE = "none"  # in place of flags: no communication, which is the limit
 

@@ -16,7 +16,7 @@ from common.base.launchers import detect_launch
 from common.data.image_data import Validation
 from common.data.sampler import Sampler
 from common.data.sources.splits import open_splits
-from testbed.jobs import Job
+from tests.testbed.jobs import Job
 
 LAYOUTS = ("tar-of-tars", "folders", "pack")
 _STEP = 7919  # a prime, whose multiples shuffle the names as they are shuffled in real files

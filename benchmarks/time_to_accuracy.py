@@ -21,7 +21,7 @@ from common.checkpoint.pacer import SavePolicy
 from common.models.by_dataset import build_image_model
 from common.models.lowrank import factorize, plan_factorization
 from common.run.metrics_file import read_metrics
-from testbed.jobs import Job
+from tests.testbed.jobs import Job
 
 RANKS, BATCH = 4, 32
 RECIPE = f"--recipe standard --dataset cifar10 -a resnet20 -b {BATCH} --lr 0.2 --wd 5e-4 --lr-schedule cosine"

@@ -15,7 +15,7 @@ from common.optim.precision import Precision
 from common.run.settings import RunSettings
 from common.run.startup import start_run
 from common.sync.all_reduce import AllReduce
-from testbed.jobs import Job
+from tests.testbed.jobs import Job
 
 LR, STEPS, ROUNDS = 0.01, 500, 21
 

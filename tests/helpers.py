@@ -12,7 +12,7 @@ import torch
 from torch.distributed import run as torchrun
 
 from common.run.metrics_file import read_metrics
-from testbed.jobs import ROOT, Job, free_port
+from tests.testbed.jobs import ROOT, Job, free_port
 
 needs_dali = pytest.mark.skipif(not (find_spec("nvidia") and find_spec("nvidia.dali")), reason="needs DALI")
 QUICK_START = ROOT / "tests/quick_start"

@@ -4,7 +4,7 @@ import ast
 import sys
 from importlib import import_module
 
-from testbed.jobs import ROOT, Job
+from tests.testbed.jobs import ROOT, Job
 
 LAYERS = {
     "base": 1,

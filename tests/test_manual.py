@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from testbed.jobs import ROOT, Job
 from tests.helpers import enter, events, needs_dali
+from tests.testbed.jobs import ROOT, Job
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 SMALL = ["--epochs", 1, "-b", 4, "-j", 0, "--device", "cpu"]

@@ -15,8 +15,8 @@ import train_imagenet
 import trainer_multi
 from common.base import hardware
 from common.base.errors import UserError
-from testbed.jobs import ROOT, Job
 from tests.helpers import COMPILED_TEST, TINY, assert_same_weights, only_error, require_compiled, start, train, weights
+from tests.testbed.jobs import ROOT, Job
 
 needs_cuda_13_without_gpu = pytest.mark.skipif(
     not (shutil.which("gcc") and (torch.version.cuda or "").startswith("13")) or torch.cuda.is_available(),

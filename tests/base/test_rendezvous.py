@@ -9,9 +9,9 @@ from functools import partial
 import pytest
 
 from common.base.distributed import collective_timeout
-from testbed.jobs import Job, free_port, launcher_variables
-from testbed.network import SUBNET, UNSHAPED, can_make_networks, network
 from tests.helpers import imagenet_flags, only_error, start
+from tests.testbed.jobs import Job, free_port, launcher_variables
+from tests.testbed.network import SUBNET, UNSHAPED, can_make_networks, network
 
 
 def enter(namespaces, rank):

@@ -9,8 +9,8 @@ from subprocess import PIPE, STDOUT
 import pytest
 
 from common.run import Run
-from testbed.jobs import ROOT
 from tests.helpers import imagenet_flags, start
+from tests.testbed.jobs import ROOT
 
 
 def hang_up(inherited, _rank):

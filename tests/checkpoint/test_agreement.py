@@ -8,7 +8,7 @@ import torch.distributed as dist
 from common.base.distributed import join_world
 from common.base.launchers import detect_launch
 from common.checkpoint.agreement import Agreement
-from testbed.jobs import Job
+from tests.testbed.jobs import Job
 
 POLLS = 300
 

@@ -15,7 +15,7 @@ from common.checkpoint.snapshot import Snapshot
 from common.checkpoint.store import checkpoint_name, list_checkpoints, rank_file, restore
 from common.models.tiny import tiny_net
 from common.optim.basic import fused_sgd, parameter_groups
-from testbed.jobs import Job
+from tests.testbed.jobs import Job
 
 
 class Box:

@@ -12,8 +12,8 @@ from common.base import text_files
 from common.base.distributed import World
 from common.base.errors import UserError
 from common.data.text import IGNORED, EvaluationStreams, TrainingStreams, read_corpus
-from testbed.jobs import ROOT
 from tests.helpers import SAVED_FORMS
+from tests.testbed.jobs import ROOT
 
 launches = st.tuples(st.integers(1, 3), st.integers(1, 4), st.integers(0, 4))  # ranks, batch size and steps
 

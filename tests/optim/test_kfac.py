@@ -8,7 +8,7 @@ from torch import nn
 
 from common.models.deit import deit_tiny
 from common.optim.kfac import KFAC
-from testbed.jobs import Job
+from tests.testbed.jobs import Job
 
 DAMPING, LR = 0.03, 0.1
 

@@ -11,7 +11,7 @@ from torchvision import models
 from common.base.errors import UserError
 from common.cli.optimizers import choose_blocks
 from common.optim.mlbfgs import MLBFGS, BlockMLBFGS, add_pair, apply_inverse_hessian, empty_history
-from testbed.two_loop import TwoLoopSlimBlock, two_loop
+from tests.testbed.two_loop import TwoLoopSlimBlock, two_loop
 
 both_forms = pytest.mark.parametrize("form", [MLBFGS, BlockMLBFGS])
 # From the authors' released optimizers, in float64.

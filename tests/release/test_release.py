@@ -18,9 +18,9 @@ from common.run.upgrade import former_defaults, upgraded
 from common.tools import report
 from common.tools.experiments import find_experiments
 from common.tools.runs import read_runs
-from testbed.jobs import ROOT, Job
 from tests.helpers import enter, events, file_contents, weights
 from tests.release.freeze import write_data
+from tests.testbed.jobs import ROOT, Job
 
 SCRIPTS = ["train_imagenet", "train_lowrank", "train_gossip", "trainer_multi"]
 FIRST, SECOND = ROOT / "tests/fixtures/abecfca", ROOT / "tests/fixtures/1121f71"

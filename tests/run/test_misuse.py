@@ -7,8 +7,8 @@ from torch import nn
 from common.checkpoint import Values
 from common.data.sampler import Sampler
 from common.run import RunSettings, start_run
-from testbed.jobs import Job
 from tests.helpers import only_error
+from tests.testbed.jobs import Job
 
 
 class Numbers:

@@ -11,8 +11,8 @@ import torch
 
 from common.checkpoint.format import read_checkpoint
 from common.checkpoint.store import list_checkpoints
-from testbed.jobs import Job
 from tests.helpers import enter, file_contents, only_error, start, train
+from tests.testbed.jobs import Job
 
 
 def test_no_data(tmp_path):

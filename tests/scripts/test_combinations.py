@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from common.models.lowrank_models import load_lowrank_model
-from testbed import kills
-from testbed.jobs import ROOT, Job
 from tests.helpers import assert_same_weights, events, only_error, weights
 from tests.scripts.patches import disable, leave_a_copy_in_place_of_stopping
+from tests.testbed import kills
+from tests.testbed.jobs import ROOT, Job
 
 METHODS_OFF = {
     "train_imagenet.py": "",

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from testbed import kills
-from testbed.jobs import Job
 from tests.helpers import events, imagenet_flags, only_error, start, train, weights
+from tests.testbed import kills
+from tests.testbed.jobs import Job
 
 BRIEF = ["--iters", 5, "--warmup-epochs", 0, "-p", 1, "--deterministic"]
 

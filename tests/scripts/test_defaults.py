@@ -17,9 +17,9 @@ from common.models.finetuning import freeze
 from common.models.lowrank_models import load_lowrank_model
 from common.optim.muon import split_for_muon
 from common.tools import predict, predictions, report
-from testbed.jobs import ROOT, Job
 from tests.helpers import events, only_error, weights
 from tests.scripts.test_own import OWN, needs_timm
+from tests.testbed.jobs import ROOT, Job
 
 RUN = Path("run")
 

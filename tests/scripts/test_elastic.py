@@ -10,9 +10,9 @@ from functools import partial
 
 import pytest
 
-from testbed import kills
-from testbed.jobs import Job, free_port, launcher_variables
 from tests.helpers import Torchrun, children, events, imagenet_flags, only_error, start, train, wait_for
+from tests.testbed import kills
+from tests.testbed.jobs import Job, free_port, launcher_variables
 
 SCRIPTS = {
     "train_imagenet.py": "--sync powersgd",

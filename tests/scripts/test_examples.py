@@ -6,8 +6,8 @@ import re
 import pytest
 import torch
 
-from testbed.jobs import ROOT, Job
 from tests.helpers import assert_same_weights, events, imagenet_flags, only_error, train
+from tests.testbed.jobs import ROOT, Job
 
 MINIMAL = (ROOT / "examples/minimal.py").read_text()
 VALIDATION = MINIMAL[MINIMAL.index("run.end_epoch(") :]

@@ -12,9 +12,9 @@ from common.base.errors import UserError
 from common.models.trained import load_model
 from common.optim import Precision
 from examples.fast_cifar import Net, Optimizer, augmented, plan_augmentation, whitening_filters
-from testbed import kills
-from testbed.jobs import Job
 from tests.helpers import events
+from tests.testbed import kills
+from tests.testbed.jobs import Job
 
 
 def test_the_published_model_and_its_whitening():

@@ -11,12 +11,12 @@ import torch
 from common.checkpoint.store import list_checkpoints, rank_file
 from common.models.tiny import tiny_net
 from common.run.progress import Step
-from testbed import kills
-from testbed.jobs import Job
 from tests.helpers import TINY, events, needs_dali, only_error, weights
 from tests.scripts.test_elastic import of_the_job
 from tests.scripts.test_imagenet import slurm_variables
 from tests.scripts.test_resume import signal_self
+from tests.testbed import kills
+from tests.testbed.jobs import Job
 from train_gossip import learning_rate, parse_args
 
 SCRIPT = "train_gossip.py"

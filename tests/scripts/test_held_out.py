@@ -15,9 +15,9 @@ from common.data.sources.folders import Folder
 from common.data.sources.synthetic_sets import WRITERS
 from common.data.sources.trained_images import TrainedImages
 from common.tools import pack, predict, report
-from testbed.jobs import Job
 from tests.helpers import events, only_error
 from tests.tars import write_tar
+from tests.testbed.jobs import Job
 
 SMALL = ["-a", "tiny", "--image-size", 8, "-j", 0, "--device", "cpu", "-b", 8, "--iters", 1, "--epochs", 1]
 

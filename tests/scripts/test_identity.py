@@ -16,8 +16,8 @@ from common.checkpoint.store import list_checkpoints
 from common.data.image_data import Validation
 from common.data.sources.splits import open_splits
 from common.tools import predict, report
-from testbed.jobs import ROOT, Job
 from tests.helpers import events, file_contents, imagenet_flags, only_error, start
+from tests.testbed.jobs import ROOT, Job
 
 SHORT = ["--iters", 2]
 

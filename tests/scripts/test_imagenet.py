@@ -12,7 +12,6 @@ from torchvision import datasets, models, transforms
 
 from common.data.pipeline.crops import IMAGENET_MEAN, IMAGENET_STD
 from common.models.tiny import tiny_net
-from testbed.jobs import Job, free_port
 from tests.helpers import (
     COMPILED_TEST,
     Torchrun,
@@ -24,6 +23,7 @@ from tests.helpers import (
     train,
     weights,
 )
+from tests.testbed.jobs import Job, free_port
 
 RECORDING = "tests/scripts/recording_train.py"
 

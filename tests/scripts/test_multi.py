@@ -28,8 +28,8 @@ from common.optim.kfac import KFAC
 from common.optim.mlbfgs import MLBFGS, BlockMLBFGS
 from common.run.progress import Step
 from common.tasks.error_rates import decode_greedily
-from testbed.jobs import Job, free_port
 from tests.helpers import assert_same_weights, events, needs_dali, only_error, weights
+from tests.testbed.jobs import Job, free_port
 
 OPTIMIZERS = ["SGD", "ADAM", "SLIM", "SLIMBLOCK", "KFAC"]
 CURVATURE = {"update_freq": 2, "history": 2, "mm_p": 0.7, "mm_g": 0.6, "damping": 0.3}

@@ -18,8 +18,8 @@ from common.run import code
 from common.tools import predict
 from common.tools.experiments import find_experiments
 from common.tools.runs import read_runs
-from testbed.jobs import ROOT, Job
 from tests.helpers import assert_same_weights, enter, events, file_contents, only_error
+from tests.testbed.jobs import ROOT, Job
 
 NET = "from torch import nn\n{}\ndef net(n):\n    {}\n    return nn.Sequential(nn.Flatten(), nn.Linear(192, n))\n"
 

@@ -18,8 +18,8 @@ from common.cli.optimizers import choose_blocks
 from common.models.lowrank import plan_factorization
 from common.optim.mlbfgs import MLBFGS
 from common.run import Step
-from testbed.jobs import launcher_variables
 from tests.helpers import train
+from tests.testbed.jobs import launcher_variables
 
 
 def settings(script, command):

@@ -12,9 +12,9 @@ import torch
 from common.base.errors import UserError
 from common.models.trained import load_model
 from common.tools import predict
-from testbed.jobs import Job
 from tests.helpers import assert_same_weights, events, imagenet_flags, only_error, weights
 from tests.scripts import own_code
+from tests.testbed.jobs import Job
 
 OWN = Path(own_code.__file__)
 needs_timm = pytest.mark.skipif(not find_spec("timm"), reason="needs timm")

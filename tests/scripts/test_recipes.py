@@ -19,9 +19,9 @@ from common.data.images import open_image_data
 from common.data.pipeline.crops import Preprocessing
 from common.models.tiny import tiny_net
 from common.run.progress import Step
-from testbed import kills
-from testbed.jobs import ROOT, Job
 from tests.helpers import events, file_contents, needs_dali, only_error, start, train, weights
+from tests.testbed import kills
+from tests.testbed.jobs import ROOT, Job
 
 both_loaders = pytest.mark.parametrize("loader", [[], pytest.param(["--dali"], marks=needs_dali)])
 

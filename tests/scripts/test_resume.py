@@ -12,8 +12,6 @@ import pytest
 import torch
 
 from common.checkpoint.store import list_checkpoints
-from testbed import kills
-from testbed.jobs import Job
 from tests.helpers import (
     Torchrun,
     assert_same_weights,
@@ -28,6 +26,8 @@ from tests.helpers import (
     wait_for,
     weights,
 )
+from tests.testbed import kills
+from tests.testbed.jobs import Job
 
 EXACT = ["--deterministic", "--epochs", 3, "-p", 1]
 ENDLESS = ["--epochs", 10_000]

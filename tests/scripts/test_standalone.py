@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from common.checkpoint.store import list_checkpoints
-from testbed.jobs import ROOT, Job
 from tests.helpers import QUICK_START, Torchrun, assert_same_weights, file_contents, imagenet_flags, train, weights
+from tests.testbed.jobs import ROOT, Job
 
 SCRIPTS = sorted(path.name for path in ROOT.glob("train*.py"))
 

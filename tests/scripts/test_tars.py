@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from testbed.jobs import Job
 from tests.helpers import assert_same_weights, events, needs_dali, only_error, start, train
 from tests.tars import write_tar_of_tars
+from tests.testbed.jobs import Job
 from tests.tools.test_pack import run_pack
 
 EXACT = ["--deterministic", "--epochs", 1]

@@ -5,8 +5,8 @@ from importlib import import_module
 
 import pytest
 
-from testbed.jobs import ROOT
 from tests.helpers import Torchrun, events, imagenet_flags, train
+from tests.testbed.jobs import ROOT
 
 SCRIPTS = sorted(path.stem for path in ROOT.glob("train*.py"))
 

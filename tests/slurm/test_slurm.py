@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from testbed.jobs import ROOT, free_port
 from tests.helpers import children, events, imagenet_flags, wait_for
+from tests.testbed.jobs import ROOT, free_port
 
 pytestmark = pytest.mark.slurm
 

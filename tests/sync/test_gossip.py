@@ -16,8 +16,8 @@ from common.base.errors import UserError
 from common.base.launchers import detect_launch
 from common.sync.gossip import Gossip
 from common.sync.topologies import Graph, Topology
-from testbed.jobs import Job
 from tests.sync.test_topologies import mixing_matrix
+from tests.testbed.jobs import Job
 
 SIZE, STEPS, LR, MOMENTUM, DECAY = 5, 9, 0.1, 0.9, 0.05
 

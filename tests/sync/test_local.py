@@ -13,10 +13,10 @@ from common.base.launchers import detect_launch
 from common.cli.sync_methods import ROUND_DEFAULTS
 from common.sync.local import LocalSteps
 from common.sync.topologies import Graph, Topology
-from testbed.jobs import Job
 from tests.helpers import train, weights
 from tests.sync.test_gossip import DECAY, MOMENTUM, SIZE, target
 from tests.sync.test_topologies import mixing_matrix
+from tests.testbed.jobs import Job
 
 STEPS, ROUND = 11, 3
 

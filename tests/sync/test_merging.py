@@ -21,9 +21,9 @@ from common.models.recurrent import LanguageModel
 from common.sync.bucket_plan import BucketPlan, add_plan, read_plans
 from common.sync.merged import MergedAllReduce
 from common.sync.merging import Link, best_groups, end_time, fit_link
-from testbed import kills
-from testbed.jobs import Job
 from tests.helpers import assert_same_weights, events, imagenet_flags, only_error
+from tests.testbed import kills
+from tests.testbed.jobs import Job
 
 needs_lists = pytest.mark.skipif(
     "bucket_cap_mb_list" not in inspect.signature(DistributedDataParallel).parameters, reason="needs a newer torch"

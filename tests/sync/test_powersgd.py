@@ -12,7 +12,7 @@ from common.base.distributed import data_parallel, join_world
 from common.base.errors import UserError
 from common.base.launchers import detect_launch
 from common.sync.powersgd import PowerSGD
-from testbed.jobs import Job
+from tests.testbed.jobs import Job
 
 
 class Given(nn.Module):

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from common.tools import new_paper
-from testbed.jobs import ROOT, Job
 from tests.helpers import file_contents
+from tests.testbed.jobs import ROOT, Job
 
 SOURCES = sorted([*ROOT.glob("train*.py"), *ROOT.glob("examples/*.py")])
 

@@ -12,9 +12,9 @@ from PIL import ExifTags, Image, ImageOps
 
 from common.base.errors import UserError
 from common.tools import pack, shard_writer
-from testbed.jobs import Job
 from tests.helpers import file_contents, wait_for
 from tests.tars import opened, samples, shard, write_tar
+from tests.testbed.jobs import Job
 from tests.tools.test_check_data import check
 
 

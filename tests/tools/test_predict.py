@@ -15,9 +15,9 @@ import train_lowrank
 import trainer_multi
 from common.models.trained import load_model
 from common.tools import pack, predict
-from testbed.jobs import ROOT
 from tests.helpers import events, imagenet_flags, needs_dali
 from tests.tars import files_under, write_tar, write_tar_of_tars
+from tests.testbed.jobs import ROOT
 
 BRIEF = ["--recipe", "standard", "--iters", 5, "--warmup-epochs", 0, "--lr", 1]
 

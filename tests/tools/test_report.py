@@ -19,8 +19,8 @@ from common.tools import escaping, report
 from common.tools.experiments import find_experiments
 from common.tools.naming import name_experiments
 from common.tools.runs import read_runs
-from testbed.jobs import Job
 from tests.helpers import events, train
+from tests.testbed.jobs import Job
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 HOSTILE = ["_a|b\\|c", "$x^2$ 50% & #1 {}~", "[1] *b* <i> `c`", "=1+1", "é \N{GREEK SMALL LETTER ALPHA} 猫\x1b\n--"]

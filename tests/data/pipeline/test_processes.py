@@ -10,9 +10,9 @@ import torch
 
 from common.base.errors import UserError
 from common.data.pipeline.native import NativeLoader
-from testbed.jobs import Job
 from tests.data.pipeline.test_loaders import CPU, feeder_for
 from tests.helpers import is_alive, only_error, start, wait_for
+from tests.testbed.jobs import Job
 
 
 def test_a_dead_worker_is_reported_when_a_batch_is_asked_for(images):

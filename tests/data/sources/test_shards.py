@@ -24,9 +24,9 @@ from common.data.sampler import Sampler
 from common.data.sources import index, tar_index
 from common.data.sources.devkit import DEVKIT, GROUND_TRUTH
 from common.tools.pictures import find_pictures
-from testbed.jobs import Job
 from tests.helpers import file_contents
 from tests.tars import files_under, opened, samples, shard, tar_bytes, write_tar, write_tar_of_tars
+from tests.testbed.jobs import Job
 
 CLASSES = ["a", "a b", "a-b", "empty", "train", "猫"]  # as paths, the first three sort otherwise
 LONG = f"{'d' * 99}/{'e' * 95}.JPEG"

@@ -20,7 +20,7 @@ import torch
 
 from common.data.workers import die_with_parent
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def free_port() -> int:
@@ -47,7 +47,7 @@ class Job:
         variables: Callable[[int, int, int], Mapping[str, object]] = launcher_variables,
     ) -> None:
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["testbed.preload"])
+        context.set_forkserver_preload(["tests.testbed.preload"])
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         port = free_port()

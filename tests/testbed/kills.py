@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from common.run.metrics_file import read_metrics
-from testbed.jobs import Job
+from tests.testbed.jobs import Job
 
 RANKS = 3
 
