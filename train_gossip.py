@@ -20,7 +20,8 @@ import torch
 from torch import nn
 
 from common import cli
-from common.base.distributed import World, prefer_network
+from common.base.distributed import World
+from common.base.hardware import prefer_network
 from common.cli import BOOL, WARMUP_EPOCHS, Recipe
 from common.data import ImageData, Loader
 from common.models.by_dataset import is_built_in

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import memory_mb, print_ratios
-from common.base.distributed import join_world
 from common.base.launchers import detect_launch
+from common.base.rendezvous import join_world
 from common.data.image_data import Validation
 from common.data.sampler import Sampler
 from common.data.sources.splits import open_splits

@@ -96,6 +96,22 @@ def open_console(is_main: bool) -> Iterator[Console]:
         console.close()
 
 
+class Throttle:
+    """When a line of progress is due: often on a terminal, which redraws it, and rarely in a log."""
+
+    def __init__(self) -> None:
+        self._started = self._shown = time.monotonic()
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+    def is_due(self) -> bool:
+        if is_due := time.monotonic() - self._shown > (0.2 if sys.stdout.isatty() else 5):
+            self._shown = time.monotonic()
+        return is_due
+
+
 def format_figures(figures: Mapping[str, float]) -> str:
     return "  ".join(
         f"{name} {value}" if isinstance(value, int) else f"{name} {value:.5g}" for name, value in figures.items()

@@ -1,10 +1,10 @@
-"""Join the job's process group, and the few collectives that the scripts need."""
+"""The ranks of a job: the few collectives that the scripts need, and DDP."""
 
-import logging
 import os
 import socket
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -14,15 +14,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from common.base.errors import UserError
-from common.base.hardware import count_gpus, require_kernels
-from common.base.launchers import Launch
-
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PEER_TIMEOUT = 300.0
-JOIN_TIMEOUT = timedelta(minutes=10)
 
 
 @dataclass(frozen=True)
@@ -85,98 +79,6 @@ class World:
         return self.gather(socket.gethostname()).index(socket.gethostname())
 
 
-def choose_device(
-    requested: str, launch: Launch, gpu: int | None = None, *, cpu_if_crowded: bool = False
-) -> torch.device:
-    gpus = 0 if requested == "cpu" else count_gpus()
-    if gpu is not None and (gpu >= gpus or launch.local_size > 1):
-        raise UserError(f"--gpu {gpu} picks one of {gpus} GPU(s) for {launch.local_size} rank(s). Leave it out.")
-    device = device_for(requested, launch, gpus, cpu_if_crowded) if gpu is None else torch.device("cuda", gpu)
-    if device.type == "cuda":
-        require_kernels(device)
-    return device
-
-
-def choose_backend(requested: str | None, device: torch.device) -> str:
-    """NCCL needs GPUs, so on the CPU a request for it gives gloo."""
-    if requested == "mpi" and not dist.is_mpi_available():
-        raise UserError("This torch is built without MPI. Leave out the backend: mpirun works with the others too.")
-    if requested in ("gloo", "mpi"):
-        return requested
-    return "nccl" if device.type == "cuda" else "gloo"
-
-
-def device_for(requested: str, launch: Launch, gpus: int, cpu_if_crowded: bool) -> torch.device:
-    if requested == "cuda" and not gpus:
-        raise UserError("--device cuda was given, but torch sees no GPU. Check nvidia-smi, or use --device cpu.")
-    if requested == "cpu" or not gpus:
-        return torch.device("cpu")
-    if gpus == 1 and launch.launcher == "srun":  # --gpus-per-task shows each task its own GPU alone
-        return torch.device("cuda", 0)
-    if launch.local_size <= gpus:
-        return torch.device("cuda", launch.local_rank)
-    if cpu_if_crowded and requested == "auto":
-        return torch.device("cpu")
-    raise UserError(
-        f"This node runs {launch.local_size} ranks but has {gpus} GPU(s). "
-        f"Start one rank for each GPU (--nproc_per_node={gpus}), or use --device cpu."
-    )
-
-
-def prefer_network(kind: str | None) -> None:
-    """Steer NCCL and gloo to `ethernet` or `infiniband`, unless the user's own variables do."""
-    if kind:
-        os.environ.setdefault("NCCL_IB_DISABLE", "1" if kind == "ethernet" else "0")
-    names = [name for _, name in socket.if_nameindex()] if kind else []
-    if kind == "infiniband" and (interfaces := [name for name in names if name.startswith("ib")]):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interfaces[0])
-    # NCCL's sockets would prefer IP over InfiniBand. Ethernet has too many names to list, so list the rest.
-    others = ("ib", "lo", "docker", "virbr")
-    if kind == "ethernet" and not all(name.startswith(others) for name in names):
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"^{','.join(others)}")
-
-
-@contextmanager
-def join_world(
-    launch: Launch,
-    device: torch.device,
-    backend: str | None = None,
-    peer_timeout: float = PEER_TIMEOUT,
-    stop_cause: Callable[[], Any] = lambda: None,
-) -> Iterator[World]:
-    """Join the other ranks. A `UserError` or a lost peer inside the block ends them all with one message.
-
-    A rank gives up waiting for the others once `stop_cause` returns a `Stop`.
-    """
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if launch.launcher == "torchrun":
-        _exit_if_torchrun_is_gone(launch)
-    if launch.size == 1:
-        try:
-            yield World(device=device)
-        except UserError as error:
-            log.error(str(error))
-            raise SystemExit(1) from None
-        return
-
-    from common.base.rendezvous import join_ranks
-
-    with join_ranks(launch, device, choose_backend(backend, device), peer_timeout, stop_cause) as world:
-        yield world
-
-
-def _exit_if_torchrun_is_gone(launch: Launch) -> None:
-    """If it was killed while this rank imported torch, its store is gone and joining would hang."""
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        try:
-            socket.create_connection((launch.address, launch.port), timeout=60).close()
-        except ConnectionRefusedError:
-            raise SystemExit("error: torchrun was killed before training began.") from None
-        except OSError:
-            return  # joining retries, and explains a failure better
-
-
 def collective_timeout(backend: str, peer_timeout: float) -> timedelta:
     """How long a rank waits in a collective: so long that the heartbeats, which know who is silent, speak first.
 
@@ -202,9 +104,7 @@ def data_parallel(
     """
     if world.size > 1:
         if deterministic:
-            from common.base.quiet_ddp import spend_the_warning
-
-            spend_the_warning(world.device, group)
+            _spend_the_warning(world.device, group)
         caps: dict[str, Any] = {"bucket_cap_mb_list" if isinstance(buckets, list) else "bucket_cap_mb": buckets}
         model = DistributedDataParallel(
             model,
@@ -225,3 +125,16 @@ def data_parallel(
 def averaging_gradients(model: Any, now: bool) -> AbstractContextManager[Any]:
     """Unless `now`, a forward and backward pass in this block only adds to the rank's own gradients."""
     return nullcontext() if now or not hasattr(model, "no_sync") else model.no_sync()
+
+
+def _spend_the_warning(device: torch.device, group: dist.ProcessGroup | None) -> None:
+    """DDP advises against `find_unused_parameters` once in a process, from C++. Let it do so unheard, for a dummy."""
+    dummy = torch.nn.PReLU().to(device)
+    model = DistributedDataParallel(dummy, process_group=group, init_sync=False, find_unused_parameters=True)
+    sys.stderr.flush()
+    with open(os.dup(2), "wb") as stderr, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            model(torch.zeros(1, device=device))
+        finally:
+            os.dup2(stderr.fileno(), 2)

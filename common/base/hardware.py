@@ -1,19 +1,73 @@
-"""What this node's GPUs and driver can do, and why CUDA does not start where it should."""
+"""This node's devices and network: which a rank takes, and why CUDA does not start where it should."""
 
 import ctypes
 import os
 import re
+import socket
 import warnings
 
 import torch
+import torch.distributed as dist
 
 from common.base.errors import UserError
+from common.base.launchers import Launch
 
 _DRIVER_LIBRARY = "libcuda.so.1"
 _LOWEST_DRIVER = {12: 525, 13: 580}  # by CUDA's major version
 _OLDER_BUILD = "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu126"
 _STUB_LIBRARY, _NO_DEVICE = 34, 100  # answers of cuInit
 _OR_THE_CPU = "To train on the CPU, give --device cpu."
+
+
+def choose_device(
+    requested: str, launch: Launch, gpu: int | None = None, *, cpu_if_crowded: bool = False
+) -> torch.device:
+    gpus = 0 if requested == "cpu" else count_gpus()
+    if gpu is not None and (gpu >= gpus or launch.local_size > 1):
+        raise UserError(f"--gpu {gpu} picks one of {gpus} GPU(s) for {launch.local_size} rank(s). Leave it out.")
+    device = device_for(requested, launch, gpus, cpu_if_crowded) if gpu is None else torch.device("cuda", gpu)
+    if device.type == "cuda":
+        require_kernels(device)
+    return device
+
+
+def choose_backend(requested: str | None, device: torch.device) -> str:
+    """NCCL needs GPUs, so on the CPU a request for it gives gloo."""
+    if requested == "mpi" and not dist.is_mpi_available():
+        raise UserError("This torch is built without MPI. Leave out the backend: mpirun works with the others too.")
+    if requested in ("gloo", "mpi"):
+        return requested
+    return "nccl" if device.type == "cuda" else "gloo"
+
+
+def device_for(requested: str, launch: Launch, gpus: int, cpu_if_crowded: bool) -> torch.device:
+    if requested == "cuda" and not gpus:
+        raise UserError("--device cuda was given, but torch sees no GPU. Check nvidia-smi, or use --device cpu.")
+    if requested == "cpu" or not gpus:
+        return torch.device("cpu")
+    if gpus == 1 and launch.launcher == "srun":  # --gpus-per-task shows each task its own GPU alone
+        return torch.device("cuda", 0)
+    if launch.local_size <= gpus:
+        return torch.device("cuda", launch.local_rank)
+    if cpu_if_crowded and requested == "auto":
+        return torch.device("cpu")
+    raise UserError(
+        f"This node runs {launch.local_size} ranks but has {gpus} GPU(s). "
+        f"Start one rank for each GPU (--nproc_per_node={gpus}), or use --device cpu."
+    )
+
+
+def prefer_network(kind: str | None) -> None:
+    """Steer NCCL and gloo to `ethernet` or `infiniband`, unless the user's own variables do."""
+    if kind:
+        os.environ.setdefault("NCCL_IB_DISABLE", "1" if kind == "ethernet" else "0")
+    names = [name for _, name in socket.if_nameindex()] if kind else []
+    if kind == "infiniband" and (interfaces := [name for name in names if name.startswith("ib")]):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interfaces[0])
+    # NCCL's sockets would prefer IP over InfiniBand. Ethernet has too many names to list, so list the rest.
+    others = ("ib", "lo", "docker", "virbr")
+    if kind == "ethernet" and not all(name.startswith(others) for name in names):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"^{','.join(others)}")
 
 
 def count_gpus() -> int:

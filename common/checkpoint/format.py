@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 import torch
 
 from common.base.errors import UserError
+from common.base.files import crc32_of
 
 FORMAT_VERSION = 1
 _TRAILER_TAG = b"crc32="
@@ -15,7 +16,6 @@ _TRAILER_SIZE = len(_TRAILER_TAG) + 8
 # A zip archive ends with the length of its comment. The checksum covers all that comes before that field.
 _COMMENT_LENGTH = _TRAILER_SIZE.to_bytes(2, "little")
 _TAIL_SIZE = len(_COMMENT_LENGTH) + _TRAILER_SIZE
-_CHUNK = 1 << 22
 
 
 class DamagedCheckpoint(UserError):
@@ -45,9 +45,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 def has_trailer(path: Path) -> bool:
     """Whether `path` ends like one of our checkpoints."""
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - _TAIL_SIZE))
-        return file.read().startswith(_COMMENT_LENGTH + _TRAILER_TAG)
+    return _tail_of(path).startswith(_COMMENT_LENGTH + _TRAILER_TAG)
 
 
 def _verify(path: Path) -> None:
@@ -56,12 +54,14 @@ def _verify(path: Path) -> None:
     if not has_trailer(path):
         problem = "is cut short, or is not a checkpoint of these scripts" if size else "is empty"
         raise DamagedCheckpoint(f"{path} {problem}.")
-    checksum = 0
+    if _tail_of(path) != _tail(crc32_of(path, size - _TAIL_SIZE)):
+        raise DamagedCheckpoint(f"{path} is damaged: its checksum does not match.")
+
+
+def _tail_of(path: Path) -> bytes:
     with path.open("rb") as file:
-        for offset in range(0, size - _TAIL_SIZE, _CHUNK):
-            checksum = zlib.crc32(file.read(min(_CHUNK, size - _TAIL_SIZE - offset)), checksum)
-        if file.read() != _tail(checksum):
-            raise DamagedCheckpoint(f"{path} is damaged: its checksum does not match.")
+        file.seek(max(0, path.stat().st_size - _TAIL_SIZE))
+        return file.read()
 
 
 def _tail(checksum: int) -> bytes:

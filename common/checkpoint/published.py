@@ -6,6 +6,8 @@ from pathlib import Path
 
 from torchvision import models
 
+from common.base.files import pieces_of
+
 
 def published_version(path: Path, model_name: str) -> models.WeightsEnum | None:
     """Which of torchvision's weights for that model the file is, by its name or else its checksum.
@@ -19,9 +21,8 @@ def published_version(path: Path, model_name: str) -> models.WeightsEnum | None:
     if path.name in versions:
         return versions[path.name]
     checksum = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            checksum.update(block)
+    for piece in pieces_of(path):
+        checksum.update(piece)
     for name, version in versions.items():
         if (start := re.search(r"-([0-9a-f]{8,})\.pth$", name)) and checksum.hexdigest().startswith(start[1]):
             return version

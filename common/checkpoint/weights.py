@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from common.base.errors import UserError, first_few, importing
+from common.base.layers import heads_of
 from common.checkpoint.format import has_trailer, read_checkpoint
 
 log = logging.getLogger(__name__)
@@ -52,31 +53,6 @@ def read_weights(path: Path) -> Weights:
         for name, value in content.items()
         if isinstance(value, torch.Tensor) and name != "n_averaged"  # AveragedModel's counter
     }
-
-
-def head_of(model: nn.Module) -> str:
-    """The name of the layer that gives the logits, which is taken to be the last one."""
-    layers = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
-    return (layers or [name.rpartition(".")[0] for name, _ in model.named_parameters()])[-1]
-
-
-def heads_of(model: nn.Module) -> list[str]:
-    """`head_of`, and any other that timm names, as in its distilled models."""
-    last = head_of(model)
-    for prefix, module in model.named_modules():
-        settings = getattr(module, "pretrained_cfg", None)
-        names = settings.get("classifier") if isinstance(settings, dict) else None
-        heads = [f"{prefix}.{name}".lstrip(".") for name in names] if isinstance(names, tuple | list) else []
-        if last in heads:
-            return heads
-    return [last]
-
-
-def keep_one_head(model: nn.Module) -> None:
-    """Make `heads_of` give only the last."""
-    for module in model.modules():
-        if isinstance(settings := getattr(module, "pretrained_cfg", None), dict):
-            vars(module)["pretrained_cfg"] = settings | {"classifier": None}
 
 
 def load_weights(model: nn.Module, weights: Weights, source: object, *, require_head: bool = False) -> None:

@@ -3,8 +3,8 @@
 import argparse
 from contextlib import AbstractContextManager
 
+from common.base.code import takes
 from common.base.errors import UserError
-from common.base.named_code import takes
 from common.base.seeding import seed_generators
 from common.cli.own import named_callable
 from common.data.image_data import ImageData, LoaderOptions

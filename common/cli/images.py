@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from common.base.errors import UserError
-from common.checkpoint.weights import keep_one_head
+from common.base.layers import keep_one_head
 from common.cli.first_weights import load_first_weights
 from common.cli.flags import loader_options, uses_channels_last
 from common.cli.held_out import Ancestry

@@ -12,7 +12,7 @@ from torch import nn
 
 from common.base.distributed import collective_timeout
 from common.base.errors import UserError, first_few
-from common.checkpoint.weights import heads_of
+from common.base.layers import heads_of
 from common.cli.parser import (
     BOOL,
     Parser,

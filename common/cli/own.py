@@ -35,7 +35,7 @@ def own_data(data: Any) -> str | None:
 
 
 def named_callable(spec: str, flag: str) -> Callable[..., Any]:
-    from common.base.named_code import import_named
+    from common.base.code import import_named
 
     return import_named(spec, flag)[0]
 
@@ -54,7 +54,7 @@ def check_own_flags(parser: Parser, args: argparse.Namespace, model_name: str) -
         parser.refuse_if_given(in_use, "with your own Dataset", "it reads and transforms its samples by itself")
     if not any(named.values()):
         return ()
-    from common.base.named_code import import_named
+    from common.base.code import import_named
 
     try:
         return tuple(import_named(spec, flag)[1].__name__ for flag, spec in named.items() if spec)

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from common.base.code import shipped_files
 from common.base.errors import UserError
+from common.base.files import read_lines
 from common.base.launchers import exit_before_joining
-from common.base.shipped import shipped_files
-from common.base.text_files import read_lines
 from common.run.settings import RunSettings
 
 Defaults = Callable[[argparse.Namespace], Mapping[str, Any]]

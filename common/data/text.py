@@ -15,7 +15,7 @@ import torch
 
 from common.base.distributed import World
 from common.base.errors import UserError
-from common.base.text_files import read_blocks
+from common.base.files import read_blocks
 from common.data.loader import Batch
 from common.data.sampler import Sampler
 

@@ -13,6 +13,7 @@ from torch import nn
 from torchvision import models
 
 from common.base.errors import UserError
+from common.base.layers import head_of
 from common.models.tiny import tiny_net
 
 log = logging.getLogger(__name__)
@@ -97,8 +98,6 @@ def zero_residual_branches(model: nn.Module) -> None:
 
 def initialise_like_goyal(model: nn.Module) -> None:
     """Blocks that start as the identity, and a head from N(0, 0.01²)."""
-    from common.checkpoint.weights import head_of
-
     zero_residual_branches(model)
     nn.init.normal_(model.get_parameter(f"{head_of(model)}.weight"), std=0.01)
 

@@ -1,21 +1,20 @@
 """Fine-tuning: modules that stay as they are, and a backbone that learns more slowly than the head."""
 
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 
 from common.base.errors import UserError, first_few
+from common.base.layers import matches
 from common.optim.basic import Groups
 
 
 def parameters_named(model: nn.Module, patterns: Sequence[str], flag: str) -> dict[str, nn.Parameter]:
-    """Patterns are shell-style, and one that names a module covers all that is in it."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     chosen: dict[str, nn.Parameter] = {}
     for pattern in patterns:
-        names = [name for name in parameters if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
+        names = [name for name in parameters if matches(name, [pattern])]
         if not names:
             outermost = first_few(dict.fromkeys(name.partition(".")[0] for name in parameters), 12)
             raise UserError(f"{flag} {pattern} names nothing with parameters. The outermost names are: {outermost}.")
@@ -32,9 +31,8 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
         raise UserError("--freeze leaves nothing to train. Leave out the pattern that covers the head.")
     fixed = set(frozen.values())
     for name, layer in model.named_modules(remove_duplicate=False):
-        is_covered = any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for pattern in patterns)
         own = [parameter in fixed for parameter in layer.parameters(recurse=False)]
-        if getattr(layer, "running_mean", None) is not None and (all(own) if own else is_covered):
+        if getattr(layer, "running_mean", None) is not None and (all(own) if own else matches(name, patterns)):
             layer.register_forward_pre_hook(_evaluation_mode)
 
 

@@ -6,13 +6,13 @@ factorize(model, plan)
 
 from collections import Counter, OrderedDict
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from common.base.errors import UserError, first_few
+from common.base.layers import matches
 
 Layer = nn.Conv2d | nn.Linear
 
@@ -49,7 +49,6 @@ class Factorized(nn.Sequential):
 
 
 def matching_layers(model: nn.Module, patterns: Sequence[str]) -> dict[str, Layer]:
-    """Patterns are shell-style, and one that names a block covers all layers in it."""
     layers = {name: layer for name, layer in model.named_modules() if name and isinstance(layer, Layer)}
     for pattern in patterns:
         if not any(matches(name, [pattern]) for name in layers):
@@ -59,10 +58,6 @@ def matching_layers(model: nn.Module, patterns: Sequence[str]) -> dict[str, Laye
                 f"{first_few(blocks, 12)}, with names such as {first_few(list(layers)[-3:])}."
             )
     return {name: layer for name, layer in layers.items() if matches(name, patterns)}
-
-
-def matches(name: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for pattern in patterns)
 
 
 def plan_factorization(

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from common.base.copies import copy_model
+from common.base.code import takes
 from common.base.errors import UserError
-from common.base.named_code import takes
+from common.base.layers import copy_model
 
 
 def build_own(build: Callable[..., nn.Module], name: str, classes: int) -> nn.Module:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from common.base.copies import copy_model
+from common.base.layers import copy_model
 
 
 class MovingAverage(AveragedModel):

@@ -2,10 +2,10 @@
 
 import logging
 
+from common.base.code import require_unedited
 from common.base.errors import UserError
 from common.checkpoint.store import Restored
 from common.run.changes import is_other_validation
-from common.run.code import require_unedited
 from common.run.identity import Config, is_same, require_same_labels
 from common.run.settings import RunSettings
 

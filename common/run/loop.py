@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import nn
 
+from common.base.code import loaded_since
 from common.base.console import Console, format_duration, format_figures
 from common.base.distributed import World
 from common.base.errors import Diverged, UserError, first_few, writing
@@ -28,7 +29,6 @@ from common.optim.precision import OVERFLOWS_IN_A_ROW, Precision
 from common.run.autosave import Keeper
 from common.run.best import BestChoice
 from common.run.changes import is_other_validation
-from common.run.code import loaded_since
 from common.run.evaluating import check_evaluation
 from common.run.metrics_file import as_numbers
 from common.run.opening import Opening

@@ -10,13 +10,15 @@ from pathlib import Path
 
 import torch
 
+from common.base.code import calling_script, read_code
 from common.base.console import open_console
-from common.base.distributed import World, choose_backend, choose_device, join_world
+from common.base.distributed import World
 from common.base.errors import Diverged, UserError
+from common.base.hardware import choose_backend, choose_device
 from common.base.launchers import Launch, detect_launch, exit_before_joining
+from common.base.rendezvous import join_world
 from common.base.seeding import choose_kernels, seed_generators
 from common.base.signals import Stop, catch_stop_signals, end_process, requeue_slurm_job
-from common.run.code import calling_script, read_code
 from common.run.config import config_near
 from common.run.identity import edits_since, other_flags, read_named_files
 from common.run.loop import Run, Stopped

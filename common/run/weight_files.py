@@ -2,13 +2,12 @@
 
 import logging
 import shutil
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from common.base.errors import UserError, writing
-from common.base.files import durable_file, sync
+from common.base.files import crc32_of, durable_file, sync
 from common.checkpoint.checkpointer import require_finite
 from common.checkpoint.export import save_weights
 from common.checkpoint.state import Stateful, non_finite_tensors
@@ -37,7 +36,7 @@ class WeightFiles:
         folder = self._folder
         self._save(draft := folder.best.with_name(".best-next.pt"), self._model)
         if self._writes:
-            self.best = {"checksum": _checksum(draft), "metrics": dict(metrics)}
+            self.best = {"checksum": crc32_of(draft), "metrics": dict(metrics)}
             with writing(folder.best):
                 if folder.best.exists() and is_first:
                     (aside := free_name(folder.path, "superseded")).mkdir()
@@ -62,10 +61,10 @@ class WeightFiles:
         """Make best.pt the checkpoint's best model. False if that is not to be found. For rank 0 alone."""
         folder, best_val = self._folder, restored.shared["progress"]["best_val"]
         has_own = history.goes_on and folder.best.exists()
-        self.best = recorded_best(restored.shared, lambda: _checksum(folder.best) if has_own else None)
+        self.best = recorded_best(restored.shared, lambda: crc32_of(folder.best) if has_own else None)
         its_run = RunFolder(restored.path.parent.parent)
         places = [folder.best, folder.best_before, its_run.best, its_run.best_before, *folder.path.glob("*-*/best.pt")]
-        found = next((file for file in places if file.is_file() and _checksum(file) == self.best.get("checksum")), None)
+        found = next((file for file in places if file.is_file() and crc32_of(file) == self.best.get("checksum")), None)
         if found != folder.best:
             history.supersede(folder.best)
         if found is None:
@@ -88,11 +87,3 @@ class WeightFiles:
         if self._writes:
             require_finite(non_finite_tensors(state))
             save_weights(path, state)
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while piece := file.read(1 << 22):
-            checksum = zlib.crc32(piece, checksum)
-    return checksum

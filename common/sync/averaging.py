@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from common.base.copies import copy_model
+from common.base.layers import copy_model
 from common.checkpoint.state import load_into
 from common.sync.protocol import Sync
 

@@ -9,9 +9,9 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from common.base.code import COMMON, shipped_files
 from common.base.console import printable, printable_lines
 from common.base.errors import UserError
-from common.base.shipped import COMMON, shipped_files
 
 _PARSER_NAME = re.compile(r'(?<=cli\.Parser\(")\w+')
 # An example finds the checkout's common/ by these lines.

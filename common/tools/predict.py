@@ -20,10 +20,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+from common.base.code import require_unedited
 from common.base.console import PROGRESS, format_duration, open_console
-from common.base.distributed import World, choose_device
+from common.base.distributed import World
 from common.base.errors import UserError, first_few
-from common.base.hardware import has_bf16
+from common.base.hardware import choose_device, has_bf16
 from common.base.launchers import detect_launch
 from common.base.signals import quiet_interrupt
 from common.cli.held_out import trained_images
@@ -41,7 +42,6 @@ from common.data.sampler import Sampler
 from common.data.sources.encoded import decode_with_pillow
 from common.models.trained import Trained, edits_of, load_model
 from common.optim.precision import Precision
-from common.run.code import require_unedited
 from common.tools.pictures import Pictures, find_pictures
 from common.tools.predictions import Predictions, require_free, write_accuracy, write_predictions
 

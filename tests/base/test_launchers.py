@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.base.distributed import device_for
 from common.base.errors import UserError
+from common.base.hardware import device_for
 from common.base.launchers import Launch, detect_launch, first_host
 
 SBATCH = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_JOB_NODELIST": "gpu[03-04]"}

@@ -78,8 +78,8 @@ def print_timeouts():
     import torch
     import torch.distributed as dist
 
-    from common.base.distributed import join_world
     from common.base.launchers import detect_launch
+    from common.base.rendezvous import join_world
 
     with join_world(detect_launch(), torch.device("cpu"), peer_timeout=7200) as world:
         print(*(group._get_backend(world.device).options._timeout for group in (dist.group.WORLD, world.control)))

@@ -5,8 +5,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from common.base.distributed import join_world
 from common.base.launchers import detect_launch
+from common.base.rendezvous import join_world
 from common.checkpoint.agreement import Agreement
 from tests.testbed.jobs import Job
 

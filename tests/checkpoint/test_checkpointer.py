@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from common.base.distributed import World, join_world
+from common.base.distributed import World
 from common.base.errors import UserError
 from common.base.launchers import detect_launch
+from common.base.rendezvous import join_world
 from common.checkpoint.checkpointer import Checkpointer
 from common.checkpoint.format import read_checkpoint
 from common.checkpoint.snapshot import Snapshot

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.base import text_files
+from common.base import files
 from common.base.distributed import World
 from common.base.errors import UserError
 from common.data.text import IGNORED, EvaluationStreams, TrainingStreams, read_corpus
@@ -90,7 +90,7 @@ def test_tokens_equal_those_of_the_whole_text_wherever_blocks_end(tmp_path_facto
     lines = re.sub("\r+\n|\r", "\n", text).removesuffix("\x1a").removesuffix("\n").split("\n")
     words = ["<eos>", *(word for line in lines if line.strip() or not is_ptb for word in [*line.split(), "<eos>"])]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text_files, "_BLOCK", block)
+        patch.setattr(files, "_BLOCK", block)
         vocabulary, tokens = read_corpus(folder)
     assert vocabulary == sorted({*words, "<unk>"})
     assert [vocabulary[token] for token in tokens["train"]] == words

@@ -11,7 +11,7 @@ from torch import nn
 
 import train_lowrank
 import trainer_multi
-from common.checkpoint.weights import heads_of, keep_one_head
+from common.base.layers import heads_of, keep_one_head
 from common.models.deit import deit_tiny
 from common.models.finetuning import freeze
 from common.models.lowrank_models import load_lowrank_model

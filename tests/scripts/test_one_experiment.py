@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from common.base import code
 from common.base.files import content_digest
 from common.checkpoint import store
 from common.data.sources import index
 from common.models.tiny import tiny_net
-from common.run import code
 from common.tools import predict
 from common.tools.experiments import find_experiments
 from common.tools.runs import read_runs

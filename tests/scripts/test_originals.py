@@ -12,8 +12,8 @@ from torchvision import models
 import train_gossip
 import train_lowrank
 import trainer_multi
-from common.base.distributed import prefer_network
 from common.base.errors import UserError
+from common.base.hardware import prefer_network
 from common.cli.optimizers import choose_blocks
 from common.models.lowrank import plan_factorization
 from common.optim.mlbfgs import MLBFGS

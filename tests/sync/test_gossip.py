@@ -11,9 +11,10 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from common.base.distributed import data_parallel, join_world
+from common.base.distributed import data_parallel
 from common.base.errors import UserError
 from common.base.launchers import detect_launch
+from common.base.rendezvous import join_world
 from common.sync.gossip import Gossip
 from common.sync.topologies import Graph, Topology
 from tests.sync.test_topologies import mixing_matrix

@@ -8,8 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from common.base.distributed import data_parallel, join_world
+from common.base.distributed import data_parallel
 from common.base.launchers import detect_launch
+from common.base.rendezvous import join_world
 from common.cli.sync_methods import ROUND_DEFAULTS
 from common.sync.local import LocalSteps
 from common.sync.topologies import Graph, Topology

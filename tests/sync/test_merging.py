@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from common.base.distributed import data_parallel, join_world
+from common.base.distributed import data_parallel
 from common.base.errors import UserError
 from common.base.launchers import detect_launch
+from common.base.rendezvous import join_world
 from common.models.by_dataset import build_image_model
 from common.models.recurrent import LanguageModel
 from common.sync.bucket_plan import BucketPlan, add_plan, read_plans

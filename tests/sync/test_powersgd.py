@@ -8,9 +8,10 @@ import pytest
 import torch
 from torch import nn
 
-from common.base.distributed import data_parallel, join_world
+from common.base.distributed import data_parallel
 from common.base.errors import UserError
 from common.base.launchers import detect_launch
+from common.base.rendezvous import join_world
 from common.sync.powersgd import PowerSGD
 from tests.testbed.jobs import Job
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from common.base.errors import UserError, first_few
-from common.base.text_files import read_lines
+from common.base.files import read_lines
 from common.data.image_data import Validation
 from common.data.sources.classes import as_number, class_in, classes_of, fault_of, plain, positions_in
 from common.data.sources.devkit import DEVKIT, devkit_classes, is_devkit

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common.base.errors import UserError, first_few
-from common.base.text_files import read_lines, read_text
+from common.base.files import read_lines, read_text
 from common.data.sources.audio import HOP, count_frames, count_samples, output_frames
 from common.data.sources.tables import EXISTS, HAS_ENDING, IS_WHOLE, read_table
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common.base.errors import UserError, first_few
-from common.base.text_files import read_text
+from common.base.files import read_text
 
 # A `Match` says of a cell how surely it names a file, as a sum of these.
 HAS_ENDING, EXISTS, IS_WHOLE = 1, 2, 4  # the last: without folders in front that the file lacks
