@@ -34,8 +34,7 @@ from benchmarks.harness import (
 )
 from common.base.distributed import World
 from common.base.files import durable_file
-from common.checkpoint.checkpointer import Checkpointer
-from common.checkpoint.pacer import SavePolicy
+from common.checkpoint.checkfreq import Checkpointer, SavePolicy
 from common.checkpoint.store import checkpoint_name
 from common.optim.precision import Precision
 from common.run.metrics_file import read_metrics

@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.harness import interleaved_medians, print_hardware, print_ratios, scratch_run
 from benchmarks.steps import Stepper, answer, ask_nodes, is_a_node
-from common.checkpoint.pacer import SavePolicy
+from common.checkpoint.checkfreq import SavePolicy
 from common.models.by_dataset import build_image_model
 from common.sync.bucket_plan import add_plan
 from common.sync.merging import MIB, Link, capped_groups

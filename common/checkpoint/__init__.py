@@ -1,4 +1,4 @@
-"""Checkpoints after CheckFreq (Mohan, Phanishayee and Chidambaram, FAST 2021)."""
+"""Saving and restoring state."""
 
 from common.checkpoint.state import Values
 

@@ -1,4 +1,4 @@
-"""The objects that a checkpoint holds: walking their state, and loading it back."""
+"""The objects that a checkpoint holds: walking their state, comparing it between the ranks, and loading it back."""
 
 import copy
 import math
@@ -9,10 +9,15 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from common.base.errors import UserError, first_few
+from common.base.distributed import World
+from common.base.errors import Diverged, UserError, first_few
 
 _PLAIN_TYPES = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size)
 _ON_GPU = "tensors on the GPU"  # no attribute has spaces
+DIVERGED = "The earlier checkpoints are untouched. Lower --lr, or avoid fp16, and start over with --fresh."
+_SAMPLES = 16
+_TOLERANCE = 1e-4  # of a tensor's root mean square; replicas on unlike GPUs drift in their last digits
+Summary = tuple[Any, dict[str, list[float]]]
 
 
 class Stateful(Protocol):
@@ -125,3 +130,65 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any], sou
         for name, value in tensors.items():
             if torch.is_tensor(value) and value.shape == parameter.shape and value.stride() != parameter.stride():
                 tensors[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def require_finite(non_finite: list[str]) -> None:
+    if non_finite:
+        raise Diverged(f"Training has diverged: there are non-finite values in {first_few(non_finite, 2)}. {DIVERGED}")
+
+
+def require_equal_on_all_ranks(objects: dict[str, Stateful], states: dict[str, Any], world: World) -> None:
+    """Only rank 0 saves shared state, so the other ranks must lose nothing by that."""
+    own = {name: _summary(name, objects[name], state) for name, state in states.items()}
+    first = world.from_main(lambda: own)
+    found = [
+        where for name in own.keys() | first.keys() for where in _differences(name, own.get(name), first.get(name))
+    ]
+    if differing := sorted({where for places in world.gather(found) for where in places}):
+        raise UserError(
+            f"{first_few(differing, 3)} differs between the ranks, so a resume would give them all rank 0's. "
+            "Register it with run.register_per_rank in place of run.register, or keep it equal on all ranks."
+        )
+
+
+def _summary(name: str, owner: Stateful, state: Any) -> Summary:
+    """The state without its tensors, and for each tensor the allowed error, its size, its mean and a few values."""
+    tensors, exempt = {}, {f"{name}/{buffer}" for buffer in _per_rank_by_design(name, owner)}
+
+    def summarise(where: str, tensor: torch.Tensor) -> None:
+        if where not in exempt and tensor.numel():
+            values = tensor.detach().flatten().float()
+            size = torch.linalg.vector_norm(values)[None] / len(values) ** 0.5
+            allowed = size * (_TOLERANCE * tensor.is_floating_point())
+            samples = values[:: max(1, len(values) // _SAMPLES)]
+            tensors[where] = torch.cat([allowed, size, values.mean()[None], samples]).tolist()
+
+    return map_tensors(state, summarise, name), tensors
+
+
+def _per_rank_by_design(name: str, owner: Stateful) -> list[str]:
+    """Under DDP, rank 0's buffers are the ones that count."""
+    if not isinstance(owner, nn.Module):
+        return []
+    return [
+        f"{prefix}.{buffer}".lstrip(".")
+        for prefix, layer in owner.named_modules(remove_duplicate=False)
+        if name in ("model", "ema") or isinstance(layer, nn.modules.batchnorm._NormBase)
+        for buffer, _ in layer.named_buffers(recurse=False)
+    ]
+
+
+def _differences(name: str, own: Summary | None, first: Summary | None) -> list[str]:
+    # By their text too, since NaN equals nothing.
+    if (
+        not (own and first)
+        or own[1].keys() != first[1].keys()
+        or (own[0] != first[0] and repr(own[0]) != repr(first[0]))
+    ):
+        return [name]
+    return [
+        where
+        for where, (allowed, *values) in first[1].items()
+        if len(own[1][where]) != 1 + len(values)
+        or any(abs(ours - theirs) > allowed for ours, theirs in zip(own[1][where][1:], values, strict=True))
+    ]

@@ -1,5 +1,6 @@
-"""Reading a model's weights alone."""
+"""Files of a model's weights alone: ours, and those of other programs."""
 
+import hashlib
 import logging
 import re
 import zipfile
@@ -9,10 +10,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torchvision import models
 
 from common.base.errors import UserError, first_few, importing
+from common.base.files import durable_file, pieces_of
 from common.base.layers import heads_of
-from common.checkpoint.format import has_trailer, read_checkpoint
+from common.checkpoint.store import has_trailer, read_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +32,15 @@ _RENAMED = {
 # torch can list the classes only in files of version 1.6 or later. These are the usual ones in older files.
 _LEGACY_CLASSES = ["argparse.Namespace", "numpy.dtype", "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar"]
 _AUXILIARY_HEADS = ("AuxLogits.", "aux1.", "aux2.")
+
+
+def save_weights(path: Path, state: dict[str, Any]) -> None:
+    """Write a state_dict that plain torch loads on any machine."""
+    for name, value in state.items():  # in place, to keep the metadata that some models read on loading
+        if isinstance(value, torch.Tensor):
+            state[name] = value.detach().cpu().contiguous()
+    with durable_file(path) as file:
+        torch.save(state, file)
 
 
 def read_weights(path: Path) -> Weights:
@@ -175,3 +187,23 @@ def _read_safetensors(path: Path) -> Weights:
         raise UserError(
             f"Cannot read weights from {path} ({error}): it is damaged. Copy or download it again."
         ) from error
+
+
+def published_version(path: Path, model_name: str) -> models.WeightsEnum | None:
+    """Which of torchvision's weights for that model the file is, by its name or else its checksum.
+
+    The tensors alone do not say how they were trained. The version has their preprocessing, as `transforms()`,
+    and any version of Inception v3 or GoogLeNet needs `transform_input`.
+    """
+    if model_name not in models.list_models(models) or not path.is_file():
+        return None
+    versions = {version.url.rpartition("/")[2]: version for version in models.get_model_weights(model_name)}
+    if path.name in versions:
+        return versions[path.name]
+    checksum = hashlib.sha256()
+    for piece in pieces_of(path):
+        checksum.update(piece)
+    for name, version in versions.items():
+        if (start := re.search(r"-([0-9a-f]{8,})\.pth$", name)) and checksum.hexdigest().startswith(start[1]):
+            return version
+    return None

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from common.base.errors import UserError
-from common.checkpoint.format import has_trailer, read_checkpoint
-from common.checkpoint.store import list_checkpoints
+from common.checkpoint.store import has_trailer, list_checkpoints, read_checkpoint
 from common.cli.own import own_data
 from common.cli.parser import Parser
 from common.models.by_dataset import is_own_model

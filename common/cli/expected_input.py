@@ -6,7 +6,7 @@ from typing import Any
 
 from torchvision import models
 
-from common.checkpoint.published import published_version
+from common.checkpoint.weights import published_version
 from common.cli.evaluated import config_of_weights
 from common.models.classifiers import pretrained_version
 from common.models.from_timm import timm_input

@@ -10,7 +10,7 @@ import torch
 from common.base.distributed import PEER_TIMEOUT
 from common.base.errors import UserError
 from common.base.hardware import has_bf16
-from common.checkpoint.pacer import SavePolicy
+from common.checkpoint.checkfreq import SavePolicy
 from common.cli.parser import (
     BOOL,
     Parser,

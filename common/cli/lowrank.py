@@ -12,8 +12,7 @@ from torch import nn
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.base.launchers import detect_launch
-from common.checkpoint.checkpointer import require_finite
-from common.checkpoint.state import non_finite_tensors
+from common.checkpoint.state import non_finite_tensors, require_finite
 from common.checkpoint.weights import Weights
 from common.cli.images import transforms_input
 from common.cli.parser import Parser

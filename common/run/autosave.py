@@ -10,8 +10,7 @@ import torch
 from common.base.distributed import World
 from common.base.signals import Stop, StopRequests
 from common.checkpoint.agreement import Agreement
-from common.checkpoint.checkpointer import Checkpointer
-from common.checkpoint.pacer import Pacer, SavePolicy
+from common.checkpoint.checkfreq import Checkpointer, Pacer, SavePolicy
 from common.checkpoint.state import Stateful, load_into
 from common.checkpoint.store import Restored, checkpoint_name
 from common.run.progress import Progress

@@ -4,8 +4,7 @@ import logging
 from contextlib import suppress
 
 from common.base.launchers import Launch
-from common.checkpoint.format import DamagedCheckpoint, read_checkpoint
-from common.checkpoint.store import list_checkpoints
+from common.checkpoint.store import DamagedCheckpoint, list_checkpoints, read_checkpoint
 from common.run.config import config_near
 from common.run.identity import changed_code, other_flags, other_run
 from common.run.runfolder import RunFolder

@@ -20,8 +20,7 @@ from common.base.errors import Diverged, UserError, first_few, writing
 from common.base.files import durable_file, is_public
 from common.base.seeding import Stream, derive, seed_generators
 from common.base.signals import Stop, StopRequests
-from common.checkpoint.checkpointer import DIVERGED
-from common.checkpoint.state import Stateful
+from common.checkpoint.state import DIVERGED, Stateful
 from common.checkpoint.store import Restored
 from common.data.loader import Loader, is_empty
 from common.data.stalls import StallWatch

@@ -10,7 +10,7 @@ import torch
 from common.base.console import PROGRESS, format_duration, format_figures
 from common.base.distributed import World
 from common.base.errors import Diverged
-from common.checkpoint.checkpointer import DIVERGED
+from common.checkpoint.state import DIVERGED
 from common.run.metrics_file import MetricsLog, as_numbers
 from common.run.progress import Progress, Step
 from common.run.train_meter import DIVERGED_AFTER_STEPS, Reading, TrainMeter

@@ -10,7 +10,7 @@ from typing import Any
 
 from common.base.code import Code
 from common.base.distributed import PEER_TIMEOUT
-from common.checkpoint.pacer import SavePolicy
+from common.checkpoint.checkfreq import SavePolicy
 
 # A run in a folder that the user names may change these. Without one, each command has a run of its own.
 OF_A_DEFAULT_FOLDER = ("data", "epochs", "batch_size", "global_batch", "resume")

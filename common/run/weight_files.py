@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from common.base.errors import UserError, writing
 from common.base.files import crc32_of, durable_file, sync
-from common.checkpoint.checkpointer import require_finite
-from common.checkpoint.export import save_weights
-from common.checkpoint.state import Stateful, non_finite_tensors
+from common.checkpoint.state import Stateful, non_finite_tensors, require_finite
 from common.checkpoint.store import Restored
+from common.checkpoint.weights import save_weights
 from common.run.runfolder import RunFolder, free_name
 from common.run.upgrade import recorded_best
 

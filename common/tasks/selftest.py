@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 from common.base.errors import UserError
-from common.checkpoint.format import read_checkpoint
-from common.checkpoint.store import list_checkpoints
+from common.checkpoint.store import list_checkpoints, read_checkpoint
 from common.optim.basic import Preconditioner
 from common.run.loop import Run
 from common.sync.protocol import Sync

@@ -10,10 +10,8 @@ from common.base.distributed import World
 from common.base.errors import UserError
 from common.base.launchers import detect_launch
 from common.base.rendezvous import join_world
-from common.checkpoint.checkpointer import Checkpointer
-from common.checkpoint.format import read_checkpoint
-from common.checkpoint.snapshot import Snapshot
-from common.checkpoint.store import checkpoint_name, list_checkpoints, rank_file, restore
+from common.checkpoint.checkfreq import Checkpointer, Snapshot
+from common.checkpoint.store import checkpoint_name, list_checkpoints, rank_file, read_checkpoint, restore
 from common.models.tiny import tiny_net
 from common.optim.basic import fused_sgd, parameter_groups
 from tests.testbed.jobs import Job

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from common.base.errors import UserError
-from common.checkpoint.format import DamagedCheckpoint, read_checkpoint, write_checkpoint
+from common.checkpoint.store import DamagedCheckpoint, read_checkpoint, write_checkpoint
 
 
 def write(path, **content):

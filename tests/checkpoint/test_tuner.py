@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.checkpoint.pacer import SavePolicy
-from common.checkpoint.tuner import IntervalTuner, tuned_interval
+from common.checkpoint.checkfreq import IntervalTuner, SavePolicy, tuned_interval
 
 times = st.floats(1e-3, 1e2)
 

@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 from torchvision import models
 
 from common.base.errors import UserError
-from common.checkpoint.published import published_version
-from common.checkpoint.weights import load_weights, read_weights
+from common.checkpoint.weights import load_weights, published_version, read_weights
 from common.models.classifiers import pretrained_weights
 from common.models.tiny import tiny_net
 

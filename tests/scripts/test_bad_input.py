@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from common.checkpoint.format import read_checkpoint
-from common.checkpoint.store import list_checkpoints
+from common.checkpoint.store import list_checkpoints, read_checkpoint
 from tests.helpers import enter, file_contents, only_error, start, train
 from tests.testbed.jobs import Job
 

@@ -191,7 +191,7 @@ def test_text_and_speech_take_gossip_and_a_moving_average(tmp_path, dataset):
 @pytest.mark.parametrize(
     ("command", "disabled", "words"),
     [
-        ("train_imagenet.py", "common.checkpoint.checkpointer:commit", "last checkpoint"),
+        ("train_imagenet.py", "common.checkpoint.checkfreq:commit", "last checkpoint"),
         ("train_lowrank.py", "common.models.lowrank:factorize", "two factors"),
         ("train_gossip.py", "common.sync.gossip:Gossip.mix", "did not mix"),
         ("train_gossip.py --overlap", "common.sync.gossip:Gossip._send", "does not bring the ranks together"),

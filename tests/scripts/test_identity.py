@@ -191,7 +191,7 @@ def test_a_run_that_the_release_began_keeps_its_split(images, tmp_path, launch):
     assert checkpoint["training"]["data"] != old.train.fingerprint()
     checkpoint["training"]["data"] = old.train.fingerprint()
     with path.open("wb") as file:
-        from common.checkpoint.format import write_checkpoint
+        from common.checkpoint.store import write_checkpoint
 
         write_checkpoint(
             file, {key: value for key, value in checkpoint.items() if key not in ("config", "best", "log")}
