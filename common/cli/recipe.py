@@ -130,7 +130,7 @@ def build_recipe(args: argparse.Namespace, model: nn.Module, classes: int) -> Re
 def build_ema(args: argparse.Namespace, model: nn.Module) -> AveragedModel | None:
     if not args.ema_decay:
         return None
-    from common.optim.ema import MovingAverage
+    from common.optim.basic import MovingAverage
 
     return MovingAverage(model, args.ema_decay)
 

@@ -1,4 +1,9 @@
-"""mL-BFGS (Niu, Fabian, Lee, Soltanolkotabi and Avestimehr, TMLR 2023): L-BFGS on averaged parameters and gradients.
+"""mL-BFGS: A Momentum-based L-BFGS for Distributed Large-Scale Neural Network Optimization (Niu, Fabian, Lee,
+Soltanolkotabi and Avestimehr, TMLR 2023).
+
+L-BFGS learns curvature from how the gradient changes with the parameters, which the noise of mini-batches drowns.
+mL-BFGS takes those changes from running means of both, many steps apart, and damps them. By blocks, each part of the
+model has an inverse Hessian of its own.
 
     optimizer = MLBFGS(model.parameters(), lr=0.1)
     optimizer = BlockMLBFGS(model.parameters(), [stage.parameters() for stage in stages], lr=0.1)

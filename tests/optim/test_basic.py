@@ -12,8 +12,7 @@ from common.checkpoint.state import load_into
 from common.models.classifiers import build_classifier
 from common.models.layout import place
 from common.optim import set_lr
-from common.optim.basic import fused_sgd, parameter_groups
-from common.optim.ema import MovingAverage
+from common.optim.basic import MovingAverage, fused_sgd, parameter_groups
 from common.optim.precision import Precision
 
 CPU = torch.device("cpu")
