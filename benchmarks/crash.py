@@ -13,7 +13,7 @@ from collections import Counter
 from itertools import cycle
 
 from benchmarks.harness import print_ratios
-from common.data.sources.synthetic_sets import WRITERS
+from common.tasks.synthetic import WRITERS
 from tests.testbed.jobs import Job
 from tests.testbed.kills import VARIANTS, differences, flags, run_with_kills
 

@@ -18,7 +18,7 @@ import torch
 from PIL import Image
 
 from benchmarks.harness import default_device, print_hardware
-from common.data.sources.synthetic_sets import write_mnist
+from common.tasks.synthetic import write_mnist
 
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS_IN_ALL = 570

@@ -26,7 +26,7 @@ from common.data.pipeline.dali import DaliLoader
 from common.data.pipeline.feeder import Feeder
 from common.data.pipeline.native import NativeLoader
 from common.data.sampler import Sampler
-from common.data.sources.source import ImageSource
+from common.data.sources.index import ImageSource
 from common.data.sources.splits import open_splits
 from common.tools import pack
 

@@ -22,9 +22,8 @@ from benchmarks.harness import interleaved_medians, multi_epoch, print_hardware,
 from common.cli.optimizers import build_optimizers
 from common.cli.tasks import open_task
 from common.data.pipeline.crops import Preprocessing
-from common.data.resident import CIFAR_PADDING, CIFAR_STATISTICS, MNIST_STATISTICS, ResidentImages
+from common.data.resident import CIFAR_PADDING, CIFAR_STATISTICS, MNIST_STATISTICS, LabelledImages, ResidentImages
 from common.data.sampler import Sampler
-from common.data.sources.small_files import LabelledImages
 from common.optim.precision import Precision
 from common.run.loop import Run
 from common.run.metrics_file import read_metrics

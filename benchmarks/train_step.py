@@ -41,11 +41,11 @@ from common.data.pipeline.crops import Preprocessing
 from common.data.pipeline.feeder import Feeder
 from common.data.sampler import Sampler
 from common.data.sources.folders import Folder
-from common.data.sources.synthetic import write_image_folders
 from common.models.classifiers import build_classifier
 from common.models.layout import place
 from common.optim.precision import Precision
 from common.sync.all_reduce import AllReduce
+from common.tasks.synthetic import write_image_folders
 
 LR = 0.01
 

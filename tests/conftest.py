@@ -9,7 +9,7 @@ import torch
 from hypothesis import settings
 
 import train_imagenet
-from common.data.sources.synthetic import write_image_folders
+from common.tasks.synthetic import write_image_folders
 from tests.helpers import QUICK_START
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)

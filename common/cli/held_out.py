@@ -20,7 +20,7 @@ from common.data.image_data import ImageData, Validation
 from common.data.sources.folders import ImageFolder
 from common.data.sources.index import CACHE_ERRORS
 from common.data.sources.layout import is_pattern
-from common.data.sources.split_names import split_word
+from common.data.sources.names import split_word
 from common.data.sources.splits import open_splits
 from common.data.sources.trained_images import TrainedImages, overlap
 from common.run.config import folder_near, located
@@ -64,7 +64,7 @@ def _as_its_flags_say(config: Mapping[str, Any], paths: Sequence[Path], *, is_mo
         as_released="lenient readers" in config.get("former_rules", ()),
     )
     if (dataset := flags.get("dataset", "imagenet")) != "imagenet":
-        from common.data.sources.small_files import holds_own_images
+        from common.data.resident import holds_own_images
 
         if not holds_own_images(dataset, paths, how):
             return None

@@ -22,8 +22,7 @@ from common.cli.pixels import choose_preprocessing, expected_input
 from common.cli.recipe import build_ema
 from common.cli.sync import register_training
 from common.data.image_data import ImageData
-from common.data.pipeline.policy import Augmentation
-from common.data.pipeline.stages import Stage
+from common.data.pipeline.crops import Augmentation, Stage
 from common.models.by_dataset import build_image_model, is_built_in, is_own_model, torchvision_name
 from common.models.classifiers import require_image_sizes
 from common.models.layout import keep_channels_first, needs_channels_first, place
@@ -52,8 +51,7 @@ def flags_of_other_datasets(dataset: str) -> list[str]:
 def data_paths(args: argparse.Namespace, run: Run, default: Path) -> list[Path]:
     if args.data or not args.test:
         return args.data or [default]
-    from common.data.sources.synthetic import generated
-    from common.data.sources.synthetic_sets import WRITERS
+    from common.tasks.synthetic import WRITERS, generated
 
     return [generated(run.folder.path / "test-data", run.world, WRITERS[args.dataset])]
 
@@ -124,8 +122,7 @@ def _opened(
 
             data = stack.enter_context(open_image_data(paths, how, options, run.world, args.seed))
         else:
-            from common.data.resident import open_small_images
-            from common.data.sources.small_files import home_of
+            from common.data.resident import home_of, open_small_images
 
             paths = [home_of(args.dataset)] if paths == [Path()] and not args.data else paths
             data = open_small_images(args.dataset, paths, how, options, run.world, args.seed)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from common.base.errors import UserError
-from common.data.pipeline.stages import Stage
+from common.data.pipeline.crops import Stage
 
 MAX_CHARACTERS = 20_000
 MAX_SIZE = 8192

@@ -14,7 +14,7 @@ from common.base.errors import UserError
 from common.cli.parser import Parser, fraction, non_negative_float, non_negative_int, positive_int, probability
 from common.cli.presets import WARMUP_EPOCHS
 from common.data.loader import Loader
-from common.data.pipeline.policy import Augmentation
+from common.data.pipeline.crops import Augmentation
 from common.optim.schedules import cosine, scale_to_batch, step_decay, warmup_fraction
 from common.run.loop import Run
 from common.run.progress import Step

@@ -12,9 +12,8 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from common.base.distributed import World
 from common.base.errors import UserError
 from common.base.seeding import Stream, derive, seed_generators
-from common.data.loader import map_batch
+from common.data.loader import Workers, map_batch
 from common.data.sampler import Sampler
-from common.data.workers import Workers
 
 _HOST = torch.device("cpu")
 

@@ -10,9 +10,7 @@ import torch
 
 from common.base.errors import UserError
 from common.data.loader import Loader
-from common.data.pipeline.crops import Preprocessing
-from common.data.pipeline.policy import Augmentation
-from common.data.pipeline.stages import Stage, from_first_epoch
+from common.data.pipeline.crops import Augmentation, Preprocessing, Stage, from_first_epoch
 
 MAX_BAD_SHARE = 0.05
 

@@ -15,17 +15,15 @@ from PIL import Image
 from common.base.distributed import World
 from common.base.errors import UserError
 from common.data.image_data import ImageData, LoaderOptions, Validation
-from common.data.pipeline.bad_files import BadFiles
-from common.data.pipeline.crops import Preprocessing
-from common.data.pipeline.feeder import Feeder
-from common.data.pipeline.stages import Stage, from_first_epoch, stage_at
+from common.data.pipeline.cache import open_cache
+from common.data.pipeline.crops import Preprocessing, Stage, from_first_epoch, stage_at
+from common.data.pipeline.encoded import orientation
+from common.data.pipeline.feeder import BadFiles, Feeder
 from common.data.sampler import Sampler
-from common.data.sources.cache import open_cache
-from common.data.sources.classes import describe_classes
-from common.data.sources.encoded import orientation
 from common.data.sources.folders import ImageFolder
+from common.data.sources.index import ImageSource
 from common.data.sources.layout import find_splits
-from common.data.sources.source import ImageSource
+from common.data.sources.names import describe_classes
 from common.data.sources.splits import Splits, open_splits
 from common.data.sources.trained_images import content_sample
 

@@ -19,13 +19,12 @@ from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.data.dataset import DatasetLoader, require_map_style
 from common.data.image_data import ImageData, LoaderOptions, Validation
-from common.data.loader import Loader
+from common.data.loader import Loader, Workers
 from common.data.pipeline.crops import Preprocessing
-from common.data.sources.classes import describe_classes
 from common.data.sources.folders import ImageFolder
 from common.data.sources.index import FolderIndex
+from common.data.sources.names import describe_classes
 from common.data.sources.trained_images import overlap
-from common.data.workers import Workers
 
 log = logging.getLogger(__name__)
 

@@ -22,8 +22,7 @@ from common.base.seeding import Stream, derive, seed_generators
 from common.base.signals import Stop, StopRequests
 from common.checkpoint.state import DIVERGED, Stateful
 from common.checkpoint.store import Restored
-from common.data.loader import Loader, is_empty
-from common.data.stalls import StallWatch
+from common.data.loader import Loader, StallWatch, is_empty
 from common.optim.precision import OVERFLOWS_IN_A_ROW, Precision
 from common.run.autosave import Keeper
 from common.run.best import BestChoice

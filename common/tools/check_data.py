@@ -27,8 +27,8 @@ from common.base.errors import UserError, first_few
 from common.cli.parser import path, positive_int
 from common.data.image_data import Validation
 from common.data.loader import map_ahead
+from common.data.pipeline.encoded import decode_with_pillow, orientation
 from common.data.pipeline.feeder import reason_of
-from common.data.sources.encoded import decode_with_pillow, orientation
 from common.data.sources.folders import ImageFolder
 from common.data.sources.index import load_index
 from common.data.sources.layout import find_splits

@@ -30,12 +30,11 @@ from common.base.seeding import Stream, derive, random_bits
 from common.base.signals import quiet_interrupt
 from common.cli.parser import fraction, path, positive_int
 from common.data.image_data import Validation
-from common.data.sources.index import PACK_INFO, UNFINISHED_PACK_INFO, visible_names
+from common.data.loader import die_with_parent
+from common.data.sources.index import PACK_INFO, UNFINISHED_PACK_INFO, ImageSource, visible_names
 from common.data.sources.layout import find_splits
-from common.data.sources.source import ImageSource
 from common.data.sources.splits import open_splits
 from common.data.sources.trained_images import origin
-from common.data.workers import die_with_parent
 from common.tools.parquet import find_parquet, open_parquet
 from common.tools.shard_writer import Shard, is_current, whole_file, write_shard
 

@@ -15,10 +15,9 @@ from typing import Any
 import numpy as np
 
 from common.base.errors import UserError, first_few, importing
-from common.data.sources.classes import MAX_LABEL
 from common.data.sources.labels import SPLIT_HEADER, as_labels, splits_in
 from common.data.sources.layout import Layout
-from common.data.sources.split_names import choose_splits
+from common.data.sources.names import MAX_LABEL, choose_splits
 from common.data.sources.tables import Row, Table
 from common.data.sources.tars import TarFolder
 

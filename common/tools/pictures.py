@@ -13,11 +13,10 @@ import numpy as np
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.data.image_data import Validation
-from common.data.sources.classes import positions_in
 from common.data.sources.folders import Folder, ImageFolder
 from common.data.sources.index import ARCHIVE, FolderIndex, is_archive
 from common.data.sources.layout import find_splits, is_pattern, narrowed
-from common.data.sources.split_names import SPLIT_OF, split_word
+from common.data.sources.names import SPLIT_OF, positions_in, split_word
 from common.data.sources.trained_images import TrainedImages
 
 log = logging.getLogger(__name__)

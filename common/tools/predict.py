@@ -35,11 +35,10 @@ from common.data.image_data import LoaderOptions
 from common.data.images import image_loader
 from common.data.labelled_datasets import check_pair, inner_attribute
 from common.data.loader import Batch
-from common.data.pipeline.bad_files import BadFiles
 from common.data.pipeline.crops import Preprocessing
-from common.data.pipeline.feeder import Feeder, reason_of
+from common.data.pipeline.encoded import decode_with_pillow
+from common.data.pipeline.feeder import BadFiles, Feeder, reason_of
 from common.data.sampler import Sampler
-from common.data.sources.encoded import decode_with_pillow
 from common.models.trained import Trained, edits_of, load_model
 from common.optim.precision import Precision
 from common.tools.pictures import Pictures, find_pictures

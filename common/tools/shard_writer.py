@@ -13,8 +13,8 @@ import numpy as np
 from common.base.errors import UserError
 from common.base.files import durable_file
 from common.data.pipeline.feeder import reason_of
-from common.data.sources.source import ImageSource
-from common.data.sources.tar_members import Tar, list_tar
+from common.data.sources.index import ImageSource
+from common.data.sources.tar_index import Tar, list_tar
 from common.data.sources.trained_images import ORIGIN, ORIGINS, origin
 from common.tools.shrink import shrunk
 

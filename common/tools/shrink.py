@@ -4,7 +4,7 @@ import io
 
 from PIL import ExifTags, Image
 
-from common.data.sources.encoded import decode_with_pillow, orientation
+from common.data.pipeline.encoded import decode_with_pillow, orientation
 
 
 def shrunk(content: bytes, short_side: int, quality: int) -> bytes | None:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from common.base.errors import UserError
 from common.cli.phases import parse_phases
-from common.data.pipeline.stages import Stage
+from common.data.pipeline.crops import Stage
 
 ENTRIES = [
     {"ep": 0, "sz": 128, "bs": 256, "trndir": "-sz/160"},

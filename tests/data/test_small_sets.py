@@ -14,13 +14,20 @@ from torchvision.transforms import functional
 
 from common.base.distributed import World
 from common.base.errors import UserError
+from common.data import resident
 from common.data.image_data import LoaderOptions
 from common.data.pipeline.crops import Preprocessing
-from common.data.resident import CIFAR_STATISTICS, MNIST_STATISTICS, ResidentImages, open_small_images
+from common.data.resident import (
+    CIFAR_STATISTICS,
+    MNIST_STATISTICS,
+    LabelledImages,
+    ResidentImages,
+    open_small_images,
+    read_cifar,
+    read_mnist,
+)
 from common.data.sampler import Sampler
-from common.data.sources import small_files
-from common.data.sources.small_files import LabelledImages, read_cifar, read_mnist
-from common.data.sources.synthetic_sets import write_cifar, write_mnist
+from common.tasks.synthetic import write_cifar, write_mnist
 
 CIFAR_PREPROCESSING = Preprocessing(32, 32, mean=CIFAR_STATISTICS[0], std=CIFAR_STATISTICS[1])
 
@@ -178,8 +185,8 @@ def test_nothing_is_downloaded_beside_other_files_or_into_a_mistyped_path(tmp_pa
     def offline(*_, **__):
         raise OSError("offline")
 
-    monkeypatch.setattr(small_files, "download_and_extract_archive", offline)
-    monkeypatch.setattr(small_files.datasets.MNIST, "download", offline)
+    monkeypatch.setattr(resident, "download_and_extract_archive", offline)
+    monkeypatch.setattr(resident.datasets.MNIST, "download", offline)
     monkeypatch.chdir(tmp_path)
     for folder, words in ((tmp_path, "Cannot download"), (Path("data"), "Cannot download"), (Path("dat"), "no folder")):
         with pytest.raises(UserError, match=words):

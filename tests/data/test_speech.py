@@ -11,10 +11,18 @@ from hypothesis import strategies as st
 
 from common.base.distributed import World
 from common.base.errors import UserError
-from common.data.sources.audio import count_samples, output_frames, read_wav, spectrogram
-from common.data.sources.manifests import LABELS, Utterance, read_labels, read_utterances
-from common.data.sources.synthetic_sets import write_wav
-from common.data.speech import SimilarLengthSampler, SpeechLoader
+from common.tasks.audio import (
+    LABELS,
+    Utterance,
+    count_samples,
+    output_frames,
+    read_labels,
+    read_utterances,
+    read_wav,
+    spectrogram,
+)
+from common.tasks.speech import SimilarLengthSampler, SpeechLoader
+from common.tasks.synthetic import write_wav
 from tests.helpers import SAVED_FORMS
 
 CLEAN = "my clips/a.wav,my clips/a.txt\nb.wav,b.txt\n"

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from common.data import stalls
+from common.data import loader
 from common.data.sources.folders import ImageFolder
 from common.run import Run
 from tests.helpers import assert_same_weights, needs_dali, start, train
@@ -16,7 +16,7 @@ FLAGS = ["--deterministic", "--epochs", 1]
 
 
 def hang_on(victim, _rank):
-    stalls.GRACE_SECONDS, stalls.WARN_SECONDS, read = 0.5, 1, ImageFolder.read
+    loader.GRACE_SECONDS, loader.WARN_SECONDS, read = 0.5, 1, ImageFolder.read
 
     def hanging(folder, sample):
         if folder.path(sample) == victim:

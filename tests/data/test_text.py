@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from common.base import files
 from common.base.distributed import World
 from common.base.errors import UserError
-from common.data.text import IGNORED, EvaluationStreams, TrainingStreams, read_corpus
+from common.tasks.text import IGNORED, EvaluationStreams, TrainingStreams, read_corpus
 from tests.helpers import SAVED_FORMS
 from tests.testbed.jobs import ROOT
 

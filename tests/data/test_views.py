@@ -11,12 +11,10 @@ from common.base.errors import UserError
 from common.data.image_data import LoaderOptions
 from common.data.images import open_image_data
 from common.data.pipeline import native
-from common.data.pipeline.crops import Preprocessing
-from common.data.pipeline.policy import Augmentation
-from common.data.pipeline.stages import Stage
+from common.data.pipeline.crops import Augmentation, Preprocessing, Stage
 from common.data.resident import open_small_images
 from common.data.sources.folders import ImageFolder
-from common.data.sources.synthetic_sets import write_cifar
+from common.tasks.synthetic import write_cifar
 from tests.data.pipeline.test_dali import damaged_png
 from tests.data.pipeline.test_loaders import CPU, both_loaders, feeder_for, picture
 from tests.data.test_small_sets import whole_epoch

@@ -5,15 +5,15 @@ from torchvision import models
 
 from common.base.errors import UserError
 from common.checkpoint.weights import load_weights
-from common.data.sources.audio import output_frames
 from common.models.by_dataset import build_image_model, usual_image_size
 from common.models.classifiers import build_classifier
 from common.models.deit import deit_tiny, fit_deit_weights
 from common.models.layout import place
-from common.models.recurrent import DeepSpeech, LanguageModel
 from common.models.size import count_parameters
 from common.optim.basic import fused_sgd, parameter_groups
 from common.run.accuracy import count_correct
+from common.tasks.audio import output_frames
+from common.tasks.recurrent import DeepSpeech, LanguageModel
 
 PARAMETERS = {
     "mnist": {"lr": 7_850, "fcn5net": 199_210, "lenet": 61_706, "mnistnet": 21_840},

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torchvision import models
 
-from common.models.recurrent import LanguageModel
 from common.optim.muon import Muon, orthogonalised, split_for_muon
+from common.tasks.recurrent import LanguageModel
 
 
 @pytest.mark.parametrize("shape", [(6, 15), (15, 6), (9, 9)])

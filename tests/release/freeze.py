@@ -11,8 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common.data.sources.synthetic import write_image_folders
-from common.data.sources.synthetic_sets import write_mnist
+from common.tasks.synthetic import write_image_folders, write_mnist
 
 EVERY_RUN = "--deterministic --device cpu -j 0 -p 1 -b 16 --epochs 2"
 SMALL = "--iters 5 --warmup-epochs 1"

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import trainer_multi
 from common.data.sources import trained_images
 from common.data.sources.folders import Folder
-from common.data.sources.synthetic_sets import WRITERS
 from common.data.sources.trained_images import TrainedImages
+from common.tasks.synthetic import WRITERS
 from common.tools import pack, predict, report
 from tests.helpers import events, only_error
 from tests.tars import write_tar

@@ -16,18 +16,17 @@ from common.cli.selftest import multi_preset
 from common.data.image_data import LoaderOptions
 from common.data.images import open_image_data
 from common.data.pipeline.crops import Preprocessing
-from common.data.sources.audio import read_wav, spectrogram
-from common.data.sources.manifests import LABELS, read_utterances
-from common.data.sources.synthetic_sets import WRITERS
-from common.data.text import read_corpus
-from common.models.recurrent import DeepSpeech, LanguageModel
 from common.models.small import logistic_regression
 from common.models.tiny import tiny_net
 from common.optim.basic import NormalizedSGD, parameter_groups
 from common.optim.kfac import KFAC
 from common.optim.mlbfgs import MLBFGS, BlockMLBFGS
 from common.run.progress import Step
-from common.tasks.error_rates import decode_greedily
+from common.tasks.audio import LABELS, read_utterances, read_wav, spectrogram
+from common.tasks.recurrent import DeepSpeech, LanguageModel
+from common.tasks.speech import decode_greedily
+from common.tasks.synthetic import WRITERS
+from common.tasks.text import read_corpus
 from tests.helpers import assert_same_weights, events, needs_dali, only_error, weights
 from tests.testbed.jobs import Job, free_port
 

@@ -18,10 +18,10 @@ from common.base.errors import UserError
 from common.base.launchers import detect_launch
 from common.base.rendezvous import join_world
 from common.models.by_dataset import build_image_model
-from common.models.recurrent import LanguageModel
 from common.sync.bucket_plan import BucketPlan, add_plan, read_plans
 from common.sync.merged import MergedAllReduce
 from common.sync.merging import Link, best_groups, end_time, fit_link
+from common.tasks.recurrent import LanguageModel
 from tests.helpers import assert_same_weights, events, imagenet_flags, only_error
 from tests.testbed import kills
 from tests.testbed.jobs import Job

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.tasks.error_rates import count_errors, decode_greedily
+from common.tasks.speech import count_errors, decode_greedily
 
 words = st.text("AB'", min_size=1, max_size=3)
 

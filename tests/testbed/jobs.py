@@ -18,7 +18,7 @@ from pathlib import Path
 
 import torch
 
-from common.data.workers import die_with_parent
+from common.data.loader import die_with_parent
 
 ROOT = Path(__file__).resolve().parents[2]
 

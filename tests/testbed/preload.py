@@ -12,9 +12,8 @@ from PIL import Image
 
 import common
 from common.base.errors import UserError
-from common.data.pipeline.crops import Preprocessing
-from common.data.pipeline.dali_graph import define_pipeline
-from common.data.pipeline.policy import Augmentation
+from common.data.pipeline.crops import Augmentation, Preprocessing
+from common.data.pipeline.dali import define_pipeline
 
 # What torch imports only on first use, and optional packages.
 _OTHERS = (

@@ -1,7 +1,8 @@
-"""Which part of each image is used. Both loaders follow the plans made here."""
+"""What is done to each image: its crop, any augmentation, and sizes that change by epoch. Both loaders follow this."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 INTERPOLATIONS = ("bilinear", "bicubic")
 _ATTEMPTS = 10
+MAGNITUDES = 31
 
 
 @dataclass(frozen=True)
@@ -82,3 +84,44 @@ def centre_crops(shapes: np.ndarray, preprocessing: Preprocessing) -> CropPlan:
 
 def _plan(*columns: np.ndarray) -> CropPlan:
     return CropPlan(*(column.astype(np.int32) for column in columns))
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    trivial_augment: bool = False
+    erase_chance: float = 0.0
+    rand_augment: tuple[int, int] | None = None  # the number of operations, and their magnitude
+
+    def __post_init__(self) -> None:
+        if self.rand_augment and self.trivial_augment:
+            raise UserError("--rand-augment cannot be used with --trivial-augment: give one, in any @FILE too")
+        if self.rand_augment and not (self.rand_augment[0] > 0 and 0 <= self.rand_augment[1] < MAGNITUDES):
+            raise UserError("--rand-augment takes 1 or more operations and a magnitude from 0 to 30, such as 2 9")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A field left at None has the value that the run would have without stages."""
+
+    epoch: int = 0
+    size: int | None = None  # of the training crops
+    val_resize: int | None = None  # if given, validation crops have `size` too
+    batch_size: int | None = None
+    min_crop_area: float | None = None
+    train_suffix: str = ""  # appended to the path of the data
+    val_suffix: str = ""
+
+    def for_training(self, base: Preprocessing) -> Preprocessing:
+        size, crop_area = self.size or base.size, (self.min_crop_area or base.crop_area[0], base.crop_area[1])
+        return replace(base, size=size, val_resize=max(size, base.val_resize), crop_area=crop_area)
+
+    def for_validation(self, base: Preprocessing) -> Preprocessing:
+        return replace(base, size=self.size or base.size, val_resize=self.val_resize) if self.val_resize else base
+
+
+def from_first_epoch(stages: Sequence[Stage]) -> list[Stage]:
+    return [*stages] if stages and stages[0].epoch == 0 else [Stage(), *stages]
+
+
+def stage_at(stages: Sequence[Stage], epoch: int) -> Stage:
+    return [stage for stage in from_first_epoch(stages) if stage.epoch <= epoch][-1]

@@ -1,30 +1,70 @@
-"""The part that both image loaders share: reading a batch's files and planning what is done to them."""
+"""What both image loaders share: reading a batch's files, passing over bad ones, and planning what is done to them."""
 
 import errno
+import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from common.base.errors import UserError
+from common.base.console import EVERY_RANK
+from common.base.distributed import World
+from common.base.errors import UserError, first_few
 from common.base.seeding import Stream, derive
-from common.data.pipeline.bad_files import BadFiles, too_many
-from common.data.pipeline.crops import CropPlan, Preprocessing, centre_crops, random_crops
-from common.data.pipeline.policy import Augmentation
+from common.data.image_data import MAX_BAD_SHARE
+from common.data.pipeline.cache import FileCache
+from common.data.pipeline.crops import Augmentation, CropPlan, Preprocessing, centre_crops, random_crops
+from common.data.pipeline.encoded import Shape, as_bitmap, decode_with_pillow, plain_image
 from common.data.sampler import Sampler
-from common.data.sources.cache import FileCache
-from common.data.sources.encoded import Shape, as_bitmap, decode_with_pillow, plain_image
-from common.data.sources.source import ImageSource
+from common.data.sources.index import ImageSource
 
 if TYPE_CHECKING:
-    from common.data.pipeline.augment import AugmentPlan
-    from common.data.pipeline.rand_augment import RandAugmentPlan
+    from common.data.pipeline.augment import AugmentPlan, RandAugmentPlan
+
+log = logging.getLogger(__name__)
 
 _STAND_INS = 100  # to try for one bad image
 # Other errors, such as a network disk's or a file that has vanished, may pass.
 # Going on without the image could not be repeated.
 _LASTING_ERRORS = (None, errno.EACCES, errno.EISDIR)
+
+
+class BadFiles:
+    """Names each bad file once, and ends the run when they are more than `max_share` of the `total`."""
+
+    def __init__(self, total: int, max_share: float = MAX_BAD_SHARE) -> None:
+        self.reasons: dict[int, str] = {}  # by sample; each starts with the file's name
+        self._total, self._max_share = total, max_share
+        self._met: set[int] = set()
+
+    def add(self, reasons: Mapping[int, str]) -> None:
+        new = {sample: reason for sample, reason in reasons.items() if sample not in self.reasons}
+        self._met.update(reasons)
+        self._remember(new)
+        for reason in new.values():
+            log.warning(f"Passing over {reason}.", extra=EVERY_RANK)
+
+    def tally(self, world: World) -> list[str]:
+        """The bad files that any rank has met since the last tally. All ranks call this."""
+        own, self._met = {sample: self.reasons[sample] for sample in self._met}, set()
+        met = {sample: reason for reasons in world.gather(own) for sample, reason in reasons.items()}
+        self._remember(met)
+        return sorted(met.values())
+
+    def _remember(self, reasons: Mapping[int, str]) -> None:
+        self.reasons.update(reasons)
+        if len(self.reasons) > self._max_share * self._total:
+            raise too_many(self.reasons, f"{len(self.reasons):,} of {self._total:,}, over {100 * self._max_share:g}%")
+
+
+def too_many(reasons: Mapping[int, str], how_many: str) -> UserError:
+    return UserError(
+        f"Too many images cannot be read ({how_many}): {first_few(reasons.values(), 3)}. List them with "
+        "`python -m common.tools.check_data DIR` and replace them, or raise --max-bad-share. "
+        "(Deleting them changes the file list, which takes a new run.)"
+    )
 
 
 class Care(Enum):
@@ -86,7 +126,7 @@ class Feeder:
         if self.augmentation == Augmentation():
             return None
         if self.augmentation.rand_augment:
-            from common.data.pipeline.rand_augment import plan_rand_augment
+            from common.data.pipeline.augment import plan_rand_augment
 
             return plan_rand_augment(self.augmentation, ids, self.sampler.seed, epoch, self.preprocessing.size)
         from common.data.pipeline.augment import plan_augmentation

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from common.data.loader import Batch
+from common.data.loader import Batch, Workers
 from common.data.pipeline.crops import Preprocessing
+from common.data.pipeline.encoded import decode_with_pillow
 from common.data.pipeline.feeder import Care, EncodedBatch, Feeder
-from common.data.sources.encoded import decode_with_pillow
-from common.data.workers import Workers
 
 Decoded = tuple[torch.Tensor, torch.Tensor, dict[int, str]]  # uint8 images, labels, and the bad files met
 _Result = tuple[Batch, dict[int, str]]  # the same with the images of all views in one tensor, and any indices

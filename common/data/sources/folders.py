@@ -14,8 +14,8 @@ import numpy as np
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.base.seeding import Stream, derive, random_bits
-from common.data.sources.classes import labels_by_name, plain
 from common.data.sources.index import FolderIndex, folder_names, holds_images, load_index
+from common.data.sources.names import labels_by_name, plain
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from common.base.errors import UserError, importing
-from common.data.sources.classes import MAX_LABEL
-from common.data.sources.encoded import bitmap
+from common.data.pipeline.encoded import bitmap
 from common.data.sources.index import is_archive
+from common.data.sources.names import MAX_LABEL
 
 HDF5_NAME = "imagenet-shuffled.hdf5"
 _FORMAT = "It needs train_img and val_img (N x H x W x 3, uint8), and train_labels and val_labels (N numbers from 0)."

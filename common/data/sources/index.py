@@ -1,4 +1,4 @@
-"""Which files are images, and the list of those in a folder: in arrays, with a cache."""
+"""What a source of images is, which files are images, and the list of those in a folder: in arrays, with a cache."""
 
 import hashlib
 import io
@@ -11,13 +11,13 @@ import time
 import zipfile
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import filterfalse
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 from PIL import Image
@@ -41,6 +41,17 @@ _CACHE_VERSION = 4
 _MIN_FILES_TO_CACHE = 1000
 _CLOCK_TICK_NS = 2_000_000_000  # the coarsest time stamps that file systems keep
 CACHE_ERRORS = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
+
+
+class ImageSource(Hashable, Protocol):
+    @property
+    def labels(self) -> np.ndarray: ...
+
+    def read(self, sample: int) -> bytes: ...
+
+    def path(self, sample: int) -> object: ...
+
+    def fingerprint(self) -> str: ...
 
 
 @dataclass(frozen=True, eq=False)

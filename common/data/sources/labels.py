@@ -1,23 +1,35 @@
 """Images with their labels from a table: Kaggle's CSV files, lists of paths, and ImageNet's validation labels."""
 
+import io
 import logging
 import os
 import re
-from collections.abc import Callable
+import tarfile
+import zlib
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from common.base.errors import UserError, first_few
+from common.base.errors import UserError, first_few, importing
 from common.base.files import read_lines
 from common.data.image_data import Validation
-from common.data.sources.classes import as_number, class_in, classes_of, fault_of, plain, positions_in
-from common.data.sources.devkit import DEVKIT, devkit_classes, is_devkit
 from common.data.sources.folders import ImageFolder
 from common.data.sources.index import EXTENSIONS
-from common.data.sources.split_names import SPLIT_OF, WORDS, choose_splits, split_word
+from common.data.sources.names import (
+    SPLIT_OF,
+    WORDS,
+    as_number,
+    choose_splits,
+    class_in,
+    classes_of,
+    fault_of,
+    plain,
+    positions_in,
+    split_word,
+)
 from common.data.sources.tables import EXISTS, HAS_ENDING, IS_WHOLE, LABEL_HEADER, Row, Table, read_table
 
 log = logging.getLogger(__name__)
@@ -27,6 +39,9 @@ _KAGGLE_DEPTH = 4  # its file lies above ILSVRC/Data/CLS-LOC/val
 _FLAG = r"(?P<flag>(?P<verb>i[sn][ _]?)?(train(ing)?|val(id|idation)?|test|hold_?out)([ _](image|set))?)"  # is_valid
 SPLIT_HEADER = re.compile(rf"(data[ _]?)?(split|partition|set)|subset|usage|phase|{_FLAG}")
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+DEVKIT, GROUND_TRUTH = "ILSVRC2012_devkit_t12.tar.gz", "ILSVRC2012_validation_ground_truth.txt"
+_META = "meta.mat"
+_KAGGLE = "Or give --val-labels Kaggle's LOC_val_solution.csv."
 
 
 class Labelled(NamedTuple):
@@ -337,3 +352,53 @@ def _parts(path: str) -> list[str]:
 
 def _split_word_in(folders: str) -> str:
     return next(filter(None, map(split_word, folders.split("/"))), "")
+
+
+def is_devkit(file: Path) -> bool:
+    """The archive, or its text file of IDs."""
+    return file.name == GROUND_TRUTH or file.name.endswith((".tar", ".tar.gz"))
+
+
+def devkit_classes(file: Path, beside: Path) -> list[tuple[str, str]]:
+    """Where it stands and a WNID for each image, in the order of their names."""
+    try:
+        files = _read_files(file, beside)
+    except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
+        raise UserError(f"Cannot read the devkit {file}: {error}. Download it again. {_KAGGLE}") from error
+    if missing := {GROUND_TRUTH, _META} - files.keys():
+        raise UserError(
+            f"{file} does not give the classes without the devkit's data/{min(missing)}: the IDs are not positions "
+            f"among the sorted classes. Put the whole {DEVKIT} in {beside}. {_KAGGLE}"
+        )
+    wnids, rows = _read_wnids(files[_META], file), []
+    for line, number in enumerate(files[GROUND_TRUTH].decode(errors="replace").split(), 1):
+        where = f"{file}, ID number {line}"
+        if number not in wnids:
+            raise UserError(f"{where}: {number[:40]!r} is no class of {_META}. Download the devkit again.")
+        rows.append((where, wnids[number]))
+    return rows
+
+
+def _read_files(file: Path, beside: Path) -> dict[str, bytes]:
+    if file.name != GROUND_TRUTH:
+        return _read_members(file, (GROUND_TRUTH, _META))
+    files = {GROUND_TRUTH: file.read_bytes()}
+    if os.path.isfile(meta := file.with_name(_META)):
+        return files | {_META: meta.read_bytes()}
+    return files | (_read_members(beside / DEVKIT, [_META]) if os.path.isfile(beside / DEVKIT) else {})
+
+
+def _read_members(archive: Path, names: Iterable[str]) -> dict[str, bytes]:
+    with tarfile.open(archive) as tar:
+        members = [(Path(member.name).name, member) for member in tar if member.isreg()]
+        return {name: file.read() for name, member in members if name in names and (file := tar.extractfile(member))}
+
+
+def _read_wnids(meta: bytes, file: Path) -> dict[str, str]:
+    with importing("scipy", file):
+        from scipy.io import loadmat
+    try:
+        synsets = loadmat(io.BytesIO(meta), squeeze_me=True)["synsets"]
+        return {str(int(row[0])): str(row[1]) for row in synsets if not row[4]}  # those without children
+    except Exception as error:  # scipy raises many kinds
+        raise UserError(f"The {_META} of {file} is damaged ({error}). Download it again. {_KAGGLE}") from error

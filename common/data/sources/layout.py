@@ -14,7 +14,7 @@ from common.base.errors import UserError, first_few
 from common.data.image_data import Validation
 from common.data.sources.folders import Folder
 from common.data.sources.index import ARCHIVE, PACK_INFO, UNFINISHED_PACK_INFO, URL, is_archive, visible_names
-from common.data.sources.split_names import SPLIT_OF, UNNAMED, choose_splits, split_word
+from common.data.sources.names import SPLIT_OF, UNNAMED, choose_splits, split_word
 
 if TYPE_CHECKING:  # only a run on tar files imports their readers
     from common.data.sources.tar_files import Shards

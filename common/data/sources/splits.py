@@ -13,14 +13,12 @@ import numpy as np
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.data.image_data import Validation
-from common.data.sources.classes import in_order, labels_by_name, require_distinct
 from common.data.sources.folders import Folder, ImageFolder, NoLabels, hold_out, in_class_folders
 from common.data.sources.hdf5 import Hdf5Images, find_hdf5
-from common.data.sources.index import EXTENSIONS
+from common.data.sources.index import EXTENSIONS, ImageSource
 from common.data.sources.labels import LabelTable, find_labels_file, flat_labels
 from common.data.sources.layout import LAYOUT, Layout, find_splits, narrowed
-from common.data.sources.source import ImageSource
-from common.data.sources.split_names import SPLIT_OF, split_word
+from common.data.sources.names import SPLIT_OF, in_order, labels_by_name, require_distinct, split_word
 from common.data.sources.trained_images import overlap
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from common.base.errors import UserError, first_few
 from common.data.sources.index import ARCHIVE, PACK_INFO, UNFINISHED_PACK_INFO, URL, is_archive, visible_names
-from common.data.sources.split_names import SPLIT_OF, UNNAMED, split_word
+from common.data.sources.names import SPLIT_OF, UNNAMED, split_word
 
 MAX_NAMES = 100_000
 _BRACES = re.compile(r"\{(?:([0-9]{1,18})\.\.([0-9]{1,18})|([^{}]*,[^{}]*))\}")

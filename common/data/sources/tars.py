@@ -19,10 +19,9 @@ import numpy as np
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.data.sources.folders import MAX_FILE_BYTES, Folder, ImageFolder, NoLabels, state_unused
-from common.data.sources.split_names import SPLIT_OF
+from common.data.sources.names import SPLIT_OF
 from common.data.sources.tar_files import Shards, are_numbered
-from common.data.sources.tar_index import TarIndex, load_tar_index
-from common.data.sources.tar_members import LEFT_OUT, SIDE_IMAGE
+from common.data.sources.tar_index import LEFT_OUT, SIDE_IMAGE, TarIndex, load_tar_index
 
 log = logging.getLogger(__name__)
 

@@ -10,11 +10,9 @@ from torchvision.transforms import autoaugment, functional
 
 from common.data.pipeline import augment
 from common.data.pipeline.augment import OPERATIONS, plan_augmentation
-from common.data.pipeline.crops import Preprocessing
-from common.data.pipeline.dali import DaliLoader
-from common.data.pipeline.dali_graph import define_pipeline
+from common.data.pipeline.crops import Augmentation, Preprocessing
+from common.data.pipeline.dali import DaliLoader, define_pipeline
 from common.data.pipeline.native import NativeLoader
-from common.data.pipeline.policy import Augmentation
 from tests.data.pipeline.test_loaders import CPU, both_loaders, feeder_for, levels, picture
 from tests.helpers import needs_dali
 

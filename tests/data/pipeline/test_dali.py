@@ -11,11 +11,10 @@ import torch
 from PIL import Image
 
 from common.base.errors import UserError
-from common.data.pipeline import dali, dali_graph
-from common.data.pipeline.bad_files import BadFiles
+from common.data.pipeline import dali
 from common.data.pipeline.crops import Preprocessing
-from common.data.pipeline.dali import DaliLoader
-from common.data.pipeline.dali_graph import define_pipeline
+from common.data.pipeline.dali import DaliLoader, define_pipeline
+from common.data.pipeline.feeder import BadFiles
 from common.data.pipeline.native import NativeLoader
 from tests.data.pipeline.test_loaders import CPU, feeder_for, levels, picture
 from tests.helpers import needs_dali
@@ -71,8 +70,8 @@ def test_the_gpu_decodes_regions_only_with_a_codec_known_to_be_good(tmp_path, mo
     for cuda, version in zip((12, 13), versions, strict=False):
         (about := tmp_path / f"nvidia_nvimgcodec_cu{cuda}-{version}.dist-info").mkdir()
         (about / "METADATA").write_text(f"Name: nvidia-nvimgcodec-cu{cuda}\nVersion: {version}\n")
-    installed = dali_graph.distributions
-    monkeypatch.setattr(dali_graph, "distributions", lambda name: installed(name=name, path=[str(tmp_path)]))
+    installed = dali.distributions
+    monkeypatch.setattr(dali, "distributions", lambda name: installed(name=name, path=[str(tmp_path)]))
     graph = define_pipeline(Preprocessing(), 4, 1, device_id=None, on_gpu=True, channels_last=True).serialize()
     assert b"mixed" in graph and (b"ImageSlice" in graph) == is_sound
 
@@ -159,7 +158,7 @@ def test_a_damaged_file_in_any_batch_costs_only_itself_even_after_an_abandoned_e
 )
 def test_a_failure_that_no_file_causes_is_shown_and_ends_the_run(images, monkeypatch, is_failing):
     def impossible_crops(batch, size):
-        inputs = dali_graph.pipeline_inputs(batch, size)
+        inputs = dali.pipeline_inputs(batch, size)
         return inputs | ({"position_x": inputs["position_x"] + 5} if is_failing(inputs["files"]) else {})
 
     monkeypatch.setattr(dali, "pipeline_inputs", impossible_crops)
@@ -170,7 +169,7 @@ def test_a_failure_that_no_file_causes_is_shown_and_ends_the_run(images, monkeyp
 
 def test_running_out_of_memory_says_so(images, monkeypatch):
     def enormous(batch, size):
-        inputs = dali_graph.pipeline_inputs(batch, size)
+        inputs = dali.pipeline_inputs(batch, size)
         return inputs | ({"resized": np.full_like(inputs["resized"], 2**23)} if len(set(batch.files)) > 1 else {})
 
     monkeypatch.setattr(dali, "pipeline_inputs", enormous)

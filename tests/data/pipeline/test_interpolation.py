@@ -8,9 +8,8 @@ from PIL import Image
 from torchvision.transforms import InterpolationMode, functional
 
 from common.data.pipeline.crops import Preprocessing
-from common.data.resident import ResidentImages
+from common.data.resident import LabelledImages, ResidentImages
 from common.data.sampler import Sampler
-from common.data.sources.small_files import LabelledImages
 from tests.data.pipeline.test_loaders import CPU, both_loaders, feeder_for, levels, picture
 
 BICUBIC = InterpolationMode.BICUBIC

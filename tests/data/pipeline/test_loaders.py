@@ -13,13 +13,13 @@ from torchvision.transforms import functional
 
 from common.base.distributed import World
 from common.base.errors import UserError
+from common.data.pipeline.cache import FileCache
 from common.data.pipeline.crops import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from common.data.pipeline.dali import DaliLoader, pipeline_error
+from common.data.pipeline.encoded import plain_image
 from common.data.pipeline.feeder import Feeder
 from common.data.pipeline.native import NativeLoader
 from common.data.sampler import Sampler
-from common.data.sources.cache import FileCache
-from common.data.sources.encoded import plain_image
 from common.data.sources.folders import Folder
 from tests.helpers import needs_dali
 

@@ -6,11 +6,9 @@ import torch
 from torchvision import transforms
 
 from common.base.errors import UserError
-from common.data.pipeline.augment import OPERATIONS
-from common.data.pipeline.crops import Preprocessing
-from common.data.pipeline.dali_graph import define_pipeline
-from common.data.pipeline.policy import Augmentation
-from common.data.pipeline.rand_augment import plan_rand_augment
+from common.data.pipeline.augment import OPERATIONS, plan_rand_augment
+from common.data.pipeline.crops import Augmentation, Preprocessing
+from common.data.pipeline.dali import define_pipeline
 from tests.data.pipeline.test_augment import IMAGE, SIDE, assert_like_torchvision, torchvisions, unflipped_epoch
 from tests.data.pipeline.test_augment import uncropped as uncropped
 from tests.data.pipeline.test_loaders import both_loaders

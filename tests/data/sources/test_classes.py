@@ -13,9 +13,9 @@ from common.base.seeding import Stream, derive, random_bits
 from common.data.image_data import LoaderOptions, Validation
 from common.data.pipeline.crops import Preprocessing
 from common.data.resident import open_small_images
-from common.data.sources.classes import in_order
 from common.data.sources.folders import ImageFolder, hold_out
 from common.data.sources.index import FolderIndex
+from common.data.sources.names import in_order
 from common.data.sources.splits import open_splits
 from tests.data.sources.test_messy_folders import opened, save
 from tests.tars import files_under, write_tar

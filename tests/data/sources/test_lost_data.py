@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from common.base.errors import UserError
-from common.data.sources.encoded import decode_with_pillow
+from common.data.pipeline.encoded import decode_with_pillow
 from common.data.sources.folders import Folder, in_class_folders
 from tests.data.pipeline.test_loaders import CPU, both_loaders, feeder_for, levels, picture
 from tests.data.sources.test_index import listing, touch

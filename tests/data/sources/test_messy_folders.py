@@ -18,11 +18,10 @@ from common.base.distributed import World
 from common.base.errors import UserError
 from common.data.image_data import LoaderOptions, Validation
 from common.data.images import open_image_data
-from common.data.pipeline.bad_files import BadFiles
-from common.data.pipeline.crops import Preprocessing
+from common.data.pipeline.crops import Preprocessing, Stage
 from common.data.pipeline.dali import DaliLoader
-from common.data.pipeline.stages import Stage
-from common.data.sources.encoded import decode_with_pillow
+from common.data.pipeline.encoded import decode_with_pillow
+from common.data.pipeline.feeder import BadFiles
 from common.data.sources.folders import ImageFolder, hold_out
 from common.data.sources.index import FolderIndex
 from common.data.sources.layout import find_splits

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import torch
 from torch import nn
 
-from common.data.sources.audio import output_frames
+from common.tasks.audio import output_frames
 
 Hidden = list[tuple[torch.Tensor, torch.Tensor]]  # h and c of each layer
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from common.base.distributed import World
 from common.base.errors import UserError
-from common.data.sources.source import ImageSource
+from common.data.sources.index import ImageSource
 
 
 class FileCache:
