@@ -28,8 +28,7 @@ from common.optim.precision import Precision
 from common.run.loop import Run
 from common.run.settings import RunSettings
 from common.run.startup import start_run
-from common.sync.all_reduce import AllReduce
-from common.sync.protocol import Sync
+from common.sync.all_reduce import AllReduce, Sync
 from common.tasks.task import Task
 
 

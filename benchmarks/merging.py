@@ -16,8 +16,7 @@ from benchmarks.harness import interleaved_medians, print_hardware, print_ratios
 from benchmarks.steps import Stepper, answer, ask_nodes, is_a_node
 from common.checkpoint.checkfreq import SavePolicy
 from common.models.by_dataset import build_image_model
-from common.sync.bucket_plan import add_plan
-from common.sync.merging import MIB, Link, capped_groups
+from common.sync.mgwfbp import MIB, Link, add_plan, capped_groups
 
 NODES = 2
 # Data set, classes, image size, batch, and a link on which sending takes about as long as the backward pass.

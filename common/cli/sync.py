@@ -18,9 +18,8 @@ from common.cli.parser import BOOL, Parser, non_negative_int, positive_float, po
 from common.data.loader import Loader
 from common.optim.precision import DTYPES
 from common.run.loop import Run
-from common.sync.all_reduce import AllReduce, compression_hook
+from common.sync.all_reduce import AllReduce, Sync, compression_hook
 from common.sync.batch_norm import synchronise_batch_norm
-from common.sync.protocol import Sync
 
 _MIXING = ("push_sum", "overlap", "synch_freq", "graph_type", "peers_per_itr_schedule")
 _ROUNDS = ("nprocs_per_node", "comm_dtype", "local_steps")
@@ -150,7 +149,7 @@ def register_training(
     if sync is None or sync.is_replicated:
         run.register(model=model, **({"ema": ema} if ema else {}), **objects)
         return
-    from common.sync.averaging import AveragedState, MeanOverRanks
+    from common.sync.all_reduce import AveragedState, MeanOverRanks
 
     run.register(model=AveragedState(sync, model), **({"ema": MeanOverRanks(ema)} if ema else {}))
     if run.is_resumed and not run.steps_this_launch and not (keep_each_rank and run.has_rank_state):

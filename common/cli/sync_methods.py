@@ -17,11 +17,9 @@ from common.cli.parser import Parser
 from common.optim.precision import DTYPES
 from common.run.loop import Run
 from common.sync.all_reduce import AllReduce
-from common.sync.bucket_plan import BucketPlan, add_plan, gradient_sizes, read_plans
-from common.sync.gossip import Gossip
+from common.sync.gossip import Gossip, Graph
 from common.sync.local import LocalSteps
-from common.sync.merged import MergedAllReduce
-from common.sync.topologies import Graph
+from common.sync.mgwfbp import BucketPlan, MergedAllReduce, add_plan, gradient_sizes, read_plans
 
 # FairScale's for local SGD and SlowMo; torchft's and torchtitan's for DiLoCo.
 ROUND_DEFAULTS: dict[str, dict[str, float]] = {

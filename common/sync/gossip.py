@@ -1,4 +1,8 @@
-"""Stochastic Gradient Push (Assran, Loizou, Ballas and Rabbat, ICML 2019), its overlapped forms, and D-PSGD.
+"""Stochastic Gradient Push for Distributed Deep Learning (Assran, Loizou, Ballas and Rabbat, ICML 2019), and D-PSGD.
+
+An all-reduce makes every rank wait for the slowest. Here each agent steps on its own gradient, and then sends a share
+of its parameters x and of a weight w to a few peers. Its model is z = x / w, which tends to the mean of all agents.
+The model's own parameters hold z, so the optimizer sees and decays z, and its change is then added to x.
 
     gossip = Gossip(model, overlap=True)        # after model.to(device), in place of DDP
     for step, batch in enumerate(batches):
@@ -7,13 +11,13 @@
         optimizer.step()
         gossip.mix(step)
     weights = gossip.average()
-
-An agent has parameters x and a weight w, and its model is z = x / w. The model's own parameters hold z, so that
-is what the optimizer sees and decays. The change that it makes is then added to x.
 """
 
+import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 import torch
@@ -23,13 +27,76 @@ from torch import nn
 from common.base.distributed import averaging_gradients, collective_timeout
 from common.base.errors import UserError, first_few
 from common.checkpoint.state import Stateful
-from common.sync.averaging import mean_over_ranks
-from common.sync.exchange import Exchange
-from common.sync.topologies import Graph, Topology
+from common.sync.all_reduce import mean_over_ranks
 
 # In elements. Each parameter starts on a multiple of it, for the sake of vectorised kernels, and the
 # first such block of every flat buffer holds w.
 ALIGNMENT = 64
+
+
+class Graph(IntEnum):
+    DIRECTED_EXPONENTIAL = 0
+    BIPARTITE_EXPONENTIAL = 1
+    DIRECTED_LINEAR = 2
+    BIPARTITE_LINEAR = 3
+    RING = 4
+    N_PEER_EXPONENTIAL = 5
+
+    @property
+    def is_bipartite(self) -> bool:
+        return self in (Graph.BIPARTITE_EXPONENTIAL, Graph.BIPARTITE_LINEAR)
+
+
+@dataclass(frozen=True)
+class Topology:
+    """A cycle of offsets between agents, of which each round takes the next `peers`.
+
+    With `pairwise`, agents of a bipartite graph send to the ones that they receive from.
+    """
+
+    graph: Graph
+    agents: int
+    peers: int = 1
+    pairwise: bool = False
+
+    def __post_init__(self) -> None:
+        if self.agents == 1:  # it trains alone, on any graph
+            return
+        name = f"Graph {self.graph.value} ({self.graph.name.lower().replace('_', ' ')})"
+        if self.graph.is_bipartite and self.agents % 2:
+            raise UserError(f"{name} needs an even number of agents, and there are {self.agents}. Use graph 0 or 5.")
+        most = len(set(self.offsets))
+        if not 1 <= self.peers <= most:
+            raise UserError(
+                f"{name} gives each of {self.agents} agents at most {most} peer(s), not {self.peers}. Use fewer."
+            )
+
+    @property
+    def offsets(self) -> list[int]:
+        agents, base = self.agents, self.peers + 1
+        exponents = range(agents.bit_length())
+        if self.graph == Graph.N_PEER_EXPONENTIAL:
+            cycle = [
+                multiple * base**i for i in exponents if base**i < agents for multiple in range(1, min(base, agents))
+            ]
+        elif self.graph == Graph.RING:
+            cycle = [1, -1][: self.peers]
+        else:
+            distances = {
+                Graph.DIRECTED_EXPONENTIAL: [2**i for i in exponents],
+                Graph.BIPARTITE_EXPONENTIAL: [1, *(1 + 2**i for i in exponents[1:])],
+            }.get(self.graph, range(1, agents, 2))
+            cycle = [sign * distance for distance in distances if distance < agents for sign in (1, -1)]
+        return [offset % agents for offset in cycle if offset % agents]
+
+    def partners(self, agent: int, round_number: int) -> list[tuple[int, int]]:
+        """The agent to send to and the one to receive from, for each message of a round."""
+        cycle = self.offsets
+        offsets = [cycle[(round_number * self.peers + slot) % len(cycle)] for slot in range(self.peers) if cycle]
+        if self.pairwise and self.graph.is_bipartite:
+            direction = -1 if agent % 2 else 1
+            return [((agent + direction * offset) % self.agents,) * 2 for offset in offsets]
+        return [((agent + offset) % self.agents, (agent - offset) % self.agents) for offset in offsets]
 
 
 class Gossip:
@@ -272,3 +339,55 @@ def _flatten(model: nn.Module) -> torch.Tensor:
         parameter.data = flat.as_strided(parameter.shape, strides, offset).copy_(parameter.detach())
         offset += size
     return flat
+
+
+class Exchange:
+    """Sends `outbox` to each of `targets`, and fills an inbox from each of `sources`, in the background.
+
+    NCCL's rules: no tags, so two ranks list the messages between them in the same order; and the
+    operations of a round go in one batch. The group must have had a collective of all its ranks before.
+    """
+
+    def __init__(
+        self,
+        outbox: torch.Tensor,
+        targets: Sequence[int],
+        inboxes: Sequence[torch.Tensor],
+        sources: Sequence[int],
+        timeout: float,
+    ) -> None:
+        # With gloo, a send that finds its receive already posted saves a round trip.
+        operations = [dist.P2POp(dist.irecv, inbox, rank) for inbox, rank in zip(inboxes, sources, strict=True)]
+        operations += [dist.P2POp(dist.isend, outbox, rank) for rank in targets]
+        self._works = dist.batch_isend_irecv(operations)
+        self._peers, self._timeout = [*sources, *targets], timeout
+        self._awaited_rank = self._peers[0]
+        self._error: RuntimeError | None = None
+        self._waiter = None
+        if not outbox.is_cuda:
+            # gloo reports a transfer as complete only to `wait`, which blocks and may be called only once.
+            self._waiter = threading.Thread(target=self._wait_for_each, daemon=True)
+            self._waiter.start()
+
+    @property
+    def is_done(self) -> bool:
+        return not self._waiter.is_alive() if self._waiter else all(work.is_completed() for work in self._works)
+
+    def wait(self) -> None:
+        """After this the inboxes may be read and the outbox written. With NCCL the stream waits, not the host."""
+        if self._waiter is None:
+            for work in self._works:
+                work.wait()
+            return
+        self._waiter.join(self._timeout)
+        if self._waiter.is_alive():
+            raise dist.DistNetworkError(f"rank {self._awaited_rank} has not answered for {self._timeout:g} s.")
+        if self._error:
+            raise dist.DistNetworkError(f"the connection to rank {self._awaited_rank} broke.") from self._error
+
+    def _wait_for_each(self) -> None:
+        try:
+            for work, self._awaited_rank in zip(self._works, self._peers, strict=True):  # noqa: B020
+                work.wait()
+        except RuntimeError as error:
+            self._error = error

@@ -15,8 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 from common.base.distributed import collective_timeout
-from common.sync.gossip import ALIGNMENT, Gossip
-from common.sync.topologies import Graph
+from common.sync.gossip import ALIGNMENT, Gossip, Graph
 
 
 class LocalSteps(Gossip):

@@ -10,7 +10,7 @@ from common.base.errors import UserError
 from common.checkpoint.store import list_checkpoints, read_checkpoint
 from common.optim.basic import Preconditioner
 from common.run.loop import Run
-from common.sync.protocol import Sync
+from common.sync.all_reduce import Sync
 
 _WITHOUT_THEM = "If you gave flags beside --test, try it without them."
 _MIXING_STEPS = 200

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from common.sync.protocol import Sync
+from common.sync.all_reduce import Sync
 
 
 def score_models(
@@ -17,7 +17,7 @@ def score_models(
     """The metrics of the model that would be saved, of the sync, and of the moving average as `ema_…`."""
     average = ema.module if ema else None
     if sync and not sync.is_replicated:
-        from common.sync.averaging import copy_with, mean_over_ranks
+        from common.sync.all_reduce import copy_with, mean_over_ranks
 
         model = copy_with(model, sync.average())
         average = copy_with(ema.module, mean_over_ranks(ema.module.state_dict())) if ema else None

@@ -15,8 +15,7 @@ from common.base.distributed import data_parallel
 from common.base.errors import UserError
 from common.base.launchers import detect_launch
 from common.base.rendezvous import join_world
-from common.sync.gossip import Gossip
-from common.sync.topologies import Graph, Topology
+from common.sync.gossip import Gossip, Graph, Topology
 from tests.sync.test_topologies import mixing_matrix
 from tests.testbed.jobs import Job
 

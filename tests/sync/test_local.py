@@ -12,8 +12,8 @@ from common.base.distributed import data_parallel
 from common.base.launchers import detect_launch
 from common.base.rendezvous import join_world
 from common.cli.sync_methods import ROUND_DEFAULTS
+from common.sync.gossip import Graph, Topology
 from common.sync.local import LocalSteps
-from common.sync.topologies import Graph, Topology
 from tests.helpers import train, weights
 from tests.sync.test_gossip import DECAY, MOMENTUM, SIZE, target
 from tests.sync.test_topologies import mixing_matrix

@@ -18,9 +18,7 @@ from common.base.errors import UserError
 from common.base.launchers import detect_launch
 from common.base.rendezvous import join_world
 from common.models.by_dataset import build_image_model
-from common.sync.bucket_plan import BucketPlan, add_plan, read_plans
-from common.sync.merged import MergedAllReduce
-from common.sync.merging import Link, best_groups, end_time, fit_link
+from common.sync.mgwfbp import BucketPlan, Link, MergedAllReduce, add_plan, best_groups, end_time, fit_link, read_plans
 from common.tasks.recurrent import LanguageModel
 from tests.helpers import assert_same_weights, events, imagenet_flags, only_error
 from tests.testbed import kills
@@ -119,9 +117,10 @@ def test_ddp_sends_the_planned_groups():
 
 def always_merge(_rank):
     """For `prepare`: a link on which small groups pay, whatever this machine's is."""
-    from common.sync import merged
 
-    merged.MergedAllReduce.least_gain, merged.time_link = -1, lambda size, *_: Link(1e-6, 1e-3 / size)
+    from common.sync import mgwfbp
+
+    mgwfbp.MergedAllReduce.least_gain, mgwfbp.time_link = -1, lambda size, *_: Link(1e-6, 1e-3 / size)
 
 
 @needs_lists

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.base.errors import UserError
-from common.sync.topologies import Graph, Topology
+from common.sync.gossip import Graph, Topology
 
 
 def mixing_matrix(topology, round_number):
