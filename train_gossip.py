@@ -24,8 +24,7 @@ from common.base.distributed import World
 from common.base.hardware import prefer_network
 from common.cli import BOOL, WARMUP_EPOCHS, Recipe
 from common.data import ImageData, Loader
-from common.models.by_dataset import is_built_in
-from common.models.classifiers import initialise_like_goyal
+from common.models.classifiers import initialise_like_goyal, is_built_in
 from common.optim import Precision, Preconditioner, set_lr, warmup_fraction
 from common.run import Run, RunSettings, Step, start_run, validate
 from common.run.gossip_csv import AgentCsv

@@ -22,7 +22,7 @@ from common.cli.phases import Phases, parse_phases
 from common.cli.selftest import multi_preset
 from common.cli.sync_methods import obstacle_to_plans
 from common.cli.tasks import Task, evaluate_task, open_task
-from common.models import by_dataset, size
+from common.models import classifiers, size
 from common.optim import Precision, Preconditioner, cosine, set_lr, step_decay, warmup_fraction
 from common.run import Run, RunSettings, Step, start_run
 from common.sync import Sync
@@ -89,7 +89,7 @@ def build_parser() -> cli.Parser:
     add("--loss-scale", type=cli.positive_float, metavar="S",
         help="a fixed loss scale for fp16 (default: dynamic; mlbfgs: 1024)")
 
-    datasets, papers = [*by_dataset.MODELS], ["mgwfbp", "mlbfgs"]
+    datasets, papers = [*classifiers.MODELS], ["mgwfbp", "mlbfgs"]
     cli.add_shared_flags(parser, papers=papers, datasets=datasets, schedules=["phases"])
     parser.set_defaults(recipe=None, dataset=None, warmup_epochs=0, clip_grad_norm=0.0, damping=0.001)
     parser.describe_default("--recipe", "mgwfbp; mlbfgs with --phases")
@@ -142,7 +142,7 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Phases, 
     if args.phases:
         parser.refuse_if_given(["train_sizes"], "with --phases", "give the sizes there")
     try:
-        by_dataset.check_model_fits(args.arch, args.dataset)
+        classifiers.check_model_fits(args.arch, args.dataset)
         phases = parse_phases(args.phases)
         if args.nworkers and args.nworkers != (ranks := detect_launch().size):
             parser.error(f"--nworkers is {args.nworkers}, but {ranks} rank(s) run: start that many with torchrun")

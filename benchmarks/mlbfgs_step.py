@@ -12,7 +12,7 @@ from functools import partial
 import torch
 
 from benchmarks.harness import default_device, interleaved_medians, print_hardware, print_ratios, seconds
-from common.models.small import small_stem_resnet
+from common.models.zoo import small_stem_resnet
 from common.optim.mlbfgs import BlockMLBFGS
 from tests.testbed.two_loop import TwoLoopSlimBlock
 

@@ -41,8 +41,7 @@ from common.data.pipeline.crops import Preprocessing
 from common.data.pipeline.feeder import Feeder
 from common.data.sampler import Sampler
 from common.data.sources.folders import Folder
-from common.models.classifiers import build_classifier
-from common.models.layout import place
+from common.models.classifiers import build_classifier, place
 from common.optim.precision import Precision
 from common.sync.all_reduce import AllReduce
 from common.tasks.synthetic import write_image_folders

@@ -47,15 +47,15 @@ def enter(folder, _rank):
 
 def require_compiled(_rank):
     """For `prepare`: fails a run whose steps call a model that torch.compile has passed over."""
-    from common.models.tiny import TinyNet
+    from common.models.zoo import Stack
 
-    forward = TinyNet.forward
+    forward = Stack.forward
 
     def checking(model, images):
         assert torch.compiler.is_compiling() or not model.training
         return forward(model, images)
 
-    TinyNet.forward = checking
+    Stack.forward = checking
 
 
 def only_error(job):

@@ -8,7 +8,7 @@ from common.base.errors import UserError
 from common.checkpoint.store import has_trailer, list_checkpoints, read_checkpoint
 from common.cli.own import own_data
 from common.cli.parser import Parser
-from common.models.by_dataset import is_own_model
+from common.models.classifiers import is_own_model
 from common.run.config import config_near, config_of, located
 from common.run.identity import is_same
 from common.run.runfolder import RunFolder, find_default_folder, requested_checkpoints

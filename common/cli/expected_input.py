@@ -8,8 +8,7 @@ from torchvision import models
 
 from common.checkpoint.weights import published_version
 from common.cli.evaluated import config_of_weights
-from common.models.classifiers import pretrained_version
-from common.models.from_timm import timm_input
+from common.models.classifiers import pretrained_version, timm_input
 
 
 def find_expected_input(args: argparse.Namespace, model_name: str) -> dict[str, Any]:

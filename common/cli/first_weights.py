@@ -9,10 +9,8 @@ from torch import nn
 from common.base.distributed import World
 from common.checkpoint.weights import Weights, load_weights, read_weights
 from common.data.image_data import ImageData
-from common.models.by_dataset import torchvision_name
-from common.models.classifiers import pretrained_weights
-from common.models.deit import fit_deit_weights
-from common.models.from_timm import fit_timm_weights, timm_weights
+from common.models.classifiers import fit_timm_weights, pretrained_weights, timm_weights, torchvision_name
+from common.models.zoo import fit_deit_weights
 
 
 def load_first_weights(

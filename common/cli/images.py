@@ -23,9 +23,16 @@ from common.cli.recipe import build_ema
 from common.cli.sync import register_training
 from common.data.image_data import ImageData
 from common.data.pipeline.crops import Augmentation, Stage
-from common.models.by_dataset import build_image_model, is_built_in, is_own_model, torchvision_name
-from common.models.classifiers import require_image_sizes
-from common.models.layout import keep_channels_first, needs_channels_first, place
+from common.models.classifiers import (
+    build_image_model,
+    is_built_in,
+    is_own_model,
+    keep_channels_first,
+    needs_channels_first,
+    place,
+    require_image_sizes,
+    torchvision_name,
+)
 from common.models.size import model_size
 from common.optim.precision import Precision
 from common.run.accuracy import validate
@@ -140,7 +147,7 @@ def new_model(
     classes, size = head_size(args, data), data.preprocessing.size
     example, channels = data.example(torch.device("cpu")), len(data.preprocessing.mean)
     if is_own_model(name):
-        from common.models.own import build_own
+        from common.models.classifiers import build_own
 
         model = build_own(named_callable(name, "--arch"), name, classes)
         if args.evaluate:  # a model that loads weights by itself comes out the same twice
@@ -151,7 +158,7 @@ def new_model(
     if is_built_in(name) and not own_data(args.data):
         require_image_sizes(model, name, [size], "--image-size", channels)
     else:
-        from common.models.own import require_logits
+        from common.models.classifiers import require_logits
 
         require_logits(model, name, example, classes)
     run.record(**model_size(model, example))

@@ -8,7 +8,7 @@ from typing import Any
 
 from common.base.errors import UserError
 from common.cli.parser import Parser, positive_float
-from common.models.by_dataset import is_own_model
+from common.models.classifiers import is_own_model
 
 # They prepare or choose image files, which a Dataset does by itself.
 _FOR_FILES = (

@@ -7,7 +7,7 @@ from typing import Any
 from common.cli.flags import preprocessing
 from common.cli.parser import Parser, non_negative_float, positive_float
 from common.data.pipeline.crops import INTERPOLATIONS, Preprocessing
-from common.models.by_dataset import torchvision_name, usual_image_size
+from common.models.classifiers import torchvision_name, usual_image_size
 from common.run.loop import Run
 
 _COLOURS = ("mean", "std", "interpolation")

@@ -13,8 +13,7 @@ from common.base.errors import UserError
 from common.cli.first_weights import load_first_weights
 from common.cli.images import build_model, data_paths, open_data, restore_for_evaluation
 from common.data.pipeline.crops import Stage
-from common.models.by_dataset import usual_image_size
-from common.models.classifiers import require_image_sizes, zero_residual_branches
+from common.models.classifiers import require_image_sizes, usual_image_size, zero_residual_branches
 from common.models.finetuning import freeze
 from common.models.size import model_size
 from common.optim.precision import Precision

@@ -1,7 +1,10 @@
-"""Pufferfish's factorisation (Wang, Agarwal and Papailiopoulos, MLSys 2021), as surgery on any module.
+"""Pufferfish: Communication-efficient Models at No Extra Cost (Wang, Agarwal and Papailiopoulos, MLSys 2021).
 
-plan, left = plan_factorization(model, ["layer4"], rank_factor=4, example=images)
-factorize(model, plan)
+In place of compressing gradients, train a smaller model. After some epochs at full rank, the SVD splits each chosen
+layer into two thin ones, and training goes on with those. This works on any module:
+
+    plan, left = plan_factorization(model, ["layer4"], rank_factor=4, example=images)
+    factorize(model, plan)  # and then build the optimizer anew
 """
 
 from collections import Counter, OrderedDict

@@ -14,9 +14,8 @@ from common.base.code import Code, loaded_since, require_unedited
 from common.base.errors import UserError
 from common.checkpoint.weights import load_weights, read_weights
 from common.data.pipeline.crops import Preprocessing
-from common.models.by_dataset import build_image_model, is_own_model
+from common.models.classifiers import build_image_model, build_own, is_own_model
 from common.models.lowrank import Factors, factorize, factorized_names
-from common.models.own import build_own
 from common.run.config import config_near
 
 

@@ -12,7 +12,7 @@ from common.base.launchers import detect_launch
 from common.base.rendezvous import join_world
 from common.checkpoint.checkfreq import Checkpointer, Snapshot
 from common.checkpoint.store import checkpoint_name, list_checkpoints, rank_file, read_checkpoint, restore
-from common.models.tiny import tiny_net
+from common.models.zoo import tiny_net
 from common.optim.basic import fused_sgd, parameter_groups
 from tests.testbed.jobs import Job
 

@@ -16,7 +16,7 @@ from torchvision import models
 from common.base.errors import UserError
 from common.checkpoint.weights import load_weights, published_version, read_weights
 from common.models.classifiers import pretrained_weights
-from common.models.tiny import tiny_net
+from common.models.zoo import tiny_net
 
 
 @pytest.mark.parametrize("key", [None, "state_dict", "state", "model", "model_state_dict", "net", "any_name"])

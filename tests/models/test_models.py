@@ -5,11 +5,9 @@ from torchvision import models
 
 from common.base.errors import UserError
 from common.checkpoint.weights import load_weights
-from common.models.by_dataset import build_image_model, usual_image_size
-from common.models.classifiers import build_classifier
-from common.models.deit import deit_tiny, fit_deit_weights
-from common.models.layout import place
+from common.models.classifiers import build_classifier, build_image_model, place, usual_image_size
 from common.models.size import count_parameters
+from common.models.zoo import deit_tiny, fit_deit_weights
 from common.optim.basic import fused_sgd, parameter_groups
 from common.run.accuracy import count_correct
 from common.tasks.audio import output_frames

@@ -9,8 +9,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.checkpoint.state import load_into
-from common.models.classifiers import build_classifier
-from common.models.layout import place
+from common.models.classifiers import build_classifier, place
 from common.optim import set_lr
 from common.optim.basic import MovingAverage, fused_sgd, parameter_groups
 from common.optim.precision import Precision

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from common.models.deit import deit_tiny
+from common.models.zoo import deit_tiny
 from common.optim.kfac import KFAC
 from tests.testbed.jobs import Job
 

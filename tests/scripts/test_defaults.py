@@ -12,9 +12,9 @@ from torch import nn
 import train_lowrank
 import trainer_multi
 from common.base.layers import heads_of, keep_one_head
-from common.models.deit import deit_tiny
 from common.models.finetuning import freeze
 from common.models.lowrank_models import load_lowrank_model
+from common.models.zoo import deit_tiny
 from common.optim.muon import split_for_muon
 from common.tools import predict, predictions, report
 from tests.helpers import events, only_error, weights

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from common.checkpoint.store import list_checkpoints, rank_file
-from common.models.tiny import tiny_net
+from common.models.zoo import tiny_net
 from common.run.progress import Step
 from tests.helpers import TINY, events, needs_dali, only_error, weights
 from tests.scripts.test_elastic import of_the_job

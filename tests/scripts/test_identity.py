@@ -160,7 +160,7 @@ def test_evaluate_takes_model_preprocessing_split_and_classes_from_the_run(image
 
 
 def test_foreign_weights_are_not_scored_with_a_random_head_or_on_numbers_in_silence(images, tmp_path, launch):
-    from common.models.tiny import tiny_net
+    from common.models.zoo import tiny_net
 
     for number in range(11):
         shutil.copytree(images / "val/hue0", tmp_path / f"numbers/val/{number}")

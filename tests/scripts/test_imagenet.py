@@ -11,7 +11,7 @@ import torch
 from torchvision import datasets, models, transforms
 
 from common.data.pipeline.crops import IMAGENET_MEAN, IMAGENET_STD
-from common.models.tiny import tiny_net
+from common.models.zoo import tiny_net
 from tests.helpers import (
     COMPILED_TEST,
     Torchrun,

@@ -9,7 +9,7 @@ import torch
 
 from common.models.lowrank import merge_factors
 from common.models.lowrank_models import load_lowrank_model
-from common.models.tiny import tiny_net
+from common.models.zoo import tiny_net
 from tests.helpers import COMPILED_TEST, TINY, events, needs_dali, only_error, require_compiled, weights
 from tests.testbed import kills
 from tests.testbed.jobs import Job, free_port

@@ -16,8 +16,7 @@ from common.cli.selftest import multi_preset
 from common.data.image_data import LoaderOptions
 from common.data.images import open_image_data
 from common.data.pipeline.crops import Preprocessing
-from common.models.small import logistic_regression
-from common.models.tiny import tiny_net
+from common.models.zoo import logistic_regression, tiny_net
 from common.optim.basic import NormalizedSGD, parameter_groups
 from common.optim.kfac import KFAC
 from common.optim.mlbfgs import MLBFGS, BlockMLBFGS

@@ -14,7 +14,7 @@ from common.base import code
 from common.base.files import content_digest
 from common.checkpoint import store
 from common.data.sources import index
-from common.models.tiny import tiny_net
+from common.models.zoo import tiny_net
 from common.tools import predict
 from common.tools.experiments import find_experiments
 from common.tools.runs import read_runs

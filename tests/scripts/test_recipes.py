@@ -17,7 +17,7 @@ from common.checkpoint.store import list_checkpoints
 from common.data.image_data import LoaderOptions
 from common.data.images import open_image_data
 from common.data.pipeline.crops import Preprocessing
-from common.models.tiny import tiny_net
+from common.models.zoo import tiny_net
 from common.run.progress import Step
 from tests.helpers import events, file_contents, needs_dali, only_error, start, train, weights
 from tests.testbed import kills

@@ -9,7 +9,7 @@ from torch import nn
 from common.base.distributed import World
 from common.base.errors import UserError
 from common.models.finetuning import freeze
-from common.models.tiny import tiny_net
+from common.models.zoo import tiny_net
 from common.sync.batch_norm import synchronise_batch_norm
 from tests.helpers import train, weights
 

@@ -17,7 +17,7 @@ from common.base.distributed import data_parallel
 from common.base.errors import UserError
 from common.base.launchers import detect_launch
 from common.base.rendezvous import join_world
-from common.models.by_dataset import build_image_model
+from common.models.classifiers import build_image_model
 from common.sync.mgwfbp import BucketPlan, Link, MergedAllReduce, add_plan, best_groups, end_time, fit_link, read_plans
 from common.tasks.recurrent import LanguageModel
 from tests.helpers import assert_same_weights, events, imagenet_flags, only_error
@@ -116,7 +116,6 @@ def test_ddp_sends_the_planned_groups():
 
 
 def always_merge(_rank):
-    """For `prepare`: a link on which small groups pay, whatever this machine's is."""
 
     from common.sync import mgwfbp
 
