@@ -37,7 +37,7 @@ from common.base.files import durable_file
 from common.checkpoint.checkfreq import Checkpointer, SavePolicy
 from common.checkpoint.store import checkpoint_name
 from common.optim.precision import Precision
-from common.run.metrics_file import read_metrics
+from common.run.meters import read_metrics
 from common.sync.all_reduce import AllReduce
 
 SLOW_DISK_OVERHEAD = 0.25  # keeps the intervals, and so that part of the benchmark, short

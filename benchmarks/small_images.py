@@ -26,7 +26,7 @@ from common.data.resident import CIFAR_PADDING, CIFAR_STATISTICS, MNIST_STATISTI
 from common.data.sampler import Sampler
 from common.optim.precision import Precision
 from common.run.loop import Run
-from common.run.metrics_file import read_metrics
+from common.run.meters import read_metrics
 from trainer_multi import parse_args
 
 LR, CIFAR_IMAGES = 0.01, 5000

@@ -20,7 +20,7 @@ from benchmarks.steps import NONE, Stepper, answer, ask_nodes, is_a_node
 from common.checkpoint.checkfreq import SavePolicy
 from common.models.classifiers import build_image_model
 from common.models.lowrank import factorize, plan_factorization
-from common.run.metrics_file import read_metrics
+from common.run.meters import read_metrics
 from tests.testbed.jobs import Job
 
 RANKS, BATCH = 4, 32

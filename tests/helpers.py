@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.distributed import run as torchrun
 
-from common.run.metrics_file import read_metrics
+from common.run.meters import read_metrics
 from tests.testbed.jobs import ROOT, Job, free_port
 
 needs_dali = pytest.mark.skipif(not (find_spec("nvidia") and find_spec("nvidia.dali")), reason="needs DALI")

@@ -10,8 +10,8 @@ from common.cli.own import own_data
 from common.cli.parser import Parser
 from common.models.classifiers import is_own_model
 from common.run.config import config_near, config_of, located
-from common.run.identity import is_same
-from common.run.runfolder import RunFolder, find_default_folder, requested_checkpoints
+from common.run.folder import RunFolder, find_default_folder, requested_checkpoints
+from common.run.settings import is_same
 
 _OF_ANY_SCRIPT = ("arch", "dataset", "classes", "exif_rotate", "no_exif_rotate", "image_size", "val_resize")
 _OF_THE_DATA = ("val_split", "split_seed", "val_labels", "train_labels", "label_key", "file_key", "test")

@@ -24,8 +24,8 @@ from common.data.sources.names import split_word
 from common.data.sources.splits import open_splits
 from common.data.sources.trained_images import TrainedImages, overlap
 from common.run.config import folder_near, located
+from common.run.folder import RunFolder
 from common.run.loop import Run
-from common.run.runfolder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -35,8 +35,8 @@ from common.models.classifiers import (
 )
 from common.models.size import model_size
 from common.optim.precision import Precision
-from common.run.accuracy import validate
 from common.run.loop import Run
+from common.run.means import validate
 from common.tasks.validation import score_models
 
 _FLAGS_BY_DATASETS = {

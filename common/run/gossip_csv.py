@@ -10,7 +10,7 @@ import torch
 from common.base.distributed import World
 from common.base.errors import writing
 from common.base.files import sync
-from common.run.accuracy import count_correct
+from common.run.means import count_correct
 from common.run.progress import Step
 
 HEADER = (

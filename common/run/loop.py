@@ -25,21 +25,22 @@ from common.checkpoint.store import Restored
 from common.data.loader import Loader, StallWatch, is_empty
 from common.optim.precision import OVERFLOWS_IN_A_ROW, Precision
 from common.run.autosave import Keeper
-from common.run.best import BestChoice
-from common.run.changes import is_other_validation
-from common.run.evaluating import check_evaluation
-from common.run.metrics_file import as_numbers
-from common.run.opening import Opening
-from common.run.progress import Progress, Step, plan_steps
-from common.run.resuming import announce_resume, as_begun, carried_over, check_data, check_flags, is_other_data
-from common.run.runfolder import RunFolder
-from common.run.runlog import RunLog
-from common.run.settings import RunSettings
-from common.run.skipped import SkippedFiles
-from common.run.starting_point import find_start
-from common.run.stop_message import stop_message
+from common.run.folder import RunFolder, WeightFiles
+from common.run.meters import RunLog, SkippedFiles, as_numbers
+from common.run.progress import BestChoice, Progress, Step, plan_steps
+from common.run.resuming import (
+    Opening,
+    announce_resume,
+    as_begun,
+    carried_over,
+    check_data,
+    check_evaluation,
+    check_flags,
+    find_start,
+    is_other_data,
+)
+from common.run.settings import RunSettings, is_other_validation
 from common.run.upgrade import unrecorded_choices
-from common.run.weight_files import WeightFiles
 
 log = logging.getLogger(__name__)
 
@@ -412,3 +413,14 @@ class Run:
             with suppress(Stopped):
                 self._stop(reason)
         return self._step.updates
+
+
+def stop_message(reason: Stop, settings: RunSettings, folder: Path, step: int, *, has_saved: bool) -> str:
+    if settings.evaluate:
+        return f"Stopped by {reason.cause}."
+    saved = "and saved " if has_saved else ""
+    where = f", with --output-dir {folder}" if settings.test and settings.output_dir is None else ""
+    to_the_end = " Without --max-steps it runs to the end." if reason == Stop.NONE else ""
+    return (
+        f"Stopped by {reason.cause} {saved}at step {step}. Run the same command again to continue{where}.{to_the_end}"
+    )

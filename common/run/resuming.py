@@ -1,28 +1,111 @@
-"""Whether a launch may continue from a checkpoint, and what it then says."""
+"""Where a launch starts, whether it may, and its first writes to the folder, which wait for its set-up to succeed."""
 
+import json
 import logging
-from collections.abc import Mapping
-from typing import Any
+import math
+import socket
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
 
+from common.base.code import require_unedited
+from common.base.console import Console
+from common.base.distributed import World
 from common.base.errors import UserError, first_few
-from common.checkpoint.store import Restored
-from common.run.changes import are_other_images, changes_between, is_other_validation
-from common.run.identity import (
+from common.base.files import durable_file
+from common.base.launchers import Launch
+from common.checkpoint.store import (
+    DamagedCheckpoint,
+    Restored,
+    list_checkpoints,
+    place_of,
+    read_checkpoint,
+    restore,
+    set_aside,
+)
+from common.run.config import config_near, config_of, describe_launch
+from common.run.folder import RunFolder, WeightFiles, requested_checkpoints
+from common.run.meters import LINE_KEYS, MetricsLog
+from common.run.progress import Progress
+from common.run.settings import (
     Config,
+    RunSettings,
+    are_other_images,
     changed_code,
+    changes_between,
     edits_since,
+    is_other_validation,
+    is_same,
     other_conditions,
+    other_flags,
     other_run,
     own_values,
     require_same_labels,
     with_flags,
 )
-from common.run.progress import Progress
-from common.run.settings import RunSettings
 
 log = logging.getLogger(__name__)
 
 _WAYS_ON = "choose another --output-dir, or pass --fresh to move it aside"
+
+
+def find_start(
+    folder: RunFolder, settings: RunSettings, world: World, *, starts_over: bool
+) -> tuple[Restored | None, Config]:
+    """The checkpoint to restore, and the record of the run that is continued or evaluated."""
+
+    def candidates() -> list[Path]:
+        if starts_over:
+            return requested_checkpoints(settings.resume) if settings.resume else []
+        return folder.starting_points(settings)
+
+    if not (found := world.from_main(candidates)):
+        return None, world.from_main(lambda: settings.evaluated)
+    restored = restore(found, world)
+    return restored, world.from_main(lambda: config_of(restored.shared, restored.path))
+
+
+def require_shared_history(folder: RunFolder, settings: RunSettings, world: World) -> None:
+    """Ranks are renumbered when a node is lost. A new rank 0 with a disk of its own must not start the run over."""
+    world.barrier()  # until rank 0 has the lock, an earlier one may still be saving
+    own = [place_of(path) for path in list_checkpoints(folder.checkpoints, settings.saving.prefix)[:1]]
+    newest = world.gather((own, socket.gethostname()))
+    if ahead := next((rank for rank, (place, _) in enumerate(newest) if place > newest[0][0]), None):
+        raise UserError(
+            f"Rank {ahead} on {newest[ahead][1]} has a checkpoint of step {newest[ahead][0][0][0]:,} in {folder.path}, "
+            f"which rank 0 on {newest[0][1]} does not see. Copy that folder to a disk that all nodes share, and give "
+            "it as --output-dir."
+        )
+
+
+def repeats_fresh(folder: RunFolder, settings: RunSettings, launch: Launch, is_same_job: bool) -> bool:
+    """Whether this very command began the folder's run, so that running it again is a wish to continue."""
+    config = config_near(folder.config)
+    if not (config and config["flags"].get("fresh")) or other_run(config, settings):
+        return False
+    if launch.is_restart:
+        return True
+    is_other = other_flags(config, settings, ["data", "epochs", *settings.result_flags]) or changed_code(
+        config, settings
+    )
+    if is_same_job and not is_other:
+        log.info(
+            f"The job {launch.rendezvous_id} began this run, so --fresh is ignored. A new one needs a new --rdzv-id."
+        )
+        return True
+    if is_other or not _is_unfinished(folder, settings):
+        return False
+    log.info("This command began the folder's unfinished run, so it continues that in spite of --fresh.")
+    return True
+
+
+def _is_unfinished(folder: RunFolder, settings: RunSettings) -> bool:
+    for path in list_checkpoints(folder.checkpoints, settings.saving.prefix):
+        with suppress(DamagedCheckpoint):
+            return read_checkpoint(path)["progress"]["epoch"] < settings.epochs
+    return False
 
 
 def check_flags(restored: Restored, earlier: Config, settings: RunSettings, progress: Progress, ranks: int) -> None:
@@ -121,3 +204,92 @@ def _finished_otherwise(restored: Restored, how: str) -> UserError:
         f"{_WAYS_ON}. To score its model, add --evaluate, and to train it on, raise --epochs. After an edit, both "
         "need --allow-edits."
     )
+
+
+def check_evaluation(restored: Restored | None, earlier: Config, settings: RunSettings, details: Config) -> None:
+    require_same_labels(earlier, details, restored.path if restored else settings.flags.get("init_from"))
+    if restored:
+        log.info(f"Evaluating {restored.path}.")
+    elif not (settings.weight_flags or details.get("brings_its_weights")):
+        where = settings.output_dir or "this command's default folder"
+        raise UserError(
+            f"There is no checkpoint in {where}, so --evaluate would score random weights. Give the run's folder as "
+            "--output-dir, or weights with --init-from or --pretrained."
+        )
+    if not settings.allow_edits:
+        require_unedited(settings.code.edits_since(earlier, is_same_script=earlier.get("script") == settings.script))
+    if is_other_validation(earlier, details) and is_same(earlier["flags"].get("data"), settings.flags.get("data")):
+        if details.get("val_split_by_name") is False:
+            raise UserError(
+                "This run split its files by their positions, and files have come or gone since, so it has trained on "
+                "many that are now held out. Restore the data as it was, or score other images: --data TRAIN VAL."
+            )
+        log.warning("The validation images or labels have changed since the run, so the score is not comparable.")
+
+
+@dataclass
+class Opening:
+    """All ranks call every method. `writes` is true on rank 0 at most."""
+
+    settings: RunSettings
+    world: World
+    folder: RunFolder
+    progress: Progress
+    writes: bool
+    starts_over: bool
+    console: Console
+    record: str = ""  # of this launch, as JSON
+    files: dict[Path, Callable[[BinaryIO], object]] = field(default_factory=dict)  # that a run writes once
+
+    def open(self, details: Mapping[str, Any], *, is_current: bool = True) -> MetricsLog | None:
+        folder, progress, settings, metrics = self.folder, self.progress, self.settings, None
+        if self.writes:
+            self._move_aside_if_asked()
+            config = describe_launch(settings, self.world.size, {"first_step": progress.global_step, **details})
+            folder.record_launch(config, settings, is_current=is_current)
+            self.record = json.dumps(config)
+            for path, write in self.files.items():
+                if is_current and not (progress.global_step and path.exists()):
+                    with durable_file(path) as file:
+                        write(file)
+            options = {"tensorboard": settings.tensorboard, "keep_all": settings.evaluate}
+            metrics = MetricsLog(folder.metrics, progress.epoch, progress.global_step, **options)
+            self.console.copy_to(folder.log)
+        self.world.barrier()  # other ranks may write logs of their own
+        return metrics
+
+    def reopen(
+        self, restored: Restored, details: Mapping[str, Any], weights: WeightFiles
+    ) -> tuple[MetricsLog | None, bool]:
+        """`open`, after cutting the folder back to the checkpoint. Also returns whether that is the folder's own."""
+        from common.run.folder import History
+
+        progress = self.progress
+        is_finished = progress.epoch >= self.settings.epochs
+
+        def cut_back() -> tuple[Any, ...]:
+            self._move_aside_if_asked()
+            history = History(self.folder, restored, progress, self.settings.saving.prefix)
+            history.cut_back(is_finished=is_finished)
+            is_untouched = is_finished and history.goes_on and self.folder.weights.exists()
+            has_best = is_untouched or weights.recover_best(restored, history)
+            return history.abandoned, history.is_own_checkpoint, is_untouched, has_best
+
+        abandoned, is_own, is_untouched, has_best = self.world.from_main(cut_back)
+        set_aside(abandoned, self.world)
+        if not has_best:
+            progress.best_val = None
+        metrics, best = self.open(details, is_current=not is_untouched), weights.best.get("metrics", {})
+        if metrics and not is_untouched and not _is_line_of(metrics.best, best):
+            metrics.write("best", progress.epoch, progress.global_step, progress.elapsed, best)
+        return metrics, is_own
+
+    def _move_aside_if_asked(self) -> None:
+        if self.starts_over:
+            self.folder.move_aside()
+            self.starts_over = False
+
+
+def _is_line_of(line: Mapping[str, Any], metrics: Mapping[str, float]) -> bool:
+    logged = {name: value for name, value in line.items() if name not in LINE_KEYS and value is not None}
+    return logged == {name: value for name, value in metrics.items() if math.isfinite(value)}

@@ -20,12 +20,11 @@ from common.base.rendezvous import join_world
 from common.base.seeding import choose_kernels, seed_generators
 from common.base.signals import Stop, catch_stop_signals, end_process, requeue_slurm_job
 from common.run.config import config_near
-from common.run.identity import edits_since, other_flags, read_named_files
+from common.run.folder import RunFolder, choose_folder
 from common.run.loop import Run, Stopped
-from common.run.metrics_file import require_tensorboard
-from common.run.runfolder import RunFolder, choose_folder
-from common.run.settings import RunSettings
-from common.run.starting_point import require_shared_history
+from common.run.meters import require_tensorboard
+from common.run.resuming import require_shared_history
+from common.run.settings import RunSettings, edits_since, other_flags, read_named_files
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +134,7 @@ def _prepare(folder: RunFolder, settings: RunSettings, launch: Launch) -> tuple[
     folder.take_stock()
     log.info(f"Run folder: {folder.path}")
     if starts_over := settings.fresh:
-        from common.run.fresh import repeats_fresh
+        from common.run.resuming import repeats_fresh
 
         starts_over = not repeats_fresh(folder, settings, launch, is_same_job)
     if starts_over:

@@ -7,7 +7,7 @@ forgets their digests. Otherwise unfinished runs would take that for their user'
 """
 
 import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from datetime import datetime
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from common.base.errors import UserError
-from common.run.changes import changes_between
+from common.run.settings import changes_between
 
 FOLDER_VERSION = 3
 
@@ -42,12 +42,6 @@ def upgraded(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     if config["folder_version"] == 2:
         config = _from_version_2(deepcopy(config), folder)
     return config
-
-
-def former_defaults(config: Mapping[str, Any], flags: Mapping[str, Any], typed: Collection[str]) -> dict[str, Any]:
-    """The run's own values of those `flags` that are at a default which is newer than the run."""
-    changed = config.get("changed_defaults", {})
-    return {name: config["flags"][name] for name in changed if name not in typed and flags.get(name) == changed[name]}
 
 
 def unrecorded_choices(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from torch import nn
 from common.data.image_data import ImageData
 from common.data.loader import Batch
 from common.optim.precision import Precision
-from common.run.accuracy import validate
 from common.run.loop import Run
+from common.run.means import validate
 from common.tasks import selftest
 
 

@@ -21,8 +21,8 @@ from common.base.seeding import Stream, derive, random_bits, sample_draws
 from common.data.loader import Batch, Loader, map_ahead, threads_on
 from common.data.sampler import Sampler
 from common.optim.precision import Precision
-from common.run.accuracy import evaluating
 from common.run.loop import Run
+from common.run.means import evaluating
 from common.tasks import selftest
 from common.tasks.audio import (
     HOP,

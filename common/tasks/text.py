@@ -21,8 +21,8 @@ from common.base.files import read_blocks
 from common.data.loader import Batch, Loader
 from common.data.sampler import Sampler
 from common.optim.precision import Precision
-from common.run.accuracy import evaluating
 from common.run.loop import Run
+from common.run.means import evaluating
 from common.tasks import selftest
 from common.tasks.recurrent import Hidden, LanguageModel
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from common.base.errors import UserError, first_few
 from common.cli.idle import idle_methods
-from common.run.metrics_file import read_metrics
+from common.run.folder import RunFolder
+from common.run.meters import read_metrics
 from common.run.progress import SCORES
-from common.run.runfolder import RunFolder
 from common.run.upgrade import unmarked_best
 
 Line = dict[str, Any]

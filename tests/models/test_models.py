@@ -9,7 +9,7 @@ from common.models.classifiers import build_classifier, build_image_model, place
 from common.models.size import count_parameters
 from common.models.zoo import deit_tiny, fit_deit_weights
 from common.optim.basic import fused_sgd, parameter_groups
-from common.run.accuracy import count_correct
+from common.run.means import count_correct
 from common.tasks.audio import output_frames
 from common.tasks.recurrent import DeepSpeech, LanguageModel
 

@@ -14,7 +14,8 @@ from torch.nn.utils import parameters_to_vector
 from common.checkpoint.weights import read_weights
 from common.models.trained import load_model
 from common.run.config import read_config
-from common.run.upgrade import former_defaults, upgraded
+from common.run.settings import former_defaults
+from common.run.upgrade import upgraded
 from common.tools import report
 from common.tools.experiments import find_experiments
 from common.tools.runs import read_runs

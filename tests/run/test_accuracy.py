@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from common.run.accuracy import count_correct
+from common.run.means import count_correct
 
 
 @pytest.mark.parametrize("classes", [1, 3, 5, 20])

@@ -14,7 +14,7 @@ from common import cli
 from common.checkpoint import Values
 from common.checkpoint.store import list_checkpoints
 from common.run import start_run
-from common.run.weight_files import WeightFiles
+from common.run.folder import WeightFiles
 from common.tools.runs import read_runs
 from tests.helpers import events
 from tests.run.test_misuse import Numbers

@@ -91,7 +91,7 @@ def test_a_folder_with_another_run_is_refused_until_fresh_moves_that_aside(image
 
 
 def impatient(_rank):
-    from common.run import runfolder
+    from common.run import folder as runfolder
 
     runfolder.LOCK_WAIT_SECONDS = 0.2
 

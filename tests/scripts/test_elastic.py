@@ -113,7 +113,7 @@ def test_a_rank_0_that_sees_no_checkpoint_does_not_start_over(images, tmp_path):
 
 
 def short_lock_wait(_rank):
-    from common.run import runfolder
+    from common.run import folder as runfolder
 
     runfolder.LOCK_WAIT_SECONDS = 0
 

@@ -187,7 +187,7 @@ def test_too_many_bad_files_stop_every_rank(images, tmp_path):
 
 def slow_disk(seconds, _rank):
     from common.data.sources.folders import ImageFolder
-    from common.run.runlog import DataWaitWatch
+    from common.run.meters import DataWaitWatch
 
     read, DataWaitWatch.AFTER_SECONDS = ImageFolder.read, 0.1
     ImageFolder.read = lambda *arguments: time.sleep(seconds) or read(*arguments)

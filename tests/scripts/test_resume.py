@@ -50,10 +50,10 @@ def test_sigkill(few_images, tmp_path, variant, seed):
 
 def signal_self(number, victim, method, call, rank):
     """Has the rank `victim` signal its own process group, workers included, at the `call`th call of a method."""
-    from common.run import accuracy
+    from common.run import means
     from common.run.loop import Run
 
-    owner, calls = {"end_step": Run, "count_correct": accuracy}[method], iter(range(1, 10**6))
+    owner, calls = {"end_step": Run, "count_correct": means}[method], iter(range(1, 10**6))
     original = getattr(owner, method)
 
     def wrapper(*arguments):

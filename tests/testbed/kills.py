@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from common.run.metrics_file import read_metrics
+from common.run.meters import read_metrics
 from tests.testbed.jobs import Job
 
 RANKS = 3

@@ -1,30 +1,36 @@
-"""The run folder: claiming it, its files, and which checkpoint a launch starts from."""
+"""The run folder: finding and claiming it, its files, and keeping them to one history. Nothing in it is deleted."""
 
 import errno
 import fcntl
 import json
 import logging
 import os
+import shutil
+import sys
 import tempfile
 import time
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from common.base.errors import UserError, first_few, writing
-from common.base.files import durable_file
-from common.checkpoint.store import list_checkpoints
+from common.base.files import crc32_of, durable_file, sync
+from common.checkpoint.state import Stateful, non_finite_tensors, require_finite
+from common.checkpoint.store import Restored, list_checkpoints, place_of
+from common.checkpoint.weights import save_weights
 from common.run.config import config_near, read_config
-from common.run.identity import other_flags, other_run
-from common.run.metrics_file import read_metrics
-from common.run.own_files import hide_own_files, unhide_own_files
-from common.run.settings import OF_A_DEFAULT_FOLDER, RunSettings
-from common.run.upgrade import files_before_the_run
+from common.run.meters import digest_of, lines_up_to, read_metrics
+from common.run.progress import Progress
+from common.run.settings import OF_A_DEFAULT_FOLDER, RunSettings, other_flags, other_run
+from common.run.upgrade import files_before_the_run, recorded_best
 
 log = logging.getLogger(__name__)
 
 LOCK_WAIT_SECONDS = 10  # the ranks of a job that was just killed may still be saving
+HIDDEN = ".own-files"  # from the start of a --fresh launch, whose set-up may already write them anew
 
 
 def choose_folder(settings: RunSettings) -> Path:
@@ -249,3 +255,156 @@ def _in_brief(config: dict[str, Any]) -> dict[str, Any]:
         for key, value in config.items()
         if key == "command" or not (isinstance(value, list) and len(value) > 20)
     }
+
+
+def hide_own_files(folder: Path, staying: Collection[str], flags: Mapping[str, Any]) -> None:
+    """All but the `staying` names, other runs, and what this launch is using."""
+    in_use = [path.resolve() for path in _named_paths(flags)]
+    # A folder that the user works in gains files of theirs, which cannot be told from the script's.
+    is_workplace = any(place.resolve().is_relative_to(folder.resolve()) for place in (Path(), Path(sys.argv[0]).parent))
+    for entry in sorted(folder.iterdir()):
+        if entry.name in staying or entry.name.startswith((".", "previous-")) or _is_our_output(entry):
+            continue
+        (folder / HIDDEN).mkdir(exist_ok=True)
+        if is_workplace or any(path.is_relative_to(entry.resolve()) for path in in_use):
+            if entry.is_file():
+                shutil.copy2(entry, folder / HIDDEN)
+        elif not (entry.is_dir() and any(entry.rglob("launches.jsonl"))):
+            entry.rename(folder / HIDDEN / entry.name)
+
+
+def unhide_own_files(folder: Path, into: Path) -> None:
+    """Back `into` the folder if the launch has failed, or else into that of the old run."""
+    if not (hidden := folder / HIDDEN).is_dir():
+        return
+    for entry in sorted(hidden.iterdir()):
+        if entry.is_dir() and (into / entry.name).is_dir():
+            shutil.copytree(entry, into / entry.name, symlinks=True, dirs_exist_ok=True)
+        else:
+            entry.replace(into / entry.name)
+    shutil.rmtree(hidden)
+
+
+def _named_paths(flags: Mapping[str, Any]) -> Iterator[Path]:
+    for value in flags.values():
+        for text in value if isinstance(value, list) else [value]:
+            if isinstance(text, str) and text.isprintable():
+                yield from (Path(text), Path(text.rpartition(":")[0] or text))  # of FILE.py:NAME too
+
+
+def _is_our_output(entry: Path) -> bool:
+    """Such as the log of this Slurm job."""
+    with suppress(OSError):
+        return any(os.path.samestat(entry.stat(), os.fstat(descriptor)) for descriptor in (1, 2))
+    return False
+
+
+class History:
+    """How the folder stands to the checkpoint from which a launch continues. Only rank 0 has one."""
+
+    def __init__(self, folder: RunFolder, restored: Restored, progress: Progress, prefix: str) -> None:
+        self._folder = folder
+        own = list_checkpoints(folder.checkpoints, prefix)
+        others = [path for path in own if not path.samefile(restored.path)]
+        self.is_own_checkpoint = len(others) < len(own)
+        logged = digest_of(lines_up_to(folder.metrics, progress.epoch, progress.global_step))
+        self._log_agrees = restored.shared.get("log", logged) == logged
+        is_foreign = not (self._log_agrees or self.is_own_checkpoint)
+        self.abandoned = [
+            path for path in others if is_foreign or place_of(path) >= (progress.global_step, progress.epoch)
+        ]
+        self.goes_on = self.is_own_checkpoint and not self.abandoned
+
+    def cut_back(self, *, is_finished: bool) -> None:
+        """Make room for what follows the checkpoint."""
+        folder = self._folder
+        if not (is_finished and self.goes_on):
+            if self.goes_on and folder.weights.exists() and folder.best.exists():  # a finished run trains on
+                with writing(folder.best):
+                    shutil.copy(folder.best, self._superseded)
+            self.supersede(folder.weights, folder.ema)
+        if not self._log_agrees:
+            self.supersede(folder.metrics, *folder.agent_logs())
+        elif not self.goes_on:  # the lines after the checkpoint are about to be dropped
+            for file in filter(Path.exists, (folder.metrics, *folder.agent_logs())):
+                with writing(file):
+                    shutil.copy(file, self._superseded)
+
+    def supersede(self, *files: Path) -> None:
+        for file in filter(Path.exists, files):
+            with writing(file):
+                file.rename(self._superseded / file.name)
+            log.info(f"Moved {file.name} to {self._superseded}, since this launch goes on without it.")
+
+    @cached_property
+    def _superseded(self) -> Path:
+        (path := free_name(self._folder.path, "superseded")).mkdir()
+        return path
+
+
+class WeightFiles:
+    """All ranks call the methods that save, since a model's `state_dict` may be a collective."""
+
+    def __init__(self, folder: RunFolder, registered: Mapping[str, Stateful], *, writes: bool) -> None:
+        self.best: dict[str, Any] = {}  # best.pt's checksum and metrics, which each checkpoint records
+        self._folder, self._registered, self._writes = folder, registered, writes
+
+    def save_best(self, metrics: Mapping[str, float], *, is_first: bool) -> None:
+        """The one before stays at hand, since the newest checkpoint still counts it as the best.
+
+        If this one `is_first` since the choice began afresh, it has not beaten that one, which is kept for good.
+        """
+        folder = self._folder
+        self._save(draft := folder.best.with_name(".best-next.pt"), self._model)
+        if self._writes:
+            self.best = {"checksum": crc32_of(draft), "metrics": dict(metrics)}
+            with writing(folder.best):
+                if folder.best.exists() and is_first:
+                    (aside := free_name(folder.path, "superseded")).mkdir()
+                    folder.best.replace(aside / folder.best.name)
+                    log.info(f"Moved the best model so far to {aside}, since later scores do not compare with its own.")
+                elif folder.best.exists():
+                    folder.best.replace(folder.best_before)
+                draft.replace(folder.best)
+                sync(folder.path)
+
+    def save_final(self) -> None:
+        ema = self._registered.get("ema")
+        if (average := getattr(ema, "module", None)) is not None:
+            self._save(self._folder.ema, average)
+        self._save(self._folder.weights, self._model)
+
+    def finish(self) -> None:
+        if self._writes:
+            self._folder.best_before.unlink(missing_ok=True)
+
+    def recover_best(self, restored: Restored, history: "History") -> bool:
+        """Make best.pt the checkpoint's best model. False if that is not to be found. For rank 0 alone."""
+        folder, best_val = self._folder, restored.shared["progress"]["best_val"]
+        has_own = history.goes_on and folder.best.exists()
+        self.best = recorded_best(restored.shared, lambda: crc32_of(folder.best) if has_own else None)
+        its_run = RunFolder(restored.path.parent.parent)
+        places = [folder.best, folder.best_before, its_run.best, its_run.best_before, *folder.path.glob("*-*/best.pt")]
+        found = next((file for file in places if file.is_file() and crc32_of(file) == self.best.get("checksum")), None)
+        if found != folder.best:
+            history.supersede(folder.best)
+        if found is None:
+            self.best = {}
+            if best_val:
+                log.warning("The best model up to this checkpoint is gone, so best.pt will be the best from here on.")
+        elif found != folder.best:
+            with durable_file(folder.best) as copy, found.open("rb") as original:
+                shutil.copyfileobj(original, copy)
+        return found is not None
+
+    @property
+    def _model(self) -> Stateful:
+        if "model" not in self._registered:
+            raise UserError("The run has no model to save. Call run.register(model=model) before the first step.")
+        return self._registered["model"]
+
+    def _save(self, path: Path, model: Stateful) -> None:
+        state = model.state_dict()
+        if self._writes:
+            require_finite(non_finite_tensors(state))
+            save_weights(path, state)
