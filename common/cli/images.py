@@ -37,7 +37,7 @@ from common.models.size import model_size
 from common.optim.precision import Precision
 from common.run.loop import Run
 from common.run.means import validate
-from common.tasks.validation import score_models
+from common.tasks.task import score_models
 
 _FLAGS_BY_DATASETS = {
     ("imagenet",): ("dali", "dali_cpu", "val_resize", "crop_area", "crop_ratio"),

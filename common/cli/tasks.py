@@ -18,9 +18,7 @@ from common.models.finetuning import freeze
 from common.models.size import model_size
 from common.optim.precision import Precision
 from common.run.loop import Run
-from common.tasks.images import ImageTask
-from common.tasks.task import Task
-from common.tasks.validation import score_models
+from common.tasks.task import ImageTask, Task, score_models
 
 
 @contextmanager

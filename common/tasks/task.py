@@ -1,13 +1,19 @@
-"""What one loop expects of images, text and speech."""
+"""What one loop expects of images, text and speech, the task of classifying images, and which models are scored."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
+from common.data.image_data import ImageData
 from common.data.loader import Batch, Loader
 from common.optim.precision import Precision
 from common.run.loop import Run
+from common.run.means import validate
+from common.sync.all_reduce import Sync
+from common.tasks import selftest
 
 
 class Task(Protocol):
@@ -30,3 +36,51 @@ class Task(Protocol):
 
     def verdict(self, figures: dict[str, float]) -> str:
         """Whether --test has learnt. Raises if not."""
+
+
+class ImageTask:
+    def __init__(
+        self, data: ImageData, model: nn.Module, device: torch.device, label_smoothing: float, is_generated: bool
+    ) -> None:
+        self.train = data.loaders.get("train", data.val)  # --evaluate opens no training images
+        self.held_out = {"val": data.val}
+        self.fingerprint, self.details = data.fingerprint, data.describe()
+        self.model = model
+        self.example: Batch = (data.example(device),)
+        self._data, self._label_smoothing = data, label_smoothing
+        self._is_generated = is_generated
+
+    def register(self, run: Run) -> None:
+        pass
+
+    def begin_epoch(self, epoch: int) -> None:
+        self._data.begin_epoch(epoch)
+
+    def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
+        images, labels = batch
+        return nn.functional.cross_entropy(model(images), labels, label_smoothing=self._label_smoothing)
+
+    def evaluate(self, run: Run, precision: Precision, split: str, model: nn.Module) -> dict[str, float]:
+        return validate(model, run.stoppable(self.held_out[split]), run.world, precision)
+
+    def verdict(self, figures: dict[str, float]) -> str:
+        return selftest.verdict(figures["top1"], len(self._data.classes), is_generated=self._is_generated)
+
+
+def score_models(
+    score: Callable[[nn.Module], dict[str, float]],
+    model: nn.Module,
+    sync: Sync | None = None,
+    ema: AveragedModel | None = None,
+) -> dict[str, float]:
+    """The metrics of the model that would be saved, of the sync, and of the moving average as `ema_…`."""
+    average = ema.module if ema else None
+    if sync and not sync.is_replicated:
+        from common.sync.all_reduce import copy_with, mean_over_ranks
+
+        model = copy_with(model, sync.average())
+        average = copy_with(ema.module, mean_over_ranks(ema.module.state_dict())) if ema else None
+    metrics = score(model)
+    if average is not None:
+        metrics |= {f"ema_{name}": value for name, value in score(average).items() if name != "samples"}
+    return metrics | (sync.metrics() if sync else {})

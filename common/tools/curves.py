@@ -14,11 +14,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from common.base.console import printable
-from common.tools.escaping import code_point
 from common.tools.experiments import seeds_of
-from common.tools.outputs import MARK
 from common.tools.runs import RunRecord, number
-from common.tools.table import time_unit
+from common.tools.table import MARK, code_point, time_unit
 
 _WIDTH, _PANEL_HEIGHT, _LEGEND_LINE = 7.0, 2.3, 0.19  # inches; the width is that of a page's text
 _LEGEND_CHARACTERS = 100  # in a line across the figure

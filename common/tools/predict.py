@@ -6,22 +6,28 @@ On class folders it also gives the accuracy of each class, and a confusion matri
 """
 
 import argparse
+import csv
 import logging
+import os
+import re
 import sys
 import time
+import warnings
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 
 from common.base.code import require_unedited
-from common.base.console import PROGRESS, format_duration, open_console
+from common.base.console import PROGRESS, format_duration, open_console, printable
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.base.hardware import choose_device, has_bf16
@@ -29,9 +35,10 @@ from common.base.launchers import detect_launch
 from common.base.signals import quiet_interrupt
 from common.cli.held_out import trained_images
 from common.cli.own import named_callable
-from common.cli.parser import non_negative_int, path, positive_int
+from common.cli.parser import non_negative_int, positive_int
+from common.cli.parser import path as path_type
 from common.data.dataset import DatasetLoader
-from common.data.image_data import LoaderOptions
+from common.data.image_data import LoaderOptions, Validation
 from common.data.images import image_loader
 from common.data.labelled_datasets import check_pair, inner_attribute
 from common.data.loader import Batch
@@ -39,22 +46,252 @@ from common.data.pipeline.crops import Preprocessing
 from common.data.pipeline.encoded import decode_with_pillow
 from common.data.pipeline.feeder import BadFiles, Feeder, reason_of
 from common.data.sampler import Sampler
+from common.data.sources.folders import Folder, ImageFolder
+from common.data.sources.index import ARCHIVE, FolderIndex, is_archive
+from common.data.sources.layout import find_splits, is_pattern, narrowed
+from common.data.sources.names import SPLIT_OF, positions_in, split_word
+from common.data.sources.trained_images import TrainedImages
 from common.models.trained import Trained, edits_of, load_model
 from common.optim.precision import Precision
-from common.tools.pictures import Pictures, find_pictures
-from common.tools.predictions import Predictions, require_free, write_accuracy, write_predictions
 
-log = logging.getLogger("common.tools.predict")  # `__name__` is __main__
+log = logging.getLogger(__name__)
 
+_COLUMNS = ("path", "label", "probability")
+# The other files, and how they begin.
+_BESIDE: dict[str, Any] = {
+    ".classes.csv": b"class,images,",
+    ".confusion.csv": (b"true / predicted", b"true,predicted,images"),
+    ".confusion.png": b"\x89PNG",
+}
+_MOST_NAMED, _MOST_COUNTED = 60, 20  # the classes up to which the picture has their names, and its cells their counts
+_MOST_IN_A_MATRIX = 1000
 _LUMA = (0.299, 0.587, 0.114)  # Pillow's
+
+
+@dataclass(frozen=True, eq=False)
+class Pictures:
+    """Several sources end to end. A sample's label is its own number, so that a batch says which images it has."""
+
+    sources: list[ImageFolder]
+    starts: list[int]
+    labels: np.ndarray
+    truth: np.ndarray  # -1 where no folder names one of the run's classes
+    is_training_split: bool = False  # whether the names of all paths say so
+
+    def read(self, sample: int) -> bytes:
+        source, own = self._find(sample)
+        return source.read(own)
+
+    def path(self, sample: int) -> object:
+        source, own = self._find(sample)
+        return source.path(own)
+
+    def among(self, trained: TrainedImages, classes: list[str]) -> np.ndarray:
+        """For each image, whether it is one of those."""
+        truths = np.split(self.truth, self.starts[1:-1])
+        labelled = (
+            source.with_labels([*classes, ""], truth) for source, truth in zip(self.sources, truths, strict=True)
+        )
+        return np.concatenate([*map(trained.among, labelled)])
+
+    def fingerprint(self) -> str:
+        return "".join(source.fingerprint() for source in self.sources)
+
+    def _find(self, sample: int) -> tuple[ImageFolder, int]:
+        place = bisect_right(self.starts, sample) - 1
+        return self.sources[place], sample - self.starts[place]
+
+
+def find_pictures(paths: Sequence[Path], classes: list[str]) -> Pictures:
+    """Of a path that holds several splits, only the validation images have a truth, so that no score joins two."""
+    sources, truths, is_training = [], [], True
+    real = {Path(os.path.abspath(path)): path for path in paths}
+    for path in (path for place, path in real.items() if real.keys().isdisjoint(place.parents)):  # each image once
+        if os.path.isfile(path) and not is_archive(path):
+            sources.append(ImageFolder(path.parent, FolderIndex.of([""], np.zeros(1, int), [os.fsencode(path.name)])))
+            truths.append(np.full(1, -1))
+            continue
+        if not (os.path.exists(path) or is_pattern(path)):
+            raise UserError(f"{path} does not exist. Give images, folders of them, or tar files.")
+        layout = find_splits([path], Validation(), World(), must_be_clear=False)
+        scored = layout.val or layout.train
+        assert scored
+        is_training &= SPLIT_OF.get(split_word(scored.path.name)) == "train"
+        for whole in dict.fromkeys(place.top for place in (layout.train, layout.val, *layout.unused) if place):
+            if not whole.has_images:
+                raise UserError(f"Found no images that Pillow reads in {whole}. Check the path.")
+            samples = whole.samples
+            sources.append(images := samples or whole.images(may_repeat=True))
+            if whole != scored.top:
+                truths.append(np.full(len(images.labels), -1))
+            else:
+                truths.append(_own_truth(samples, classes) if samples else _truth_by_folder(images, scored, classes))
+    truth = np.concatenate(truths)
+    if (truth < 0).all():
+        log.info(f"For an accuracy as well, sort the images into folders of the run's classes: {first_few(classes)}.")
+    elif unknown := np.count_nonzero(truth < 0):
+        log.info(f"The accuracy leaves out {unknown:,} image(s) of other splits, or in no class of the run.")
+    return Pictures(sources, list(accumulate(map(len, truths), initial=0)), np.arange(len(truth)), truth, is_training)
+
+
+def _own_truth(samples: ImageFolder, classes: list[str]) -> np.ndarray:
+    known = positions_in(classes, samples.index.classes, are_numbers=samples.are_numbers)
+    return np.where(samples.labels < 0, -1, known[samples.labels])
+
+
+def _truth_by_folder(images: ImageFolder, scored: Folder, classes: list[str]) -> np.ndarray:
+    """`images` are all of `scored.top`. Without class folders, the name of their own folder may be a class."""
+    place = narrowed(scored, "train", classes, Validation())
+    label_of = dict(zip(place.folders, positions_in(classes, place.folders).tolist(), strict=True))
+    own_name = ARCHIVE.sub("", place.path.absolute().name)
+    has_classes = any(label >= 0 for label in label_of.values())
+    own = -1 if has_classes else positions_in(classes, [own_name])[0]
+    if has_classes and (others := [name for name in label_of if label_of[name] < 0]):
+        log.warning(f"These folders in {place} are no classes of the run, and have no accuracy: {first_few(others)}.")
+    names = (os.fsdecode(images.index.name(sample)) for sample in range(len(images.labels)))
+    inner = (name.removeprefix(place.prefix) if name.startswith(place.prefix) else None for name in names)
+    return np.array([-1 if name is None else max(own, label_of.get(name.partition("/")[0], -1)) for name in inner])
+
+
+class Predictions(NamedTuple):
+    """A row for each image, with the most probable label first."""
+
+    labels: np.ndarray
+    probabilities: np.ndarray
+
+
+def require_free(out: Path) -> None:
+    """Only earlier predictions are replaced."""
+    if out.suffix.lower() != ".csv" or out.is_dir():
+        raise UserError(f"--out is {out}. Give the name of a .csv file.")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        for suffix, start in {out.suffix: ",".join(_COLUMNS).encode(), **_BESIDE}.items():
+            if (path := out.with_suffix(suffix)).exists():
+                with path.open("rb") as content:
+                    if (first := content.read(32)) and not first.startswith(start):
+                        raise UserError(f"{path} exists, and predict did not write it. Choose another --out.")
+    except OSError as error:
+        raise UserError(f"Cannot use {out}: {error.strerror}. Choose another --out.") from error
+
+
+def write_predictions(out: Path, pictures: Pictures, predictions: Predictions, classes: list[str]) -> None:
+    def row(sample: int) -> list[str]:
+        pairs = zip(predictions.labels[sample], predictions.probabilities[sample], strict=True)
+        cells = [("", "") if label < 0 else (_text(_name(label, classes)), f"{p:.6g}") for label, p in pairs]
+        return [_text(str(pictures.path(sample)), "./"), *(cell for pair in cells for cell in pair)]
+
+    more = [f"{name}_{rank}" for rank in range(2, predictions.labels.shape[1] + 1) for name in _COLUMNS[1:]]
+    _write_csv(out, [*_COLUMNS, *more], map(row, range(len(pictures.labels))))
+    log.info(f"Wrote {out}")
+
+
+def write_accuracy(
+    out: Path, truth: np.ndarray, predictions: Predictions, classes: list[str], *, is_held_out: bool = True
+) -> None:
+    """Over the images whose `truth` is not -1."""
+    by_class, matrix_file, picture = map(out.with_suffix, _BESIDE)
+    for file in (by_class, matrix_file, picture):
+        file.unlink(missing_ok=True)  # they would be of the predictions that were just replaced
+    is_scored = (truth >= 0) & (predictions.labels[:, 0] >= 0)
+    if not is_scored.any():
+        return
+    unreadable = np.bincount(truth[(truth >= 0) & ~is_scored], minlength=len(classes))
+    truth, predicted = truth[is_scored], predictions.labels[is_scored, 0]
+    counts, hits = (np.bincount(labels, minlength=len(classes)) for labels in (truth, truth[truth == predicted]))
+    scores = [
+        (classes[label], int(counts[label]), int(hits[label]), round(100 * int(hits[label]) / int(counts[label]), 3))
+        for label in np.flatnonzero(counts)
+    ]
+    column, title = ("top1", "Top-1") if is_held_out else ("training_top1", "Training top-1")
+    header, rows = ["class", "images", "correct", column], [[_text(name), *rest] for name, *rest in scores]
+    if unreadable.any():
+        header, rows = [*header, "left_out"], [[*row, n] for row, n in zip(rows, unreadable[counts > 0], strict=True)]
+    _write_csv(by_class, header, rows)
+
+    shown = scores if len(scores) <= _MOST_COUNTED else sorted(scores, key=lambda score: score[3])[:_MOST_COUNTED]
+    width = max(len(printable(name)) for name, *_ in shown)
+    log.info(f"{title} of each class:" if shown is scores else f"The {len(shown)} hardest of {len(scores):,} classes:")
+    for name, count, correct, top1 in shown:
+        log.info(f"  {printable(name):{width}}  {top1:6.2f}  ({correct:,} of {count:,})")
+    lacking = f", without {unreadable.sum():,} unreadable" if unreadable.any() else ""
+    log.info(f"{title} {100 * hits.sum() / len(truth):.3f} ({hits.sum():,} of {len(truth):,} images{lacking})")
+    log.info(f"Wrote {by_class}{_write_confusion(truth, predicted, classes, matrix_file, picture)}")
+
+
+def _write_confusion(truth: np.ndarray, predicted: np.ndarray, classes: list[str], file: Path, picture: Path) -> str:
+    """Returns the end of a sentence that names the files."""
+    labels, places = np.unique([truth, predicted], return_inverse=True)
+    names = [_name(label, classes) for label in labels]
+    if len(labels) > _MOST_IN_A_MATRIX:
+        pairs, counts = np.unique(places.reshape(2, -1), axis=1, return_counts=True)
+        cells = ([_text(names[row]), _text(names[column]), n] for row, column, n in zip(*pairs, counts, strict=True))
+        _write_csv(file, ["true", "predicted", "images"], cells)
+        return f" and {file}, which lists the pairs of classes that occur"
+    matrix = np.zeros((len(labels), len(labels)), np.int32)
+    np.add.at(matrix, tuple(places.reshape(2, -1)), 1)
+    rows = ([_text(name), *counts.tolist()] for name, counts in zip(names, matrix, strict=True))
+    _write_csv(file, ["true / predicted", *map(_text, names)], rows)
+    if not find_spec("matplotlib"):
+        return f" and {file}. For a picture, run: pip install matplotlib"
+    draw_confusion(matrix, names, picture)
+    return f", {file} and {picture}"
+
+
+def draw_confusion(matrix: np.ndarray, names: list[str], file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    side = 3.5 + min(0.3 * len(names), 7)
+    figure = Figure((side + 1, side), layout="constrained")
+    axes, shares = figure.subplots(), 100 * matrix / np.maximum(1, matrix.sum(1, keepdims=True))
+    figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=100), label="% of the true class", shrink=0.8)
+    axes.set(xlabel="predicted class", ylabel="true class", title=f"Top-1 {matrix.trace() / matrix.sum():.1%}")
+    if len(names) <= _MOST_NAMED:
+        texts = [text if len(text) <= 24 else f"{text[:23]}…" for text in map(printable, names)]
+        axes.set_xticks(range(len(names)), texts, parse_math=False, rotation=45, ha="right", rotation_mode="anchor")
+        axes.set_yticks(range(len(names)), texts, parse_math=False)
+    for row, column in zip(*matrix.nonzero(), strict=True) if len(names) <= _MOST_COUNTED else ():
+        colour = "white" if shares[row, column] > 50 else "black"
+        axes.text(column, row, str(matrix[row, column]), color=colour, ha="center", va="center", size=8)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the CSV has the names that the font cannot show
+        figure.savefig(file, dpi=150)
+
+
+def _name(label: int, classes: list[str]) -> str:
+    return classes[label] if label < len(classes) else f"output {label}"  # --classes may exceed the data's
+
+
+def _text(cell: str, mark: str = "'") -> str:
+    """Without control codes, and marked if a spreadsheet would run it as a formula."""
+    cell = printable(cell)
+    return mark + cell if re.match(r"[=+\-@\t]", cell) and not re.fullmatch(r"[+-]\d+", cell) else cell
+
+
+def _write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    draft = path.with_name(f".{path.name}.tmp")
+    try:
+        with draft.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+            writer = csv.writer(file)
+            writer.writerow(header)
+            writer.writerows(rows)
+        draft.replace(path)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from error
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m common.tools.predict", description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("run", type=path, metavar="RUN", help="a run folder, or a file in it such as best.pt or ema.pt")
-    add("paths", type=path, nargs="+", metavar="PATH", help="images, folders with images at any depth, or tar files")
-    add("--out", type=path, default=Path("predictions.csv"), metavar="FILE.csv", help="(default: %(default)s)")
+    add("run", type=path_type, metavar="RUN", help="a run folder, or a file in it such as best.pt or ema.pt")
+    add(
+        "paths",
+        type=path_type,
+        nargs="+",
+        metavar="PATH",
+        help="images, folders with images at any depth, or tar files",
+    )
+    add("--out", type=path_type, default=Path("predictions.csv"), metavar="FILE.csv", help="(default: %(default)s)")
     add("--top", type=positive_int, default=1, metavar="K", help="give the K most probable labels")
     add("-a", "--arch", metavar="FILE.py:NAME", help="the run's own model, if it had one")
     add("--data", metavar="FILE.py:NAME", help="the run's own Datasets, if it had them, for the validation transform")

@@ -19,11 +19,10 @@ from common.base.console import printable, printable_lines
 from common.base.errors import UserError, first_few
 from common.base.signals import quiet_interrupt
 from common.cli.parser import path
-from common.tools import escaping, table
+from common.tools import table
 from common.tools.experiments import Experiment, find_experiments, remarks_on, seeds_of, warnings_of
-from common.tools.outputs import FIGURES, TABLES, require_replaceable
 from common.tools.runs import RunRecord, number, read_runs
-from common.tools.table import Row
+from common.tools.table import FIGURES, TABLES, Row, require_replaceable
 
 # fmt: off
 _CSV_COLUMNS = (  # programs may read them by position, so new ones go at the end
@@ -190,7 +189,7 @@ def _csv_cell(value: Any, column: str) -> Any:
     if column in ("flags", "classes"):
         return printable(value)  # it starts with words of ours
     if column != "run":
-        return escaping.spreadsheet(value)
+        return table.spreadsheet(value)
     # A spreadsheet would run `=x`, and take `007` or `mar-1` for a number or a date. `./007` is still the run's path.
     return printable(value if value.startswith(("/", "./", "../", "mean of ")) else f"./{value}")
 

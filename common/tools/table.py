@@ -1,15 +1,64 @@
-"""The report's table, for a terminal, in Markdown and in LaTeX."""
+"""The report's table, for a terminal, in Markdown and in LaTeX, where any name stays text, and its files."""
 
 import math
-from collections.abc import Callable, Sequence
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from common.base.console import printable
-from common.tools import escaping
-from common.tools.outputs import NOTICE
+from common.base.errors import UserError, first_few
 from common.tools.runs import number
 
+TABLES, FIGURES = (".csv", ".md", ".tex"), (".png", ".pdf")
+MARK = "Written by common.tools.report"
+NOTICE = f"{MARK}, which overwrites this file as long as this line is its first."
 Row = dict[str, Any]
+_LATEX = {
+    **{special: f"\\{special}" for special in "#$%&_"},
+    **{special: f"{{{special}}}" for special in "[]*"},  # at the start of a row, the `\\` before would take them
+    "{": r"\{",
+    "}": r"\}",
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "'": r"\textquotesingle{}",
+    "`": r"\textasciigrave{}",
+    '"': r"\texttt{\char34}",
+    "\t": " ",
+    "ß": r"\ss{}",
+    "\N{PLUS-MINUS SIGN}": r"$\pm$",
+    "\N{MULTIPLICATION SIGN}": r"$\times$",
+}
+_ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
+_GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
+_READ_AS_A_VALUE = re.compile(r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W*\d|(true|false)$", re.I)
+
+
+def require_replaceable(files: Iterable[Path]) -> None:
+    if others := [file for file in files if file.exists() and not _is_a_reports(file)]:
+        raise UserError(
+            f"The report would overwrite {first_few(others)}, which no report wrote. "
+            "Choose another --out, or move that away."
+        )
+
+
+def _is_a_reports(file: Path) -> bool:
+    content = file.read_bytes()
+    if not content:
+        return True
+    if file.suffix == ".csv":
+        return content.removeprefix(b"\xef\xbb\xbf").startswith(b"run,metric,epochs,best,last,")
+    if file.suffix in TABLES:
+        return MARK.encode() in content.partition(b"\n")[0]
+    if file.suffix == ".pdf":  # pdfTeX copies the mark of a figure into the paper that includes it
+        return MARK.encode() in content and b"/PTEX" not in content
+    table = file.with_suffix(".csv")  # an older report's picture has no mark
+    return MARK.encode() in content or (b"Matplotlib" in content and table.is_file() and _is_a_reports(table))
 
 
 class Column(NamedTuple):
@@ -79,16 +128,16 @@ def as_plain_text(columns: Sequence[Column]) -> str:
 
 
 def as_markdown(columns: Sequence[Column], notes: Sequence[str]) -> str:
-    heading, *body = _aligned(columns, escaping.markdown)
+    heading, *body = _aligned(columns, markdown)
     dashes = ("-" * max(1, len(text) - 1) for text in heading)
     rule = tuple(f":{dash}" if column.is_text else f"{dash}:" for dash, column in zip(dashes, columns, strict=True))
     lines = [f"| {' | '.join(line)} |" for line in (heading, rule, *body)]
-    return "\n\n".join([f"<!-- {NOTICE} -->", "\n".join(lines), *map(escaping.markdown, notes)]) + "\n"
+    return "\n\n".join([f"<!-- {NOTICE} -->", "\n".join(lines), *map(markdown, notes)]) + "\n"
 
 
 def as_latex(columns: Sequence[Column], notes: Sequence[str]) -> str:
     """A bare `tabular`, so that the paper chooses the float, the size and the caption."""
-    heading, *body = (f"{' & '.join(line)} \\\\" for line in _aligned(columns, escaping.latex))
+    heading, *body = (f"{' & '.join(line)} \\\\" for line in _aligned(columns, latex))
     alignment = "".join("l" if column.is_text else "r" for column in columns)
     comments = [NOTICE, r"It needs \usepackage{booktabs}.", *map(printable, notes)]
     lines = [f"\\begin{{tabular}}{{{alignment}}}", r"\toprule", heading, r"\midrule", *body, r"\bottomrule"]
@@ -138,3 +187,38 @@ def _count(value: float, _mean: float) -> str:
         if value >= 0.9995 * size:  # 999,700 rounds to 1.00M
             return f"{value / size:#.3g}".rstrip(".") + suffix
     return f"{value:.0f}"
+
+
+def markdown(text: str) -> str:
+    # Entities, where parsers disagree on what a backslash does.
+    text = re.sub(r"[\\|<>&$~]", lambda found: f"&#{ord(found[0])};", printable(text))
+    return re.sub(r"[*_`\[\]]", r"\\\g<0>", text)
+
+
+def latex(text: str) -> str:
+    """ASCII, which any engine takes without a package."""
+    text = "".join(map(_latex_character, unicodedata.normalize("NFC", printable(text))))
+    return re.sub(r"([-,])(?=\1)", r"\1{}", text)  # two would join into a dash or a quotation mark
+
+
+def spreadsheet(text: str) -> str:
+    """With an apostrophe before what could be run as a formula, or be taken for a number or a date."""
+    text = printable(text)
+    return text if not text or (text[0].isalpha() and not _READ_AS_A_VALUE.match(text)) else f"'{text}"
+
+
+def code_point(character: str) -> str:
+    """For one that the font lacks."""
+    return f"(U+{ord(character):04X})"
+
+
+def _latex_character(character: str) -> str:
+    if character in _LATEX or character.isascii():
+        return _LATEX.get(character, character)
+    if character in _GREEK:
+        name = unicodedata.name(character).split()[-1].lower().replace("lamda", "lambda")
+        return f"$\\{name.title() if character.isupper() else name}$"
+    letter, *marks = list(unicodedata.normalize("NFD", character))
+    if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
+        return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
+    return code_point(character)

@@ -11,7 +11,7 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 from common.base.errors import UserError
-from common.tools import pack, shard_writer
+from common.tools import pack
 from tests.helpers import file_contents, wait_for
 from tests.tars import opened, samples, shard, write_tar
 from tests.testbed.jobs import Job
@@ -57,14 +57,14 @@ def test_webdataset_reads_a_pack(images, packed):
 
 
 def stall_in_the_third_shard(_rank):
-    picture = shard_writer._picture
+    picture = pack._picture
 
     def stalling(shard, content):
         if shard.file.name == "train-0002.tar":
             signal.pause()
         return picture(shard, content)
 
-    shard_writer._picture = stalling
+    pack._picture = stalling
 
 
 def test_a_killed_pack_goes_on(images, packed, tmp_path):

@@ -15,9 +15,8 @@ from hypothesis import strategies as st
 
 from common.base.console import printable
 from common.run.config import describe_launch
-from common.tools import escaping, report
-from common.tools.experiments import find_experiments
-from common.tools.naming import name_experiments
+from common.tools import report, table
+from common.tools.experiments import find_experiments, name_experiments
 from common.tools.runs import read_runs
 from tests.helpers import events, train
 from tests.testbed.jobs import Job
@@ -272,7 +271,7 @@ def test_any_name_gets_through_every_format_twice():
 
 @given(NAMES)
 def test_markdown_reads_back_as_the_name(name):
-    text = escaping.markdown(name)
+    text = table.markdown(name)
     assert not re.search(r"[\\|<>&$~*_`\[\]\n]", re.sub(r"\\[^|\w]|\\_|&#\d+;", "", text))
     assert html.unescape(re.sub(r"\\(.)", r"\1", text)) == printable(name)
 
@@ -281,14 +280,14 @@ def test_markdown_reads_back_as_the_name(name):
 @example("\\input{x}")
 def test_latex_has_only_harmless_commands(name):
     harmless = r"\\text[a-z]+\{\}|\\texttt\{\\char34\}|\\ss\{\}|\\[`'^~\"rvc]\{[A-Za-z]\}|\$\\[A-Za-z]+\$|\\[#$%&_{}]"
-    rest = re.sub(rf"{harmless}|\{{[][*]?\}}", "x", escaping.latex(name))
+    rest = re.sub(rf"{harmless}|\{{[][*]?\}}", "x", table.latex(name))
     assert rest.isascii() and rest.isprintable() and not re.search(r"[][\\{}$&#^_%~|<>*`'\"]|--", rest)
 
 
 @given(NAMES)
 @example("mar-1")
 def test_a_spreadsheet_gets_text(name):
-    cell = escaping.spreadsheet(name)
+    cell = table.spreadsheet(name)
     assert cell in (printable(name), f"'{printable(name)}") and not re.match(r"[-=+@\s\d]|mar-1", cell)
 
 

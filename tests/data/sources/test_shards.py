@@ -23,7 +23,7 @@ from common.data.pipeline.feeder import Feeder
 from common.data.sampler import Sampler
 from common.data.sources import index, tar_index
 from common.data.sources.labels import DEVKIT, GROUND_TRUTH
-from common.tools.pictures import find_pictures
+from common.tools.predict import find_pictures
 from tests.helpers import file_contents
 from tests.tars import files_under, opened, samples, shard, tar_bytes, write_tar, write_tar_of_tars
 from tests.testbed.jobs import Job
