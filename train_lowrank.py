@@ -8,22 +8,21 @@ import argparse
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import Any
+from functools import partial
 
 import torch
 from torch import nn
 
 from common import cli
 from common.checkpoint import Values
-from common.cli import Recipe, lowrank, spawn
-from common.data import ImageData, Loader
-from common.models.lowrank import Plan, factorize
-from common.optim import Precision, Preconditioner, set_lr, step_decay
-from common.run import Run, RunSettings, start_run, validate
+from common.checkpoint.state import non_finite_tensors, require_finite
+from common.cli import Recipe, lowrank
+from common.data import Loader
+from common.models.lowrank import factorize
+from common.optim import Precision, Preconditioner, set_lr, step_decay, warmup_fraction
+from common.run import Run, Step, start_run
 from common.sync import Sync
-from common.tasks import score_models, selftest
+from common.tasks import selftest, validate_models
 
 SMOOTHING = 0.1  # in total, on the classes other than the label
 
@@ -44,6 +43,7 @@ def build_parser() -> cli.Parser:
     add("-b", "--batch-size", type=cli.positive_int, default=256, metavar="N",
         help="samples a step on each node; on each rank with --recipe standard")
     add("-j", "--workers", type=cli.non_negative_int, default=4, metavar="N", help="loader workers on each rank")
+    add("-p", "--print-freq", type=cli.positive_int, default=10, metavar="N", help="log every N steps")
 
     add = parser.group("model").add_argument
     add("-a", "--arch", default="resnet18", metavar="NAME",
@@ -52,23 +52,7 @@ def build_parser() -> cli.Parser:
     add("-rf", "--rank-factor", type=cli.positive_float, default=4, metavar="F", help="a layer keeps 1/F of its rank")
     add("--fr-warmup-epoch", type=cli.non_negative_int, default=15, metavar="N", help="epochs before the split")
 
-    add = parser.group("more flags of Pufferfish", may_change=True, rare=True).add_argument
-    add("dir", action=cli.Spelling, nargs="?", means=lambda text: {"data": [cli.path(text)]}, metavar="DIR",
-        help="the same as --data")
-    add("-p", "--print-freq", type=cli.positive_int, default=10, metavar="N", help="log every N steps")
-    add("--end-epoch-validation", type=cli.boolean, default=True, metavar="BOOL",
-        help="validate after every epoch; False: only after the last")
-    add("--est-rank", type=cli.boolean, default=False, metavar="BOOL", help="log the layers' stable ranks every epoch")
-
-    add = parser.group("stages and schedule of Pufferfish", rare=True).add_argument
-    add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="the epoch at which the run starts")
-    add("--vanilla-arch", metavar="NAME", help=f"the full-rank model, which follows from these --arch: {lowrank.NAMES}")
-    add("--mode", choices=("vanilla", "lowrank"),
-        help="vanilla trains at full rank (default: lowrank if --arch or --factorize picks layers)")
-    add("--full-rank-warmup", type=cli.boolean, default=True, metavar="BOOL",
-        help="begin at full rank; False: low rank from the first step")
-    add("--re-warmup", type=cli.boolean, default=False, metavar="BOOL",
-        help="begin at full rank even from given full-rank weights")
+    add = parser.group("the schedule of Pufferfish", rare=True).add_argument
     add("--lr-warmup", type=cli.boolean, default=False, metavar="BOOL", help="raise the rate to --lr x --multiplier")
     add("-we", "--warmup-epoch", type=cli.non_negative_int, default=5, metavar="N",
         help="epochs that --lr-warmup takes")
@@ -82,43 +66,27 @@ def build_parser() -> cli.Parser:
     # SGD at 0.1 whatever the batch, momentum 0.9, decay 1e-4 but not on norms and biases, and the smoothing above.
     cli.add_shared_flags(parser, papers=["pufferfish"])
     parser.set_defaults(no_norm_bias_decay=True, label_smoothing=None, warmup_epochs=0)
-    parser.alias("--model-save-dir", "--output-dir")
-    spawn.add_spawn_flags(parser)
+    lowrank.add_flags(parser)
     return parser
 # fmt: on
 
 
-def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, lowrank.Architecture, RunSettings]:
-    parser = build_parser()
-    args = parser.parse(argv)
-    architecture = lowrank.choose_architecture(parser, args)
-    if architecture.fp16 and args.precision in ("fp32", "auto"):
-        args.precision = "fp16"
-    if {"dir", "data"} <= parser.given:
-        parser.error("the data is given twice: as a folder by itself, and with --data")
-    if not cli.follows_papers_schedule(args):
-        own = ["lr_warmup", "warmup_epoch", "multiplier", "lr_decay_period", "lr_decay_factor"]
-        parser.refuse_if_given(
-            own, "with --recipe standard or --lr-schedule cosine", "use --warmup-epochs, --lr-schedule"
-        )
-    elif not args.lr_warmup:
-        parser.drop_if_given(["warmup_epoch", "multiplier"], "without --lr-warmup True")
-    elif args.warmup_epochs:
-        parser.error("--lr-warmup and --warmup-epochs would warm up twice over: give one")
-    spawn.spawn_if_asked(__file__, parser, args)
-    changes = {"start_epoch": args.start_epoch, "backend": args.dist_backend, "gpu": args.gpu}
-    return args, architecture, cli.checked_settings(parser, args, args.arch, **changes)
-
-
-def learning_rate(args: argparse.Namespace, epoch: int) -> float:
+def papers_rate(args: argparse.Namespace, epoch: int) -> float:
     warmed = min(1, epoch / args.warmup_epoch) if args.warmup_epoch else 1
     warmup = 1 + (args.multiplier - 1) * warmed if args.lr_warmup else 1
     return args.lr * warmup * step_decay(epoch, args.lr_decay_period, args.lr_decay_factor)
 
 
-def smoothed_cross_entropy(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    classes = logits.shape[1]  # torch spreads its smoothing over the label too
-    return nn.functional.cross_entropy(logits, labels, label_smoothing=SMOOTHING * classes / max(1, classes - 1))
+def learning_rate(args: argparse.Namespace, recipe: Recipe, peak_lr: float, step: Step) -> float:
+    if not cli.follows_papers_schedule(args):
+        return cli.learning_rate(peak_lr, step, recipe)  # the standard recipe's
+    return warmup_fraction(step.epoch, step.index, step.per_epoch, recipe.warmup_epochs) * papers_rate(args, step.epoch)
+
+
+def cross_entropy(smoothing: float | None, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    if smoothing is None:  # Pufferfish's own. torch spreads its smoothing over the label too.
+        smoothing = SMOOTHING * logits.shape[1] / max(1, logits.shape[1] - 1)
+    return nn.functional.cross_entropy(logits, labels, label_smoothing=smoothing)
 
 
 def train_one_epoch(
@@ -160,148 +128,87 @@ def train_one_epoch(
         run.end_step(loss, lr)  # logs, and saves or stops when it is time
 
 
-@dataclass
-class Training:
-    """The two stages and the switch between them. `model` is changed in place."""
-
-    args: argparse.Namespace
-    run: Run
-    data: ImageData
-    model: nn.Module
-    precision: Precision
-    plan: Plan
-    stage: Values
-    # These belong to a stage, as the optimizer does.
-    recipe: Recipe = field(default_factory=Recipe)
-    sync: Sync | None = None
-    kfac: Any = None
-
-    @cached_property
-    def peak_lr(self) -> float:
-        return cli.scaled_rate(self.args, self.run, self.data.train) if self.args.recipe == "standard" else self.args.lr
-
-    def validate(self) -> dict[str, float]:
-        def score(each: nn.Module) -> dict[str, float]:
-            return validate(each, self.run.stoppable(self.data.val), self.run.world, self.precision)
-
-        return score_models(score, self.model, self.sync, self.recipe.ema)
-
-    def new_optimizer(self) -> torch.optim.Optimizer:
-        """With all else that follows from the model's layers."""
-        args, model = self.args, self.model
-        self.recipe = cli.build_recipe(args, model, cli.head_size(args, self.data))
-        self.sync = cli.build_sync(args, model, self.run, self.data.train)
-        optimizer, self.kfac = cli.build_optimizers(args, model, self.sync.group, self.precision)
-        # What is registered is saved in every checkpoint, and restored here if the run resumes.
-        state = {"optimizer": optimizer, "precision": self.precision, "kfac": self.kfac}
-        cli.register_training(self.run, model, self.sync, self.recipe.ema, **state)
-        return optimizer
-
-    def train(self, optimizer: torch.optim.Optimizer, until: int) -> None:
-        args, run, recipe, sync, kfac = self.args, self.run, self.recipe, self.sync, self.kfac
-        assert sync
-        schedule = cli.build_schedule(args, recipe, self.peak_lr, lambda step: learning_rate(args, step.epoch))
-        criterion: Any = nn.CrossEntropyLoss(label_smoothing=recipe.label_smoothing)
-        criterion = smoothed_cross_entropy if args.label_smoothing is None else criterion
-        for epoch in run.epochs(until):
-            self.data.begin_epoch(epoch)
-            sync.begin_epoch(epoch)
-            cli.schedule_kfac(args, kfac, epoch)
-            loader, precision = self.data.train, self.precision
-            train_one_epoch(run, loader, sync.module, optimizer, precision, schedule, recipe, sync, kfac, criterion)
-            if args.est_rank and run.world.is_main:
-                run.log("stable_rank", lowrank.stable_ranks(self.model, self.plan))
-            run.end_epoch(self.validate() if args.end_epoch_validation or epoch + 1 == args.epochs else None)
-
-    def split_layers(self, *, decompose: bool) -> dict[str, float]:
-        self.run.wait_for_snapshot()
-        energies = factorize(self.model, self.plan, decompose=decompose)
-        cli.place_model(self.args, self.run, self.data, self.model, self.args.arch)
-        self.stage.is_low_rank = True
-        return energies
-
-    def switch(self) -> torch.optim.Optimizer:
-        run, model = self.run, self.model
-        before = {"top1": self.validate()["top1"], **lowrank.size_of(model, self.data, run)}
-        started = time.perf_counter()
-        run.reseed()
-        run.wait_for_snapshot()
-        if self.sync:
-            model.load_state_dict(self.sync.average())  # under gossip, no one rank's weights are the model
-        if self.kfac:
-            self.kfac.close()
-        lowrank.require_finite_weights(model)
-        energies = self.split_layers(decompose=run.world.is_main)
-        run.world.copy_from_main(model.state_dict().values())
-        optimizer = self.new_optimizer()
-        run.progress.best_val = None
-        lowrank.free_the_full_model()  # and the old DDP, which must let go of the layers that stay
-        seconds = time.perf_counter() - started
-        after = {"top1": self.validate()["top1"], **lowrank.size_of(model, self.data, run)}
-        lowrank.log_switch(run, self.plan, energies, seconds, before, after)
-        return optimizer
-
-
-def load_first_weights(training: Training, base: str) -> bool:
-    """Returns whether there are any. Low-rank ones start the second stage."""
-    split = partial(training.split_layers, decompose=False)
-    prepare = partial(lowrank.prepare_weights, training.run.world, split)
-    return cli.load_first_weights(training.args, training.run.world, training.model, base, training.data, prepare)
-
-
-def switch_epoch(training: Training, has_weights: bool) -> int:
-    """The first epoch at low rank. A new run from full-rank weights starts there, unless it is to warm up again."""
-    args, progress = training.args, training.run.progress
-    if not args.full_rank_warmup:
-        return progress.epoch
-    if args.fr_warmup_epoch >= args.epochs:
-        raise cli.UserError(
-            f"The switch to low rank comes after {args.fr_warmup_epoch} epochs, and the run has {args.epochs}. "
-            "Lower --fr-warmup-epoch, raise --epochs, or use --mode vanilla."
-        )
-    if has_weights and not args.re_warmup:
-        progress.epoch = max(progress.epoch, args.fr_warmup_epoch)
-        training.run.say(f"The weights stand in for the {args.fr_warmup_epoch} epochs at full rank.")
-    return args.fr_warmup_epoch
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    args, architecture, settings = parse_args(argv)
-    base = architecture.base
+    args, architecture, settings = lowrank.parse(build_parser(), argv)
+
+    # Join the other ranks, open the run folder, and find its newest checkpoint.
     with start_run(settings) as run, ExitStack() as stack:
-        precision = cli.build_precision(args, run)
-        is_for_rank = args.recipe == "standard" or args.global_batch
-        batch_size = args.batch_size if is_for_rank else lowrank.batch_for_rank(run, args.batch_size)
+        base, precision = architecture.base, cli.build_precision(args, run)
+        batch_size = lowrank.batch_for_rank(args, run)
         data = stack.enter_context(cli.open_data(args, run, base, precision, batch_size=batch_size))
+
+        # The model at full rank, and the plan of which layers to split. It is changed in place.
         model = cli.new_model(args, run, data, base)
         plan = lowrank.make_plan(run, model, architecture, args.rank_factor, data.example(run.world.device))
-        stage = Values(is_low_rank=False)
-        training = Training(args, run, data, model, precision, plan, stage)
+        run.register(stage=(stage := Values(is_low_rank=False)))
 
-        run.register(stage=stage)
+        def split_layers(*, decompose: bool = False) -> dict[str, float]:
+            energies, stage.is_low_rank = factorize(model, plan, decompose=decompose), True
+            cli.place_model(args, run, data, model, args.arch)
+            return energies
+
         if stage.is_low_rank:  # the checkpoint is from after the switch
-            training.split_layers(decompose=False)
-        has_weights = not run.is_resumed and load_first_weights(training, base)
-        details = data.describe() | lowrank.describe(args, run, base, plan) | lowrank.size_of(model, data, run)
+            split_layers()
+        has_weights = lowrank.load_weights(args, run, data, model, base, split_layers)
+        details = lowrank.describe(args, run, data, base, plan) | lowrank.size_of(model, data, run)
         if args.evaluate:
             cli.evaluate(args, run, data, model, precision, details)
             return
+        switch_epoch = lowrank.switch_epoch(args, run, has_weights) if plan and not stage.is_low_rank else args.epochs
 
-        switch = switch_epoch(training, has_weights) if plan and not stage.is_low_rank else None
-        optimizer = training.new_optimizer()
-        rates = [learning_rate(args, epoch) for epoch in range(args.epochs)]
-        peak_lr = max(rates) if cli.follows_papers_schedule(args) else training.peak_lr
+        # All that follows from the model's layers, and so is built again after the switch.
+        def build_stage() -> tuple[Recipe, Sync, torch.optim.Optimizer, Preconditioner | None]:
+            recipe = cli.build_recipe(args, model, cli.head_size(args, data))
+            sync = cli.build_sync(args, model, run, data.train)
+            optimizer, kfac = cli.build_optimizers(args, model, sync.group, precision)
+            # What is registered is saved in every checkpoint, and restored here if the run resumes.
+            cli.register_training(run, model, sync, recipe.ema, optimizer=optimizer, precision=precision, kfac=kfac)
+            return recipe, sync, optimizer, kfac
+
+        def validate() -> dict[str, float]:
+            return validate_models(run, data.val, model, precision, sync, recipe.ema)
+
+        recipe, sync, optimizer, kfac = build_stage()
+        peak_lr = cli.scaled_rate(args, run, data.train) if args.recipe == "standard" else args.lr
+        if cli.follows_papers_schedule(args):
+            peak_lr = max(papers_rate(args, epoch) for epoch in range(args.epochs))
+        criterion = partial(cross_entropy, args.label_smoothing)
         global_batch = data.train.sampler.global_batch * args.accum_steps
         run.begin(details, data=data.fingerprint, global_batch=global_batch, peak_lr=peak_lr)
-        if switch is not None:
-            training.train(optimizer, until=switch)
-            del optimizer  # and with it the full model's momentum
-            optimizer = training.switch()
-        training.train(optimizer, until=args.epochs)
-        if args.test and training.sync:
-            top1 = training.validate()["top1"]
+
+        # The epochs that are left.
+        for epoch in run.epochs():
+            # The switch: rank 0 splits the layers by the SVD, and all go on from its weights with a new optimizer.
+            if epoch >= switch_epoch and not stage.is_low_rank:
+                before = {"top1": validate()["top1"], **lowrank.size_of(model, data, run)}
+                started = time.perf_counter()
+                run.reseed()
+                run.wait_for_snapshot()
+                model.load_state_dict(sync.average())  # under gossip, no one rank's weights are the model
+                if kfac:
+                    kfac.close()
+                require_finite(non_finite_tensors(model.state_dict()))  # the SVD would fail, and not say why
+                energies = split_layers(decompose=run.world.is_main)
+                run.world.copy_from_main(model.state_dict().values())
+                recipe, sync, optimizer, kfac = build_stage()
+                run.progress.best_val = None
+                lowrank.free_the_full_model()  # and the old DDP, which must let go of the layers that stay
+                seconds = time.perf_counter() - started
+                after = {"top1": validate()["top1"], **lowrank.size_of(model, data, run)}
+                lowrank.log_switch(run, plan, energies, seconds, before, after)
+
+            data.begin_epoch(epoch)
+            sync.begin_epoch(epoch)
+            cli.schedule_kfac(args, kfac, epoch)
+            schedule = partial(learning_rate, args, recipe, peak_lr)
+            train_one_epoch(run, data.train, sync.module, optimizer, precision, schedule, recipe, sync, kfac, criterion)
+            if args.est_rank and run.world.is_main:
+                run.log("stable_rank", lowrank.stable_ranks(model, plan))
+            run.end_epoch(validate() if args.end_epoch_validation or epoch + 1 == args.epochs else None)
+
+        if args.test:
             selftest.check_factorized(model, plan, optimizer)
-            cli.finish_test(args, run, top1, len(data.classes), training.sync, optimizer, training.kfac)
+            cli.finish_test(args, run, data, model, precision, sync, optimizer, kfac)
 
 
 if __name__ == "__main__":

@@ -9,22 +9,20 @@ import argparse
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import nn
 
 from common import cli
-from common.base.launchers import detect_launch
-from common.cli import Recipe
-from common.cli.phases import Phases, parse_phases
-from common.cli.selftest import multi_preset
-from common.cli.sync_methods import obstacle_to_plans
+from common.cli import Recipe, multi
+from common.cli.optimizers import chosen_optimizer, diagnostics, gradient_norm
+from common.cli.phases import Phases
 from common.cli.tasks import Task, evaluate_task, open_task
-from common.models import classifiers, size
+from common.models.classifiers import MODELS
+from common.models.size import count_flops, count_parameters
 from common.optim import Precision, Preconditioner, cosine, set_lr, step_decay, warmup_fraction
-from common.run import Run, RunSettings, Step, start_run
+from common.run import Run, Step, start_run
 from common.sync import Sync
 from common.tasks import score_models, selftest
 
@@ -56,15 +54,7 @@ def build_parser() -> cli.Parser:
         help="passes over the training set (default: %(default)s under mgwfbp)")
     add("-b", "--batch-size", type=cli.positive_int, default=32, metavar="N", help="samples a step on each rank")
     add("-j", "--workers", type=cli.non_negative_int, default=4, metavar="N", help="loader workers on each rank")
-
-    add = parser.group("more flags of the originals", may_change=True, rare=True).add_argument
     add("-p", "--print-freq", type=cli.positive_int, default=20, metavar="N", help="log every N steps")
-    add("--logdir", action=cli.Spelling, type=cli.path, metavar="DIR",
-        means=lambda folder: {"output_dir": folder} | ({"tensorboard": True} if find_spec("tensorboard") else {}),
-        help="the same as --output-dir, with --tensorboard if that is installed")
-    add("--dist-backend", choices=("nccl", "gloo"), help="backend of torch.distributed (default: nccl on GPUs)")
-    add("--nworkers", type=cli.positive_int, metavar="N",
-        help="number of ranks, which must match; implies --buckets auto")
 
     add = parser.group("model").add_argument
     add("-a", "--arch", "--dnn", "--model", default="resnet50", metavar="NAME",
@@ -73,7 +63,6 @@ def build_parser() -> cli.Parser:
     add("--hidden-layers", type=cli.positive_int, metavar="N", help="LSTM layers of the text or speech model")
 
     add = parser.group("the mgwfbp and mlbfgs recipes; the script's DEFAULTS change some", rare=True).add_argument
-    add("--start-epoch", type=cli.non_negative_int, default=0, metavar="N", help="the epoch at which the run starts")
     add("--num-steps", type=cli.positive_int, default=35, metavar="N", help="tokens in a window of text")
     add("--init-bn0", action="store_true", help="start each ResNet block's last BatchNorm scale at 0")
     add("--phases", metavar="LIST", help="image size, batch size and rate by epoch, as Python or JSON")
@@ -84,12 +73,10 @@ def build_parser() -> cli.Parser:
         help="epochs at which the step schedule lowers the rate")
     add("--decay-period", type=cli.positive_int, metavar="N",
         help="lower the rate every N epochs, in place of --decay-steps")
-    add("--fp16", action=cli.Spelling, nargs=0, means=lambda _: {"precision": "fp16"},
-        help="the same as --precision fp16")
     add("--loss-scale", type=cli.positive_float, metavar="S",
         help="a fixed loss scale for fp16 (default: dynamic; mlbfgs: 1024)")
 
-    datasets, papers = [*classifiers.MODELS], ["mgwfbp", "mlbfgs"]
+    datasets, papers = [*MODELS], ["mgwfbp", "mlbfgs"]
     cli.add_shared_flags(parser, papers=papers, datasets=datasets, schedules=["phases"])
     parser.set_defaults(recipe=None, dataset=None, warmup_epochs=0, clip_grad_norm=0.0, damping=0.001)
     parser.describe_default("--recipe", "mgwfbp; mlbfgs with --phases")
@@ -98,13 +85,7 @@ def build_parser() -> cli.Parser:
     parser.describe_default("--dataset", "imagenet; cifar10 under mlbfgs")
     for flag in ("--warmup-epochs", "--momentum", "--weight-decay", "--clip-grad-norm"):
         parser.describe_default(flag, "by --dataset")
-    parser.alias("--pretrain", "--init-from")
-    parser.ignore("--distributed", "--dist-url", "--nwpernode", because="torchrun starts and connects the ranks")
-    parser.ignore("--saved-dir", because="--output-dir names the run folder")
-    parser.ignore("--threshold", because="see --buckets")
-    parser.ignore("--compressor", only=["none"], because="--sync powersgd and --comm-dtype compress gradients")
-    parser.ignore("--density", only=["1", "1.0"], because="--sync powersgd and --comm-dtype compress gradients")
-    parser.ignore("--coallocate-layer-factors", because="one rank always decomposes both factors of a layer")
+    multi.add_flags(parser)
     return parser
 # fmt: on
 
@@ -121,72 +102,12 @@ def choose_defaults(given: argparse.Namespace) -> dict[str, Any]:
         chosen["lr"] = 2.0  # momentum or curvature lengthens the step
     if dataset == "ptb" and given.optimizer == "kfac":
         chosen["kl_clip"] = 1.0  # the bound that suits images would stall the text's large rate
-    if given.optimizer in ("adamw", "muon"):
-        chosen["lr"] = cli.ADAMW_LR
+    if rate := chosen_optimizer(given.optimizer).lr:
+        chosen["lr"] = rate
     if recipe == "mlbfgs":
         chosen["normalize_grad"] = given.optimizer == "sgd"
         chosen["loss_scale"] = MLBFGS_LOSS_SCALE if given.precision == "fp16" else None
-    return chosen | (multi_preset(dataset, given.optimizer) if given.test else {})
-
-
-def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Phases, RunSettings]:
-    parser = build_parser()
-    args = parser.parse(argv)
-    if args.recipe == "standard":
-        own = ["phases", "nsteps_update", "lr_decay", "decay_steps", "decay_period"]
-        parser.refuse_if_given(own, "with --recipe standard", "use --train-sizes, --accum-steps, --lr-schedule")
-        if args.dataset in ("ptb", "an4"):
-            parser.error(f"--recipe standard is for images: leave it out with --dataset {args.dataset}")
-    if args.nsteps_update > 1:
-        parser.refuse_if_given(["accum_steps"], "with --nsteps-update", "one averages and the other sums")
-    if args.phases:
-        parser.refuse_if_given(["train_sizes"], "with --phases", "give the sizes there")
-    try:
-        classifiers.check_model_fits(args.arch, args.dataset)
-        phases = parse_phases(args.phases)
-        if args.nworkers and args.nworkers != (ranks := detect_launch().size):
-            parser.error(f"--nworkers is {args.nworkers}, but {ranks} rank(s) run: start that many with torchrun")
-    except cli.UserError as error:
-        parser.error(str(error))
-    if args.lr_schedule == "phases" and not phases.ramps:
-        parser.error("--lr-schedule phases needs entries with 'lr' in --phases")
-    if phases.stages and args.dataset in ("ptb", "an4"):
-        parser.error(f"the sizes in --phases are for images: leave them out, and give {args.dataset} a --batch-size")
-    if {"logdir", "output_dir"} <= parser.given:
-        parser.error("--logdir and --output-dir both name the run folder: give one")
-    drop_unused_flags(parser, args, phases)
-    warn_of_other_experiments(parser, args)
-    changes = {"start_epoch": args.start_epoch, "backend": args.dist_backend, "accumulates": args.nsteps_update > 1}
-    return args, phases, cli.checked_settings(parser, args, args.arch, **changes)
-
-
-def drop_unused_flags(parser: cli.Parser, args: argparse.Namespace, phases: Phases) -> None:
-    fix = None if args.recipe == "mlbfgs" else "leave it out"  # its published commands give such flags
-    if args.lr_schedule != "step":
-        parser.drop_if_given(["lr_decay", "decay_steps", "decay_period"], "without --lr-schedule step", fix)
-    if first := next((stage for stage in phases.stages if stage.epoch == 0), None):
-        sizes = ["image_size"] * bool(first.size) + ["batch_size", "global_batch"] * bool(first.batch_size)
-        parser.drop_if_given(sizes, "where --phases sets that size", fix)
-    if phases.ramps and args.lr_schedule != "phases":
-        problem = f"The rates in --phases need --lr-schedule phases; this run's is {args.lr_schedule}."
-        (parser.objections if fix else parser.warnings).append(problem)
-        parser.dropped.append("the rates in --phases")
-    if args.compile and args.dataset == "an4":
-        parser.warnings.append("--compile starts over for each length of audio, so it is unlikely to pay.")
-
-
-def warn_of_other_experiments(parser: cli.Parser, args: argparse.Namespace) -> None:
-    """Where a paper's own command would not run here what it ran there."""
-    warn, trains_like_mlbfgs = parser.warnings.append, args.recipe == "mlbfgs" and not args.evaluate
-    if (args.nworkers or 0) > 1 and "buckets" not in parser.given:
-        if args.sync != "allreduce" or args.deterministic or obstacle_to_plans(args):
-            warn("--nworkers keeps DDP's own buckets here. --buckets auto asks for merged ones, or says why not.")
-        else:
-            args.buckets = "auto"
-    if trains_like_mlbfgs and args.arch == "deit" and not args.init_from:
-        warn("deit starts from random weights. mL-BFGS fine-tunes DeiT-tiny's released ones: give them to --init-from.")
-    if trains_like_mlbfgs and (args.arch, args.optimizer) == ("resnet18", "slimblock") and not args.blocks:
-        warn("resnet18 has four blocks here. For mL-BFGS's single one, add --blocks layer1+layer2+layer3+layer4.")
+    return chosen | (multi.preset_for_test(given, dataset) if given.test else {})
 
 
 def learning_rate(args: argparse.Namespace, phases: Phases, step: Step, *, by_step: bool = False) -> float:
@@ -233,7 +154,7 @@ def train_one_epoch(
             if unscale or recipe.max_grad_norm or kfac or diagnose:  # the gradients lose the loss scale
                 precision.unscale(optimizer, recipe.max_grad_norm)
             if diagnose and step.is_logged:
-                metrics["grad_norm"] = cli.gradient_norm(model)
+                metrics["grad_norm"] = gradient_norm(model)
             if kfac:
                 kfac.step(lr)
             run.wait_for_snapshot()  # a checkpoint may still be reading the weights: change them only after this
@@ -241,62 +162,69 @@ def train_one_epoch(
             precision.step(optimizer)  # unless fp16 overflowed
             sync.after_update(run.progress.global_step, lr)  # gossip and local SGD exchange their weights here
             if metrics:
-                metrics |= cli.diagnostics(model, optimizer)
+                metrics |= diagnostics(model, optimizer)
             optimizer.zero_grad()
             if recipe.ema and run.progress.global_step % recipe.ema_steps == 0:
                 recipe.ema.update_parameters(model)
         run.end_step(loss, lr, metrics)  # logs, and saves or stops when it is time
 
 
-def train(args: argparse.Namespace, phases: Phases, run: Run, task: Task, precision: Precision) -> None:
-    model, is_standard, is_mlbfgs = task.model, args.recipe == "standard", args.recipe == "mlbfgs"
-    flops = f" and {size.count_flops(model, *task.example):,} FLOPs an image" if is_mlbfgs and task.example else ""
-    run.say(f"{args.arch} has {size.count_parameters(model):,} parameters{flops}.")
-    recipe = cli.build_recipe(args, model, args.classes or len(task.details.get("classes", ())))
-    sync = cli.build_sync(args, model, run, task.train, args.nsteps_update * args.accum_steps)
-    optimizer, kfac = cli.build_optimizers(args, model, sync.group, precision, decay_1d=args.recipe != "mgwfbp")
-    # What is registered is saved in every checkpoint, and restored here if the run resumes. Add your own state.
-    cli.register_training(run, model, sync, recipe.ema, optimizer=optimizer, precision=precision, kfac=kfac)
-    task.register(run)
-    task.begin_epoch(run.progress.epoch)
-    global_batch = task.train.sampler.global_batch * args.nsteps_update * recipe.accum_steps
-    peak_lr = cli.scaled_rate(args, run, task.train) if is_standard else args.lr
-    run.begin(task.details, data=task.fingerprint, global_batch=global_batch, peak_lr=peak_lr)
-
-    def validate(split: str = "val") -> dict[str, float]:
-        return score_models(partial(task.evaluate, run, precision, split), model, sync, recipe.ema)
-
-    if is_mlbfgs and run.progress.global_step == 0:
-        run.keep_copy(__file__)
-        run.log("initial_val", validate())
-    # The papers' cosine moves once an epoch, and so would hardly fall in a very short run.
-    by_step = args.epochs <= 3 and "cosine by epoch" not in run.former_rules
-    papers = partial(learning_rate, args, phases, by_step=by_step)
-    schedule = partial(cli.learning_rate, peak_lr, recipe=recipe) if is_standard else papers
-    diagnose = is_mlbfgs or cli.is_second_order(args)
-    options = {"batches_per_update": args.nsteps_update, "diagnose": diagnose, "unscale": not is_standard}
-    for epoch in run.epochs():
-        task.begin_epoch(epoch)
-        sync.begin_epoch(epoch)
-        cli.schedule_kfac(args, kfac, epoch)
-        train_one_epoch(run, task, sync.module, optimizer, precision, schedule, recipe, sync, kfac, **options)
-        run.end_epoch(validate())
-    if "test" in task.held_out:
-        run.log("test", validate("test"))
-    if args.test and run.progress.last_val:
-        selftest.check_methods(run, sync, optimizer, kfac)
-        run.say(task.verdict(run.progress.last_val))
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    args, phases, settings = parse_args(argv)
+    args, phases, settings = multi.parse(build_parser(), argv)
+    is_standard, is_mlbfgs = args.recipe == "standard", args.recipe == "mlbfgs"
+
+    # Join the other ranks, open the run folder, and find its newest checkpoint.
     with start_run(settings) as run, ExitStack() as stack:
         precision = cli.build_precision(args, run, args.loss_scale)
+
+        # The task brings the data, the loss, and the model at its first weights.
         task = stack.enter_context(open_task(args, run, phases.stages, precision))
         if args.evaluate:
             evaluate_task(args, run, task, precision)
-        else:
-            train(args, phases, run, task, precision)
+            return
+        model = task.model
+        flops = f" and {count_flops(model, *task.example):,} FLOPs an image" if is_mlbfgs and task.example else ""
+        run.say(f"{args.arch} has {count_parameters(model):,} parameters{flops}.")
+
+        # How it learns, and how the ranks agree.
+        recipe = cli.build_recipe(args, model, args.classes or len(task.details.get("classes", ())))
+        sync = cli.build_sync(args, model, run, task.train, args.nsteps_update * args.accum_steps)
+        optimizer, kfac = cli.build_optimizers(args, model, sync.group, precision, decay_1d=args.recipe != "mgwfbp")
+
+        # What is registered is saved in every checkpoint, and restored here if the run resumes. Add your own state.
+        cli.register_training(run, model, sync, recipe.ema, optimizer=optimizer, precision=precision, kfac=kfac)
+        task.register(run)
+        task.begin_epoch(run.progress.epoch)
+        global_batch = task.train.sampler.global_batch * args.nsteps_update * recipe.accum_steps
+        peak_lr = cli.scaled_rate(args, run, task.train) if is_standard else args.lr
+        run.begin(task.details, data=task.fingerprint, global_batch=global_batch, peak_lr=peak_lr)
+
+        def validate(split: str = "val") -> dict[str, float]:
+            return score_models(partial(task.evaluate, run, precision, split), model, sync, recipe.ema)
+
+        if is_mlbfgs and run.progress.global_step == 0:
+            run.keep_copy(__file__)
+            run.log("initial_val", validate())
+        # The papers' cosine moves once an epoch, and so would hardly fall in a very short run.
+        by_step = args.epochs <= 3 and "cosine by epoch" not in run.former_rules
+        papers = partial(learning_rate, args, phases, by_step=by_step)
+        schedule = partial(cli.learning_rate, peak_lr, recipe=recipe) if is_standard else papers
+        diagnose = is_mlbfgs or cli.is_second_order(args)
+        options = {"batches_per_update": args.nsteps_update, "diagnose": diagnose, "unscale": not is_standard}
+
+        # The epochs that are left.
+        for epoch in run.epochs():
+            task.begin_epoch(epoch)
+            sync.begin_epoch(epoch)
+            cli.schedule_kfac(args, kfac, epoch)
+            train_one_epoch(run, task, sync.module, optimizer, precision, schedule, recipe, sync, kfac, **options)
+            run.end_epoch(validate())
+
+        if "test" in task.held_out:
+            run.log("test", validate("test"))
+        if args.test and run.progress.last_val:
+            selftest.check_methods(run, sync, optimizer, kfac)
+            run.say(task.verdict(run.progress.last_val))
 
 
 if __name__ == "__main__":

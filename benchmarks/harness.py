@@ -76,7 +76,7 @@ def imagenet_epoch(
     run: Run, loader: Loader, sync: Sync, optimizer: torch.optim.Optimizer, precision: Precision, lr: float
 ) -> None:
     """train_imagenet.py's own loop, by the default recipe."""
-    train_imagenet.train_one_epoch(run, loader, sync.module, optimizer, precision, lr, False, Recipe(), sync, None)
+    train_imagenet.train_one_epoch(run, loader, sync.module, optimizer, precision, lr, Recipe(), sync, None)
 
 
 def multi_epoch(

@@ -34,13 +34,14 @@ from benchmarks.mlbfgs_step import step_time
 from common.base.errors import UserError
 from common.checkpoint.checkfreq import SavePolicy
 from common.checkpoint.state import map_tensors
+from common.cli import multi
 from common.cli.optimizers import build_optimizers
 from common.cli.tasks import open_task
 from common.data.loader import Batch
 from common.optim.precision import Precision
 from common.run.loop import Run
 from common.tasks.task import Task
-from trainer_multi import parse_args
+from trainer_multi import build_parser
 
 SEEDS, TUNING_SEED = (1, 2, 3), 0
 VALIDATE_EVERY = 25
@@ -109,7 +110,9 @@ def open_trainer(options: argparse.Namespace, flags: str, seed: int) -> Iterator
     torch.set_num_threads(1)
     flags += f" --dataset {CASES[options.model][0]} -a {options.model} -b 128 --precision {options.precision}"
     flags += f" --image-size {options.image_size}"
-    args, _, _ = parse_args([*flags.split(), "--channels-last", "--seed", str(seed), "--data", str(options.data)])
+    args, _, _ = multi.parse(
+        build_parser(), [*flags.split(), "--channels-last", "--seed", str(seed), "--data", str(options.data)]
+    )
     with scratch_run(seed=seed, print_freq=100, saving=SavePolicy(every=0)) as run:
         precision = Precision(args.precision, run.world.device)
         with open_task(args, run, (), precision) as task:

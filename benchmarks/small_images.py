@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 from benchmarks.harness import interleaved_medians, multi_epoch, print_hardware, print_ratios, scratch_run, seconds
+from common.cli import multi
 from common.cli.optimizers import build_optimizers
 from common.cli.tasks import open_task
 from common.data.pipeline.crops import Preprocessing
@@ -27,7 +28,7 @@ from common.data.sampler import Sampler
 from common.optim.precision import Precision
 from common.run.loop import Run
 from common.run.meters import read_metrics
-from trainer_multi import parse_args
+from trainer_multi import build_parser
 
 LR, CIFAR_IMAGES = 0.01, 5000
 
@@ -59,7 +60,9 @@ def torchvision_mnist(source: Path, root: Path) -> datasets.MNIST:
 
 def lenet_epoch(run: Run, options: argparse.Namespace) -> dict[str, float]:
     device = run.world.device
-    args, _, _ = parse_args(["--dataset", "mnist", "--data", str(options.data), "-b", str(options.batch_size)])
+    args, _, _ = multi.parse(
+        build_parser(), ["--dataset", "mnist", "--data", str(options.data), "-b", str(options.batch_size)]
+    )
     precision = Precision("fp32", device)
     with open_task(args, run, (), precision) as task, tempfile.TemporaryDirectory() as scratch:
         optimizer, _ = build_optimizers(args, task.model, None, precision, decay_1d=False)
@@ -126,7 +129,7 @@ def cifar_augmentation(run: Run, options: argparse.Namespace) -> dict[str, float
 def speech_wait(run: Run, options: argparse.Namespace) -> dict[str, float]:
     """With a model far smaller than DeepSpeech, which makes it harder for the spectrograms to keep up."""
     sizes = ["--hidden-size", "64", "--hidden-layers", "1", "-b", "4", "-j", "1"]
-    args, _, _ = parse_args(["--dataset", "an4", "--data", str(options.an4), *sizes])
+    args, _, _ = multi.parse(build_parser(), ["--dataset", "an4", "--data", str(options.an4), *sizes])
     earlier, run.progress.position = len(read_metrics(run.folder.metrics)), 0
     precision = Precision("fp32", run.world.device)
     with open_task(args, run, (), precision) as task:

@@ -12,6 +12,7 @@ from torch import nn
 import train_imagenet
 from benchmarks.harness import ResidentLoader, imagenet_epoch, sgd
 from common import cli
+from common.cli import checkfreq
 from common.run.loop import Run
 from common.sync import Sync
 from common.sync.all_reduce import AllReduce
@@ -32,7 +33,7 @@ class Stepper:
         steps: int,
         loader_class: Callable[..., ResidentLoader] = ResidentLoader,
     ) -> None:
-        args, _ = train_imagenet.parse_args([] if flags == NONE else flags.split())
+        args, _ = checkfreq.parse(train_imagenet.build_parser(), [] if flags == NONE else flags.split())
         period = args.local_steps or 1
         # The first step waits for the other ranks, and the last one's end is not seen.
         self.loader = loader_class(inputs, 2 + -(-steps // period) * period, run.world)

@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 import torch
 from torch.distributed import run as torchrun
 
+from common.cli import checkfreq, lowrank, multi, sgp
 from common.run.meters import read_metrics
 from tests.testbed.jobs import ROOT, Job, free_port
 
@@ -26,6 +28,12 @@ SAVED_FORMS = {
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
     "no final newline": lambda text: text.rstrip("\n").encode(),
 }
+
+
+def parse_args(argv, script="train_imagenet"):
+    """As that script's `main` does."""
+    original = {"train_imagenet": checkfreq, "train_lowrank": lowrank, "train_gossip": sgp, "trainer_multi": multi}
+    return original[script].parse(import_module(script).build_parser(), list(map(str, argv)))
 
 
 def imagenet_flags(data, folder, *flags):

@@ -14,7 +14,7 @@ import numpy as np
 
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
-from common.cli.evaluated import config_of_weights
+from common.cli.inherited import config_of_weights
 from common.cli.own import own_data
 from common.data.image_data import ImageData, Validation
 from common.data.sources.folders import ImageFolder

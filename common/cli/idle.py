@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from common.base.errors import UserError, first_few
+from common.run.loop import Run
+
 
 def idle_methods(flags: Mapping[str, Any], ranks: int, steps: float) -> dict[str, str]:
     """The reason, by the name of the flag. `steps` are those that one optimizer takes."""
@@ -37,3 +40,20 @@ def as_typed(name: str, flags: Mapping[str, Any]) -> str:
     flag = f"--{name.replace('_', '-')}"
     values = flags[name] if isinstance(flags[name], list) else [] if flags[name] is True else [flags[name]]
     return " ".join([flag, *map(str, values)])
+
+
+def check_built(run: Run, ema: Any, objects: dict[str, Any]) -> None:
+    """What only the built objects can tell of a run."""
+    if ema and "plain average" in run.former_rules:
+        ema.warms_up = False
+    groups = getattr(objects.get("optimizer"), "param_groups", ())
+    is_slowed = run.settings.flags.get("backbone_lr_factor") not in (None, 1)
+    if is_slowed and {group.get("lr_factor") for group in groups} == {1}:
+        run.record(has_backbone=False)
+        run.warn("--backbone-lr-factor never acts in this run: all that learns is the head. The report says so.")
+    if {group.get("muon") for group in groups} == {False}:
+        run.record(has_hidden_layers=False)
+        run.warn("Muon never acts in this run: the model has no hidden layer, so it is AdamW's. The report says so.")
+    unknown = [name for name in getattr(objects.get("kfac"), "unknown_skips", ()) if not name.endswith((".u", ".v"))]
+    if unknown and not (run.is_resumed or run.steps_this_launch):
+        raise UserError(f"--skip-layers {first_few(unknown)} names no layer of the model. Give a layer's name or type.")

@@ -14,45 +14,31 @@ from torch.optim.swa_utils import AveragedModel
 
 from common.base.errors import UserError
 from common.base.layers import keep_one_head
-from common.cli.first_weights import load_first_weights
-from common.cli.flags import loader_options, uses_channels_last
 from common.cli.held_out import Ancestry
-from common.cli.own import named_callable, own_data
-from common.cli.pixels import choose_preprocessing, expected_input
+from common.cli.inherited import choose_preprocessing, expected_input, load_first_weights
+from common.cli.own import named_callable, open_own_data, own_data
 from common.cli.recipe import build_ema
 from common.cli.sync import register_training
-from common.data.image_data import ImageData
+from common.data.image_data import ImageData, LoaderOptions, Validation
+from common.data.images import open_image_data
 from common.data.pipeline.crops import Augmentation, Stage
 from common.models.classifiers import (
     build_image_model,
+    build_own,
     is_built_in,
     is_own_model,
     keep_channels_first,
     needs_channels_first,
     place,
     require_image_sizes,
+    require_logits,
     torchvision_name,
 )
+from common.models.finetuning import freeze
 from common.models.size import model_size
 from common.optim.precision import Precision
 from common.run.loop import Run
-from common.run.means import validate
-from common.tasks.task import score_models
-
-_FLAGS_BY_DATASETS = {
-    ("imagenet",): ("dali", "dali_cpu", "val_resize", "crop_area", "crop_ratio"),
-    ("imagenet", "cifar10", "cifar100"): (
-        *("val_split", "val_labels", "train_labels", "label_key", "file_key", "class_order"),
-        *("exif_rotate", "no_exif_rotate", "max_bad_share", "init_bn0"),
-    ),
-    ("imagenet", "cifar10", "cifar100", "mnist"): ("image_size", "channels_last", "mean", "std", "interpolation"),
-    ("ptb", "an4"): ("hidden_size", "hidden_layers"),
-    ("ptb",): ("num_steps",),
-}
-
-
-def flags_of_other_datasets(dataset: str) -> list[str]:
-    return [name for datasets, names in _FLAGS_BY_DATASETS.items() if dataset not in datasets for name in names]
+from common.tasks.task import validate_models
 
 
 def data_paths(args: argparse.Namespace, run: Run, default: Path) -> list[Path]:
@@ -115,8 +101,6 @@ def _opened(
     options = replace(options, validation=replace(options.validation, unseen=unseen))
     paths = data_paths(args, run, default_path)
     if spec := own_data(paths):
-        from common.cli.datasets import open_own_data
-
         with open_own_data(args, run, spec, options) as data:
             yield data
         return
@@ -125,8 +109,6 @@ def _opened(
     how = choose_preprocessing(args, run, model_name, imagenet_statistics=imagenet_statistics)
     with ExitStack() as stack:
         if args.dataset == "imagenet":
-            from common.data.images import open_image_data
-
             data = stack.enter_context(open_image_data(paths, how, options, run.world, args.seed))
         else:
             from common.data.resident import home_of, open_small_images
@@ -147,8 +129,6 @@ def new_model(
     classes, size = head_size(args, data), data.preprocessing.size
     example, channels = data.example(torch.device("cpu")), len(data.preprocessing.mean)
     if is_own_model(name):
-        from common.models.classifiers import build_own
-
         model = build_own(named_callable(name, "--arch"), name, classes)
         if args.evaluate:  # a model that loads weights by itself comes out the same twice
             twin = build_own(named_callable(name, "--arch"), name, classes)
@@ -158,8 +138,6 @@ def new_model(
     if is_built_in(name) and not own_data(args.data):
         require_image_sizes(model, name, [size], "--image-size", channels)
     else:
-        from common.models.classifiers import require_logits
-
         require_logits(model, name, example, classes)
     run.record(**model_size(model, example))
     require_image_sizes(model, name, args.train_sizes[1::2], "--train-sizes", channels)
@@ -168,8 +146,6 @@ def new_model(
     if initialise:
         initialise(model)
     if args.freeze:
-        from common.models.finetuning import freeze
-
         freeze(model, args.freeze)
     return place_model(args, run, data, model, name)
 
@@ -215,7 +191,7 @@ def evaluate(
 ) -> dict[str, float]:
     """All of --evaluate: restore the model, validate it, and log that."""
     ema = restore_for_evaluation(args, run, model, details or data.describe())
-    metrics = score_models(lambda each: validate(each, run.stoppable(data.val), run.world, precision), model, ema=ema)
+    metrics = validate_models(run, data.val, model, precision, ema=ema)
     run.log_validation(metrics)
     return metrics
 
@@ -244,3 +220,39 @@ def _starts_in_autocast(args: argparse.Namespace, model_name: str) -> bool:
     return is_built_in(model_name) and not (
         rescales_its_input or args.mixup_alpha or args.cutmix_alpha or args.optimizer == "kfac"
     )
+
+
+def uses_channels_last(args: argparse.Namespace, device: torch.device) -> bool:
+    return device.type == "cuda" if args.channels_last is None else args.channels_last
+
+
+def loader_options(args: argparse.Namespace, run: Run, **changes: Any) -> LoaderOptions:
+    """`changes` set the fields that only some scripts have flags for."""
+    class_order = args.class_order or ("number" if args.pretrained else "ask")
+    validation = Validation(
+        args.val_labels,
+        args.val_split,
+        args.split_seed,
+        by_position=bool(args.val_split) and not run.settle("val_split_by_name", True),
+        train_labels=args.train_labels,
+        label_key=args.label_key,
+        file_key=args.file_key,
+        class_order=class_order if args.evaluate else None,
+        as_released="lenient readers" in run.former_rules,
+        run_folder=run.folder.path.resolve(),
+    )
+    keeps_classes = args.evaluate or (validation.as_released and args.train_labels)  # as its table was read then
+    options = LoaderOptions(
+        args.batch_size,
+        args.workers,
+        args.dali,
+        args.dali_cpu,
+        uses_channels_last(args, run.world.device),
+        train=not args.evaluate,
+        validation=validation,
+        max_bad_share=args.max_bad_share,
+        last_epoch=args.epochs - 1,
+        detects_rotation=not (args.exif_rotate or args.no_exif_rotate or run.earlier or run.is_resumed),
+        classes=run.earlier.get("classes") if keeps_classes else None,
+    )
+    return replace(options, **changes)

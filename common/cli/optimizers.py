@@ -1,10 +1,10 @@
-"""--optimizer: its flags, building it, and its diagnostics."""
+"""--optimizer: its flags, its table, and its diagnostics. A new one needs a builder, and a row of `OPTIMIZERS`."""
 
 import argparse
 import logging
-from collections.abc import Sequence
-from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,7 +12,7 @@ from torch import nn
 
 from common.base.distributed import collective_timeout
 from common.base.errors import UserError, first_few
-from common.base.layers import heads_of
+from common.base.layers import heads_of, matches
 from common.cli.parser import (
     BOOL,
     Parser,
@@ -23,33 +23,91 @@ from common.cli.parser import (
     positive_int,
     probability,
 )
-from common.optim.basic import Groups, NormalizedSGD, adamw, fused_sgd, parameter_groups
+from common.models.finetuning import parameters_named, slow_backbone
+from common.optim.basic import Groups, NormalizedSGD, Preconditioner, adamw, fused_sgd, parameter_groups
 from common.optim.precision import Precision
 from common.optim.schedules import step_decay
 
-if TYPE_CHECKING:  # only the runs that use a second-order optimizer import it
-    from common.optim.kfac import KFAC
-
 log = logging.getLogger(__name__)
 
-OPTIMIZERS = ("sgd", "adamw", "muon", "kfac", "slim", "slimblock")
+SGD_LR = 0.1
 RESNET_STAGES = ("layer1", "layer2", "layer3", "layer4")
-_FLAGS_BY_OPTIMIZERS = {
-    ("sgd", "slim", "slimblock", "kfac"): "momentum",
-    ("slim", "slimblock"): "update_freq hist_sz mm_p mm_g lbfgs_damping",
-    ("slim",): "grad_clip",
-    ("slimblock",): "mmm blocks",
-    ("kfac",): "kfac_cov_update_freq stat_decay kfac_update_freq kfac_update_freq_alpha kfac_update_freq_decay damping "
-    "damping_alpha damping_decay kl_clip use_inv_kfac skip_layers kfac_comm_method kfac_grad_worker_fraction",
+
+
+class OptimizerChoice(NamedTuple):
+    title: str  # in the report
+    build: Callable[[argparse.Namespace, nn.Module, Groups], torch.optim.Optimizer]
+    flags: str = ""  # those of its flags that some other optimizer has no use for
+    lr: float | None = None  # its default rate, where SGD's would not do
+    is_second_order: bool = False
+    under_test: Mapping[str, Any] = {}  # defaults with which it acts within the few steps of --test
+
+
+def _sgd(args: argparse.Namespace, model: nn.Module, groups: Groups) -> torch.optim.Optimizer:
+    if args.normalize_grad:
+        return NormalizedSGD(groups, args.lr, args.momentum, args.weight_decay)
+    return fused_sgd(groups, args.lr, args.momentum, args.weight_decay, nesterov=args.nesterov)
+
+
+def _adamw(args: argparse.Namespace, model: nn.Module, groups: Groups) -> torch.optim.Optimizer:
+    return adamw(groups, args.lr, args.weight_decay)
+
+
+def _muon(args: argparse.Namespace, model: nn.Module, groups: Groups) -> torch.optim.Optimizer:
+    from common.optim.muon import Muon, split_for_muon
+
+    groups = split_for_muon(model, groups, heads_of(model))
+    own, others = (sum(p.numel() for g in groups if g["muon"] == muon for p in g["params"]) for muon in (True, False))
+    log.info(f"Muon takes {own:,} parameters, and AdamW the other {others:,}.")
+    return Muon(groups, args.lr, args.weight_decay)
+
+
+def _mlbfgs(args: argparse.Namespace, model: nn.Module, groups: Groups, *, by_blocks: bool) -> torch.optim.Optimizer:
+    from common.optim.mlbfgs import MLBFGS, BlockMLBFGS
+
+    basics = args.lr, args.momentum, args.weight_decay
+    options = {"mm_p": args.mm_p, "mm_g": args.mm_g, "update_freq": args.update_freq, "history": args.hist_sz}
+    if by_blocks:
+        blocks = choose_blocks(model, args.blocks)
+        optimizer: MLBFGS = BlockMLBFGS(groups, blocks, *basics, damping=args.lbfgs_damping, mmm=args.mmm, **options)
+    else:
+        optimizer = MLBFGS(groups, *basics, damping=args.lbfgs_damping, grad_clip=args.grad_clip, **options)
+    copies = optimizer.memory_bytes() / sum(parameter.nbytes for parameter in model.parameters())
+    log.info(
+        f"mL-BFGS holds {optimizer.memory_bytes() / 1e6:,.1f} MB, or {copies:.1f} copies of the parameters, in "
+        f"{len(optimizer.blocks)} block(s). A checkpoint takes about as much, on rank 0's host and on the disk."
+    )
+    return optimizer
+
+
+_OF_MLBFGS = "momentum update_freq hist_sz mm_p mm_g lbfgs_damping"
+_OF_KFAC = (
+    "momentum kfac_cov_update_freq stat_decay kfac_update_freq kfac_update_freq_alpha kfac_update_freq_decay damping "
+    "damping_alpha damping_decay kl_clip use_inv_kfac skip_layers kfac_comm_method kfac_grad_worker_fraction"
+)
+# fmt: off
+OPTIMIZERS = {
+    "sgd": OptimizerChoice("SGD", _sgd, "momentum"),
+    "adamw": OptimizerChoice("AdamW", _adamw, lr=0.001),
+    "muon": OptimizerChoice("Muon", _muon, lr=0.001),
+    # K-FAC goes before SGD, and changes its gradients.
+    "kfac": OptimizerChoice("KFAC", _sgd, _OF_KFAC, is_second_order=True,
+        under_test={"kfac_cov_update_freq": 2, "kfac_update_freq": 10, "damping": 0.1, "kl_clip": 0.01}),
+    "slim": OptimizerChoice("SLIM", partial(_mlbfgs, by_blocks=False), f"{_OF_MLBFGS} grad_clip",
+        is_second_order=True, under_test={"update_freq": 5, "hist_sz": 3, "grad_clip": 1.0}),
+    "slimblock": OptimizerChoice("SLIMBLOCK", partial(_mlbfgs, by_blocks=True), f"{_OF_MLBFGS} mmm blocks",
+        is_second_order=True, under_test={"update_freq": 5, "hist_sz": 3}),
 }
 
 
-# fmt: off
 def add_optimizer_flags(parser: Parser) -> None:
+    """All that `build_optimizers` needs, beside `add_run_flags`."""
+    parser.checks.append(_check_flags)
+    parser.defaults.insert(0, partial(_default_rate, parser))
     add = parser.group("optimizer", rare=True).add_argument
     add("--optimizer", type=_plain_name, choices=OPTIMIZERS, default="sgd", metavar="NAME",
-        help="sgd, adamw, muon, kfac, slim (mL-BFGS) or slimblock (mL-BFGS by blocks)")
-    add("--lr", "--learning-rate", type=non_negative_float, default=0.1,
+        help="%(choices)s; slim is mL-BFGS, and slimblock the same by blocks")
+    add("--lr", "--learning-rate", type=non_negative_float, default=SGD_LR,
         help="peak learning rate; the standard recipe scales it by global batch / 256 (default for SGD: %(default)s)")
     add("--momentum", type=non_negative_float, default=0.9, metavar="M",
         help="momentum, for all optimizers but AdamW and Muon")
@@ -58,6 +116,8 @@ def add_optimizer_flags(parser: Parser) -> None:
     add("--no-norm-bias-decay", action="store_true", help="no weight decay on norms and biases")
     add("--no-bn-wd", action="store_true", help="no weight decay on norms")
     add("--normalize-grad", type=boolean, default=False, metavar="BOOL", help="give SGD's gradient a norm of 1")
+    add("--backbone-lr-factor", type=positive_float, metavar="F", help="all but the head learn at F times the rate")
+    add("--head", nargs="+", metavar="PATTERN", help="modules that learn at the full rate (default: the last layer)")
 
     add = parser.group("mL-BFGS: SLIM and SLIMBLOCK", rare=True).add_argument
     add("--update-freq", type=positive_int, default=200, metavar="N", help="steps between two curvature pairs")
@@ -100,40 +160,62 @@ def add_optimizer_flags(parser: Parser) -> None:
 # fmt: on
 
 
+def chosen_optimizer(name: str) -> OptimizerChoice:
+    """A script may have an --optimizer of its own, which it must then build by itself."""
+
+    def refuse(*_: object) -> torch.optim.Optimizer:
+        raise UserError(f"There is no optimizer {name!r}. Give it a row of OPTIMIZERS in {__file__}.")
+
+    return OPTIMIZERS.get(name) or OptimizerChoice(name.upper(), refuse)
+
+
 def is_second_order(args: argparse.Namespace) -> bool:
-    return args.optimizer not in ("sgd", "adamw", "muon")
+    return chosen_optimizer(args.optimizer).is_second_order
 
 
-def flags_of_other_optimizers(optimizer: str) -> list[str]:
-    return [name for users, names in _FLAGS_BY_OPTIMIZERS.items() if optimizer not in users for name in names.split()]
+def flags_of_other_optimizers(optimizer: str) -> set[str]:
+    every = {name for choice in OPTIMIZERS.values() for name in choice.flags.split()}
+    return every.difference(chosen_optimizer(optimizer).flags.split())
 
 
-def check_optimizer_flags(parser: Parser, args: argparse.Namespace) -> None:
+def _default_rate(parser: Parser, given: argparse.Namespace) -> dict[str, float]:
+    """A rate that the script has made its default is meant for its default optimizer."""
+    is_the_scripts = parser.get_default("lr") != SGD_LR and given.optimizer == parser.get_default("optimizer")
+    rate = chosen_optimizer(given.optimizer).lr
+    return {"lr": rate} if rate and not is_the_scripts else {}
+
+
+def _check_flags(parser: Parser, args: argparse.Namespace) -> None:
+    unused, where = flags_of_other_optimizers(args.optimizer), f"under {args.optimizer}"
+    # mL-BFGS's published commands give any optimizer the flags of the others, and many give AdamW the usual momentum.
+    harmless = unused if vars(args).get("recipe") == "mlbfgs" else unused & {"momentum"} if args.momentum == 0.9 else ()
+    parser.drop_if_given(harmless, where)
+    parser.drop_if_given(unused.difference(harmless), where, "leave it out, or give the --optimizer that it is for")
     for flag, is_on in (("--normalize-grad", args.normalize_grad), ("--nesterov", args.nesterov)):
-        if is_on and args.optimizer not in ("sgd", "kfac"):
+        if is_on and chosen_optimizer(args.optimizer).build is not _sgd:
             parser.error(f"{flag} is for SGD, not for {args.optimizer}: leave it out")
     if args.nesterov and (args.normalize_grad or not args.momentum):
         parser.error("--nesterov needs a --momentum above 0, and no --normalize-grad")
+    if args.head and not args.backbone_lr_factor:
+        parser.error("--head needs --backbone-lr-factor, such as 0.1")
 
 
 def build_optimizers(
     args: argparse.Namespace,
     model: nn.Module,
     group: dist.ProcessGroup | None,
-    precision: Precision,
+    precision: Precision | None = None,
     *,
     decay_1d: bool = True,
-) -> tuple[torch.optim.Optimizer, "KFAC | None"]:
+) -> tuple[torch.optim.Optimizer, Preconditioner | None]:
     """The optimizer, and K-FAC if that goes before it. `group` is the sync's. The step sets the rate."""
     groups = parameter_groups(model, decay_1d=decay_1d and not args.no_norm_bias_decay, decay_norms=not args.no_bn_wd)
     if args.backbone_lr_factor:
         groups = _with_slow_backbone(args, model, groups)
-    return _optimizer(args, model, groups), build_kfac(args, model, precision, group)
+    return chosen_optimizer(args.optimizer).build(args, model, groups), _kfac(args, model, precision, group)
 
 
 def _with_slow_backbone(args: argparse.Namespace, model: nn.Module, groups: Groups) -> Groups:
-    from common.models.finetuning import parameters_named, slow_backbone
-
     heads = [name.removesuffix(".v") or "*" for name in heads_of(model)]  # both factors, if it is of low rank
     head = parameters_named(model, args.head or heads, "--head")
     log.info(
@@ -142,67 +224,27 @@ def _with_slow_backbone(args: argparse.Namespace, model: nn.Module, groups: Grou
     return slow_backbone(groups, list(head.values()), args.backbone_lr_factor)
 
 
-def _optimizer(args: argparse.Namespace, model: nn.Module, groups: Groups) -> torch.optim.Optimizer:
-    name, basics = args.optimizer, (args.lr, args.momentum, args.weight_decay)
-    if name == "adamw":
-        return adamw(groups, args.lr, args.weight_decay)
-    if name == "muon":
-        from common.optim.muon import Muon, split_for_muon
-
-        groups = split_for_muon(model, groups, heads_of(model))
-        counts = [
-            sum(p.numel() for group in groups if group["muon"] == is_muon for p in group["params"])
-            for is_muon in (True, False)
-        ]
-        log.info(f"Muon takes {counts[0]:,} parameters, and AdamW the other {counts[1]:,}.")
-        return Muon(groups, args.lr, args.weight_decay)
-    if name in ("sgd", "kfac"):
-        return (
-            NormalizedSGD(groups, *basics)
-            if args.normalize_grad
-            else fused_sgd(groups, *basics, nesterov=args.nesterov)
-        )
-
-    from common.optim.mlbfgs import MLBFGS, BlockMLBFGS
-
-    options = {"mm_p": args.mm_p, "mm_g": args.mm_g, "update_freq": args.update_freq, "history": args.hist_sz}
-    if name == "slim":
-        optimizer = MLBFGS(groups, *basics, damping=args.lbfgs_damping, grad_clip=args.grad_clip, **options)
-    else:
-        blocks = choose_blocks(model, args.blocks)
-        optimizer = BlockMLBFGS(groups, blocks, *basics, damping=args.lbfgs_damping, mmm=args.mmm, **options)
-    copies = optimizer.memory_bytes() / sum(parameter.nbytes for parameter in model.parameters())
-    log.info(
-        f"mL-BFGS holds {optimizer.memory_bytes() / 1e6:,.1f} MB, or {copies:.1f} copies of the parameters, in "
-        f"{len(optimizer.blocks)} block(s). A checkpoint takes about as much, on rank 0's host and on the disk."
-    )
-    return optimizer
-
-
 def choose_blocks(model: nn.Module, patterns: Sequence[str] | None) -> list[list[nn.Parameter]]:
-    """A block for each outermost module that a pattern names, but one for all that `A+B` names.
-
-    Without patterns: a ResNet's stages, or all in one.
-    """
+    """Each module that a pattern names is a block, and `A+B` joins two. By default, a ResNet's stages, or one block."""
     joined = {part: pattern for pattern in patterns or () if "+" in pattern for part in pattern.split("+")}
     patterns = [part for pattern in patterns or () for part in pattern.split("+")]
     names = [name for name, module in model.named_modules() if name and _trainable(module)]
     for pattern in patterns:
-        if not any(fnmatchcase(name, pattern) for name in names):
+        if not any(matches(name, [pattern]) for name in names):
             outermost = ", ".join(name for name in names if "." not in name)
             raise UserError(f"--blocks {pattern} names no module with parameters. The outermost are: {outermost}.")
-    chosen = [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns or RESNET_STAGES)]
+    chosen = [name for name in names if matches(name, patterns or RESNET_STAGES)]
     chosen = [name for name in chosen if not any(name.startswith(f"{outer}.") for outer in chosen)]
     blocks: dict[str, list[nn.Parameter]] = {}
     for name in chosen or [""]:
-        block = next((whole for part, whole in joined.items() if fnmatchcase(name, part)), name)
+        block = next((whole for part, whole in joined.items() if matches(name, [part])), name)
         blocks.setdefault(block, []).extend(_trainable(model.get_submodule(name)))
     return list(blocks.values())
 
 
-def build_kfac(
-    args: argparse.Namespace, model: nn.Module, precision: Precision, group: dist.ProcessGroup | None
-) -> "KFAC | None":
+def _kfac(
+    args: argparse.Namespace, model: nn.Module, precision: Precision | None, group: dist.ProcessGroup | None
+) -> Preconditioner | None:
     if args.optimizer != "kfac" or not args.kfac_update_freq:
         return None
     from common.optim.kfac import KFAC
@@ -217,7 +259,7 @@ def build_kfac(
             use_inverse=args.use_inv_kfac,
             skip=args.skip_layers,
             holder_fraction=holders[args.kfac_comm_method],
-            grad_scaler=precision.scaler,
+            grad_scaler=precision.scaler if precision else None,
             timeout=collective_timeout(dist.get_backend(), args.peer_timeout) if dist.is_initialized() else None,
             group=group,
         )
@@ -228,7 +270,7 @@ def build_kfac(
     return kfac
 
 
-def schedule_kfac(args: argparse.Namespace, kfac: "KFAC | None", epoch: int) -> None:
+def schedule_kfac(args: argparse.Namespace, kfac: Preconditioner | None, epoch: int) -> None:
     if kfac is None:
         return
     kfac.damping = args.damping * step_decay(epoch, args.damping_decay, args.damping_alpha)

@@ -1,30 +1,26 @@
-"""The flags for a user's own model and data, and for fine-tuning."""
+"""The flags for a user's own model and data: -a FILE.py:NAME and --data FILE.py:NAME."""
 
 import argparse
 import os
 import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
+from common.base.code import import_named, takes
 from common.base.errors import UserError
-from common.cli.parser import Parser, positive_float
+from common.base.seeding import seed_generators
+from common.cli.parser import Parser
+from common.data.image_data import ImageData, LoaderOptions
+from common.data.labelled_datasets import open_datasets
 from common.models.classifiers import is_own_model
+from common.run.loop import Run
 
 # They prepare or choose image files, which a Dataset does by itself.
 _FOR_FILES = (
     "image_size val_resize crop_area crop_ratio exif_rotate mean std interpolation val_split val_labels train_sizes "
     "trivial_augment rand_augment random_erase dali dali_cpu mint phases train_labels label_key file_key class_order"
 )
-
-
-# fmt: off
-def add_finetuning_flags(parser: Parser) -> None:
-    add = parser.group("fine-tuning; a pattern names modules or parameters, with * and ?", rare=True).add_argument
-    add("--freeze", nargs="+", metavar="PATTERN",
-        help="do not train these modules, nor update their BatchNorm statistics")
-    add("--backbone-lr-factor", type=positive_float, metavar="F", help="all but the head learn at F times the rate")
-    add("--head", nargs="+", metavar="PATTERN", help="modules that learn at the full rate (default: the last layer)")
-# fmt: on
 
 
 def own_data(data: Any) -> str | None:
@@ -35,15 +31,11 @@ def own_data(data: Any) -> str | None:
 
 
 def named_callable(spec: str, flag: str) -> Callable[..., Any]:
-    from common.base.code import import_named
-
     return import_named(spec, flag)[0]
 
 
 def check_own_flags(parser: Parser, args: argparse.Namespace, model_name: str) -> tuple[str, ...]:
     """Returns the names of the modules that the flags name, which are part of the run's code."""
-    if args.head and not args.backbone_lr_factor:
-        parser.error("--head needs --backbone-lr-factor, such as 0.1")
     named = {"--arch": model_name if is_own_model(model_name) else None, "--data": own_data(args.data)}
     if named["--arch"]:
         parser.refuse_if_given(["pretrained"], f"with {model_name}", "load weights in it, or give --init-from")
@@ -54,9 +46,24 @@ def check_own_flags(parser: Parser, args: argparse.Namespace, model_name: str) -
         parser.refuse_if_given(in_use, "with your own Dataset", "it reads and transforms its samples by itself")
     if not any(named.values()):
         return ()
-    from common.base.code import import_named
-
     try:
         return tuple(import_named(spec, flag)[1].__name__ for flag, spec in named.items() if spec)
     except UserError as error:
         parser.error(str(error))
+
+
+def open_own_data(
+    args: argparse.Namespace, run: Run, spec: str, options: LoaderOptions
+) -> AbstractContextManager[ImageData]:
+
+    if not takes(build := named_callable(spec, "--data")):
+        raise UserError(f"{spec} is called without arguments. Give its parameters defaults.")
+    if not run.world.is_main:
+        run.world.barrier()  # rank 0 goes first, since the function may download or write a cache
+    # As a split's seed, so that `random_split` in it gives the same split on every rank and for every --seed.
+    seed_generators(args.split_seed, run.world.device)
+    pair = build()
+    seed_generators(args.seed, run.world.device)
+    if run.world.is_main:
+        run.world.barrier()
+    return open_datasets(pair, spec, args.classes, options, run.world, args.seed)

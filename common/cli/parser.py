@@ -1,6 +1,7 @@
-"""argparse with this project's conventions, and the types of its flags."""
+"""argparse with this project's conventions, its two pages of help, and the types of its flags."""
 
 import argparse
+import copy
 import difflib
 import json
 import math
@@ -16,10 +17,18 @@ from common.base.code import shipped_files
 from common.base.errors import UserError
 from common.base.files import read_lines
 from common.base.launchers import exit_before_joining
-from common.run.settings import RunSettings
 
 Defaults = Callable[[argparse.Namespace], Mapping[str, Any]]
 _COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?:^|\s)#.*""")  # shlex would also cut `run#2` short
+# A script's other groups follow these, unless they are `rare`.
+EVERYDAY = {
+    "data": "--data --dataset --val-split --image-size --dali --workers",
+    "model": "--arch --pretrained --init-from",
+    "training": "--recipe --epochs --batch-size --optimizer --lr --weight-decay --lr-schedule --warmup-epochs --seed",
+    "speed": "--precision --compile --sync --overlap --comm-dtype",
+    "run": "--output-dir --fresh --deterministic --evaluate --test",
+}
+_ENDING = "@FILE reads flags from a file, such as @recipes/classic.args.\n--help-all shows every flag."
 
 
 class Parser(argparse.ArgumentParser):
@@ -40,8 +49,11 @@ class Parser(argparse.ArgumentParser):
         self.fitted: dict[str, Any] = {}  # the values that gave way to ones that fit --epochs
         self.given: set[str] = set()  # the names in `args` of the flags on the command line
         self.evaluated: dict[str, Any] = {}  # the config of the run whose weights --evaluate scores
-        self._dependent_defaults = defaults
-        self._known_modules = len(sys.modules)
+        self.known_modules = len(sys.modules)
+        # What adds a group of flags may add to these. Later defaults win, and `run_settings` makes the checks.
+        self.defaults: list[Defaults] = [defaults]
+        self.checks: list[Callable[[Parser, argparse.Namespace], None]] = []
+        self.inherit: Callable[[Parser, argparse.Namespace], tuple[dict[str, Any], dict[str, Any]]] | None = None
         self.typed: set[str] = set()  # those of `given` that are not from an @FILE
         self._changeable_groups: list[argparse._ArgumentGroup] = []
         self._ignored: dict[str, str] = {}
@@ -51,7 +63,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--help-all", action=_HelpAll, nargs=0, default=argparse.SUPPRESS, help="show every flag")
 
     def group(self, title: str, *, may_change: bool = False, rare: bool = False) -> argparse._ArgumentGroup:
-        """--help leaves a `rare` group to --help-all, but for the flags that help.py names."""
+        """--help leaves a `rare` group to --help-all, but for the `EVERYDAY` flags."""
         group = self.add_argument_group(f"{title} (may change when a run continues)" if may_change else title)
         if may_change:
             self._changeable_groups.append(group)
@@ -60,14 +72,10 @@ class Parser(argparse.ArgumentParser):
         return group
 
     def format_help(self) -> str:
-        from common.cli.help import full_help
-
-        return full_help(self)
+        return _page(self, [(group.title, group._group_actions) for group in self._action_groups])
 
     def print_help(self, file: Any = None) -> None:
-        from common.cli.help import everyday_help
-
-        print(everyday_help(self), end="", file=file)
+        print(_everyday_help(self), end="", file=file)
 
     def alias(self, name: str, existing: str) -> None:
         action = self._option_string_actions[existing]
@@ -111,10 +119,8 @@ class Parser(argparse.ArgumentParser):
         self.given, self.typed = self._names_in(spelled), self._names_in(map(self._respell, argv))
         self.objections, self.dropped, self.fitted = [], [], {}
         args, self.evaluated = self._with_defaults(spelled, {}), {}
-        if getattr(args, "evaluate", False) and hasattr(args, "init_from"):
-            from common.cli.evaluated import evaluated_run
-
-            self.evaluated, inherited = evaluated_run(self, args)
+        if self.inherit and args.evaluate:
+            self.evaluated, inherited = self.inherit(self, args)
             args = self._with_defaults(spelled, inherited)
         self.warnings = [warning for name, warning in self._ignored.items() if vars(args).pop(name, None) is not None]
         return args
@@ -156,29 +162,10 @@ class Parser(argparse.ArgumentParser):
             name: flags[name] for name in self.defining_flags(args) if flags[name] != _as_json(self.get_default(name))
         }
 
-    def settings(self, args: argparse.Namespace, model_name: str) -> RunSettings:
-        """With only the fields that say which run this is."""
-        return RunSettings(
-            script=self.script,
-            model_name=model_name,
-            epochs=args.epochs,
-            flags=self.resolved_flags(args),
-            training_flags=self.training_flags(args),
-            defining_flags=tuple(self.defining_flags(args)),
-            typed_flags=tuple(self.typed),
-            set_flags=vars(args).update,
-            command=self.command,
-            objections=tuple(dict.fromkeys(self.objections)),
-            dropped_flags=tuple(dict.fromkeys(self.dropped)),
-            fitted_flags=self.fitted,
-            named_paths=self._named_paths(args),
-            known_modules=self._known_modules,
-        )
-
     def error(self, message: str) -> NoReturn:
         exit_before_joining(f"{message.rstrip('.')}. See {self.prog} --help-all.", status=2)
 
-    def _named_paths(self, args: argparse.Namespace) -> dict[str, Path]:
+    def named_paths(self, args: argparse.Namespace) -> dict[str, Path]:
         """Those of the defining flags. Plain text counts if it looks like a file's name, unlike `gossip`."""
         paths = {}
         for name in sorted({*self.defining_flags(args)} - {"train_labels"}):  # whose rows are in the data's fingerprint
@@ -189,7 +176,9 @@ class Parser(argparse.ArgumentParser):
         return paths
 
     def _with_defaults(self, argv: list[str], inherited: Mapping[str, Any]) -> argparse.Namespace:
-        return self._parse(argv, {**self._dependent_defaults(self._parse(argv, inherited)), **inherited})
+        given = self._parse(argv, inherited)
+        chosen = {name: value for defaults in self.defaults for name, value in defaults(given).items()}
+        return self._parse(argv, {**chosen, **inherited})
 
     def _names_in(self, words: Iterable[str]) -> set[str]:
         actions = (action for word in words for action in self._actions_in(word))
@@ -315,3 +304,43 @@ positive_float = _number(float, lambda value: value > 0, "a number above 0")
 non_negative_float = _number(float, lambda value: value >= 0, "a number, 0 or more")
 fraction = _number(float, lambda value: 0 < value < 1, "a fraction between 0 and 1, such as 0.02")
 probability = _number(float, lambda value: 0 <= value <= 1, "a number from 0 to 1")
+
+
+class _Formatter(argparse.RawDescriptionHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str:
+        has_default = all(action.default is not nothing for nothing in (None, False, argparse.SUPPRESS))
+        shown = has_default and action.default != [] and "(default" not in (action.help or "")
+        return f"{action.help} (default: %(default)s)" if shown else action.help or ""
+
+
+def _everyday_help(parser: Parser) -> str:
+    known: Mapping[str, argparse.Action] = parser._option_string_actions
+    sections = {
+        title: [(known[flag], flag) for flag in flags.split() if flag in known] for title, flags in EVERYDAY.items()
+    }
+    placed = {action for flags in sections.values() for action, _ in flags} | {known["--help"], known["--help-all"]}
+    for group in parser._action_groups:
+        if group not in parser.rare_groups:
+            own = [(action, "") for action in group._group_actions if action not in placed]
+            sections.setdefault((group.title or "").partition(" (may change")[0], []).extend(own)
+    return _page(parser, [(title, [_briefly(*flag) for flag in flags]) for title, flags in sections.items()], _ENDING)
+
+
+def _briefly(action: argparse.Action, flag: str) -> argparse.Action:
+    """Under one name, and a single letter if it has one."""
+    brief, names = copy.copy(action), action.option_strings
+    long = [flag] if flag else [name for name in names if name.startswith("--")][:1]
+    brief.option_strings = [name for name in names if len(name) == 2] + long or names
+    return brief
+
+
+def _page(parser: Parser, sections: Sequence[tuple[str | None, Sequence[argparse.Action]]], ending: str = "") -> str:
+    formatter = _Formatter(parser.prog, max_help_position=26)
+    formatter.add_usage(parser.usage, [], [])
+    formatter.add_text(parser.description)
+    for title, actions in sections:
+        formatter.start_section(title)
+        formatter.add_arguments(actions)
+        formatter.end_section()
+    formatter.add_text(ending or None)
+    return formatter.format_help()

@@ -1,9 +1,9 @@
-"""The recipe: schedule, regularisation and augmentation, with the same flags in every script."""
+"""The recipe: schedule, regularisation and augmentation, and the defaults that follow from it and from --test."""
 
 import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,18 +11,73 @@ from torch.optim.swa_utils import AveragedModel
 from torchvision.transforms import v2
 
 from common.base.errors import UserError
+from common.base.launchers import detect_launch
+from common.cli.optimizers import chosen_optimizer
 from common.cli.parser import Parser, fraction, non_negative_float, non_negative_int, positive_int, probability
-from common.cli.presets import WARMUP_EPOCHS
 from common.data.loader import Loader
 from common.data.pipeline.crops import Augmentation
+from common.optim.basic import MovingAverage
 from common.optim.schedules import cosine, scale_to_batch, step_decay, warmup_fraction
 from common.run.loop import Run
 from common.run.progress import Step
 
+WARMUP_EPOCHS = 5
+# train_imagenet.py's, wherever another script has a default of its own.
+STANDARD = {
+    "arch": "resnet18",
+    "dataset": "imagenet",
+    "epochs": 3,
+    "batch_size": 256,
+    "workers": 4,
+    "print_freq": 10,
+    "seed": 0,
+    "warmup_epochs": WARMUP_EPOCHS,
+    "label_smoothing": 0.0,
+    "no_norm_bias_decay": False,
+    "damping": 0.1,
+    "precision": "auto",
+}
+TEST_BATCH = 64  # on all ranks together
 IMAGE_DATASETS = ("imagenet", "cifar10", "cifar100", "mnist")
 Schedule = Callable[[Step], float]
 _FOR_IMAGES = "classes pretrained sync_bn iters label_smoothing mixup_alpha cutmix_alpha train_sizes repeat_augment"
 _FOR_FOLDERS = "pretrained trivial_augment rand_augment random_erase"
+_FLAGS_BY_DATASETS = {
+    ("imagenet",): ("dali", "dali_cpu", "val_resize", "crop_area", "crop_ratio"),
+    ("imagenet", "cifar10", "cifar100"): (
+        *("val_split", "val_labels", "train_labels", "label_key", "file_key", "class_order"),
+        *("exif_rotate", "no_exif_rotate", "max_bad_share", "init_bn0"),
+    ),
+    ("imagenet", "cifar10", "cifar100", "mnist"): ("image_size", "channels_last", "mean", "std", "interpolation"),
+    ("ptb", "an4"): ("hidden_size", "hidden_layers"),
+    ("ptb",): ("num_steps",),
+}
+
+
+def dependent_defaults(given: argparse.Namespace, papers_test_rate: float = 1.0) -> dict[str, Any]:
+    """For a script that classifies images. Its paper's recipe may need another rate under --test."""
+    is_standard = given.recipe == "standard"
+    chosen = dict(STANDARD) if is_standard else {}
+    if given.test:
+        rate = 1.0 if is_standard else papers_test_rate
+        chosen |= {"arch": "tiny", "epochs": 4, "image_size": 32, **defaults_under_test(given, TEST_BATCH)}
+        chosen["lr"] = rate / 10 if chosen_optimizer(given.optimizer).lr else rate
+        chosen |= {"clip_grad_norm": 1.0} if given.dataset == "mnist" else {}
+    return chosen | ({"arch": "lenet"} if given.dataset == "mnist" else {})
+
+
+def defaults_under_test(given: argparse.Namespace, global_batch: int) -> dict[str, Any]:
+    """The same global batch on any number of ranks, so that the run learns alike on all of them."""
+    try:
+        ranks = detect_launch().size
+    except UserError:  # `start_run` reports it
+        ranks = 1
+    return {
+        "batch_size": max(2, global_batch // ranks),
+        "workers": 1,
+        "print_freq": 5,
+        **chosen_optimizer(given.optimizer).under_test,
+    }
 
 
 @dataclass(frozen=True)
@@ -128,11 +183,7 @@ def build_recipe(args: argparse.Namespace, model: nn.Module, classes: int) -> Re
 
 
 def build_ema(args: argparse.Namespace, model: nn.Module) -> AveragedModel | None:
-    if not args.ema_decay:
-        return None
-    from common.optim.basic import MovingAverage
-
-    return MovingAverage(model, args.ema_decay)
+    return MovingAverage(model, args.ema_decay) if args.ema_decay else None
 
 
 def learning_rate(peak_lr: float, step: Step, recipe: Recipe) -> float:
@@ -162,14 +213,11 @@ def follows_papers_schedule(args: argparse.Namespace) -> bool:
     return args.recipe != "standard" and args.lr_schedule == "step"
 
 
-def build_schedule(args: argparse.Namespace, recipe: Recipe, peak_lr: float, papers: Schedule) -> Schedule:
-    """The script's own schedule, after any --warmup-epochs, unless the flags ask for a standard one."""
-    if not follows_papers_schedule(args):
-        return partial(learning_rate, peak_lr, recipe=recipe)
-    return lambda step: warmup_fraction(step.epoch, step.index, step.per_epoch, recipe.warmup_epochs) * papers(step)
-
-
 def _alpha(text: str) -> float:
     if 0 < (alpha := non_negative_float(text)) < 1e-6 or alpha > 1e6:  # beyond these, draws in fp32 fail
         raise argparse.ArgumentTypeError(f"expected 0, or a number from 1e-6 to 1e6 such as 0.2, not {text!r}")
     return alpha
+
+
+def flags_of_other_datasets(dataset: str) -> list[str]:
+    return [name for datasets, names in _FLAGS_BY_DATASETS.items() if dataset not in datasets for name in names]

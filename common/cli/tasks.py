@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from common.base.errors import UserError
-from common.cli.first_weights import load_first_weights
 from common.cli.images import build_model, data_paths, open_data, restore_for_evaluation
+from common.cli.inherited import load_first_weights
 from common.data.pipeline.crops import Stage
 from common.models.classifiers import require_image_sizes, usual_image_size, zero_residual_branches
 from common.models.finetuning import freeze
@@ -77,7 +77,7 @@ def _image_task(
     if args.dataset != "imagenet" and any(s.min_crop_area or s.train_suffix or s.val_suffix for s in stages):
         dropped = "min_scale, trndir and valdir in --phases"
         run.warn(f"No effect on {args.dataset}: {dropped}.")
-        run.record(dropped_flags=[*run.settings.dropped_flags, dropped])
+        run.record(dropped_flags=[*run.settings.roles.dropped, dropped])
     loading: dict[str, Any] = {"default_path": default_path, "imagenet_statistics": args.recipe == "mlbfgs"}
     if stages:
         loading["stages"] = tuple(stages)

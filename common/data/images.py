@@ -19,6 +19,7 @@ from common.data.pipeline.cache import open_cache
 from common.data.pipeline.crops import Preprocessing, Stage, from_first_epoch, stage_at
 from common.data.pipeline.encoded import orientation
 from common.data.pipeline.feeder import BadFiles, Feeder
+from common.data.pipeline.native import NativeLoader
 from common.data.sampler import Sampler
 from common.data.sources.folders import ImageFolder
 from common.data.sources.index import ImageSource
@@ -29,7 +30,6 @@ from common.data.sources.trained_images import content_sample
 
 if TYPE_CHECKING:  # a run imports only the loader that it uses
     from common.data.pipeline.dali import DaliLoader
-    from common.data.pipeline.native import NativeLoader
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +50,6 @@ def image_loader(feeder: Feeder, world: World, options: LoaderOptions) -> "DaliL
             largest_batch=options.largest_batch,
             dtype=options.dtype,
         )
-    from common.data.pipeline.native import NativeLoader
-
     return NativeLoader(feeder, device, workers, channels_last=channels_last, pin=options.pin_memory)
 
 

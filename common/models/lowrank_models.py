@@ -3,13 +3,11 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
 from common.base.errors import UserError
 from common.checkpoint.weights import Weights
-from common.models.lowrank import Plan
 from common.models.trained import load_model
 from common.run.config import config_near
 
@@ -35,20 +33,6 @@ NAMED_ARCHITECTURES = {
     "lowrank_resnet18_conv1x1": Architecture("resnet18", _BLOCKS, _BLOCKS),
     "lowrank_resnet34_conv1x1": Architecture("resnet34", _BLOCKS, _BLOCKS),
 }
-
-
-def describe_model(base: str, plan: Plan, *, for_pretrained: bool, dataset: str, outputs: int | None) -> dict[str, Any]:
-    """The part of config.json from which `load_model` builds the model."""
-    layers = {name: factors._asdict() for name, factors in plan.items()}
-    return {
-        "lowrank": {
-            "base": base,
-            "for_pretrained": for_pretrained,
-            "dataset": dataset,
-            "outputs": outputs,
-            "layers": layers,
-        }
-    }
 
 
 def load_lowrank_model(run_folder: str | Path, weights: str = "weights.pt") -> nn.Module:

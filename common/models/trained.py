@@ -28,7 +28,7 @@ class Trained(NamedTuple):
     @property
     def turns_upright(self) -> bool:
         """A new photo may be stored on its side even if none of the run's was."""
-        return not self.config["flags"].get("no_exif_rotate")
+        return not self.config["built_from"].get("keeps_rotation")
 
     def transform(self, image: Image.Image) -> torch.Tensor:
         """A picture, upright, as the run's validation prepared it."""
@@ -52,15 +52,15 @@ def load_model(run: str | Path, build: Callable[..., nn.Module] | None = None, *
         raise UserError(
             f"{path} is no run folder, and in none. Give a run's --output-dir, or a file in it such as best.pt."
         )
-    weights, flags, lowrank = _weights_file(path), config["flags"], config.get("lowrank", {})
-    name, dataset = lowrank.get("base") or flags.get("arch"), flags.get("dataset") or "imagenet"
+    weights, known, lowrank = _weights_file(path), config["built_from"], config.get("lowrank", {})
+    name, dataset = lowrank.get("base") or known.get("name"), known.get("dataset", "imagenet")
     if not ("classes" in config and config.keys() & {"preprocessing", "input_shape"}):
         raise UserError(f"{run} is not the run of a classifier. Build its model yourself, and load {weights} into it.")
     how = None
     if "preprocessing" in config:
         fields = config["preprocessing"]
         how = Preprocessing(**fields | {key: tuple(value) for key, value in fields.items() if isinstance(value, list)})
-    outputs = flags.get("classes") or len(config["classes"])
+    outputs = known.get("outputs") or len(config["classes"])
     with torch.random.fork_rng([]):  # loading a teacher must not change what the student draws
         if build:
             known_modules = len(sys.modules)

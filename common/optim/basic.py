@@ -17,10 +17,14 @@ class Preconditioner(Protocol):
     """What a step needs of K-FAC, which only the runs that use it import."""
 
     loss_weight: float
+    damping: float
+    decompose_every: int
 
     def step(self, lr: float) -> None: ...
 
     def close(self) -> None: ...
+
+    def memory_bytes(self) -> int: ...
 
     def state_dict(self) -> dict[str, Any]: ...
 

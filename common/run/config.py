@@ -28,6 +28,8 @@ def describe_launch(settings: RunSettings, world_size: int, details: Mapping[str
         "command": settings.command,
         "flags": settings.flags,
         "training_flags": settings.training_flags,
+        "asked": {"fresh": settings.fresh, "evaluate": settings.evaluate, "output_dir": bool(settings.output_dir)},
+        "built_from": settings.built_from,
         "resumed_from": str(settings.resume.resolve()) if settings.resume else None,
         "world_size": world_size,
         "versions": _versions(),
@@ -36,7 +38,7 @@ def describe_launch(settings: RunSettings, world_size: int, details: Mapping[str
         "code_files": settings.code.file_digests,
         "script_file": settings.code.script_file,
         "named_files": settings.named_files,
-        "dropped_flags": settings.dropped_flags,
+        "dropped_flags": settings.roles.dropped,
         "fitted_flags": settings.fitted_flags,
         **details,
     }

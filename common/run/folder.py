@@ -24,7 +24,7 @@ from common.checkpoint.weights import save_weights
 from common.run.config import config_near, read_config
 from common.run.meters import digest_of, lines_up_to, read_metrics
 from common.run.progress import Progress
-from common.run.settings import OF_A_DEFAULT_FOLDER, RunSettings, other_flags, other_run
+from common.run.settings import RunSettings, other_flags, other_run
 from common.run.upgrade import files_before_the_run, recorded_best
 
 log = logging.getLogger(__name__)
@@ -43,33 +43,35 @@ def choose_folder(settings: RunSettings) -> Path:
 
 def find_default_folder(settings: RunSettings) -> Path | None:
     """The one in which this command has trained, if it has."""
-    default, is_scoring = settings.default_output_dir, settings.flags.get("evaluate")
+    default, roles = settings.default_output_dir, settings.roles
     if RunFolder(default).holds_training():
         return default
     # The hash is of paths as they were typed, and of the flags' names and defaults when the run began.
     configs = {file.parent: config_near(file) for file in sorted(default.parent.glob("*/config.json"))}
     runs = {
-        folder: other_flags(config, settings, OF_A_DEFAULT_FOLDER)
+        folder: other_flags(config, settings, roles.of_default_folder)
         for folder, config in configs.items()
-        if config and not (config["flags"].get("output_dir") or other_run(config, settings))
+        if config and not (config["asked"]["output_dir"] or other_run(config, settings))
     }
     runs = {
-        folder: other for folder, other in runs.items() if "data" not in other and RunFolder(folder).holds_training()
+        folder: other
+        for folder, other in runs.items()
+        if roles.data not in other and RunFolder(folder).holds_training()
     }
     resumed = [
         folder for folder in runs if settings.resume and settings.resume.resolve().is_relative_to(folder.resolve())
     ]
     if own := resumed or [folder for folder, other in runs.items() if not other]:
         return own[0]
-    if not is_scoring:
+    if not settings.evaluate:
         for folder, other in list(runs.items())[:1]:
             log.info(
                 f"This is a new run. {folder} has another: {'; '.join(other.values())}. --output-dir continues that."
             )
         return None
     # Scoring needs neither the run's length nor its batch.
-    same_length = [folder for folder, other in runs.items() if "epochs" not in other]
-    if len(found := same_length or ([] if "epochs" in settings.typed_flags else list(runs))) > 1:
+    same_length = [folder for folder, other in runs.items() if roles.length not in other]
+    if len(found := same_length or ([] if roles.length in roles.typed else list(runs))) > 1:
         raise UserError(f"These flags fit several runs: {first_few(found)}. Give one as --output-dir.")
     return found[0] if found else None
 
@@ -222,7 +224,7 @@ class RunFolder:
         prefix = None if settings.evaluate else settings.saving.prefix
         own, requested = list_checkpoints(self.checkpoints, prefix), settings.resume
         if requested is None and settings.evaluate and own and (config := self.read_config()):
-            if other_flags(config, settings, settings.weight_flags):
+            if other_flags(config, settings, settings.roles.weights):
                 return []  # these weights are what the user asks about, not the run's
             if config["script"] == settings.script and (differences := other_run(config, settings)):
                 log.warning(f"The run in {self.path} had other flags: {'; '.join(differences.values())}.")

@@ -257,6 +257,8 @@ class Run:
         if not self._is_in_step:
             raise UserError("run.end_step was called outside a step. Call it once for each batch of run.steps.")
         self._is_in_step, self._has_advanced = False, True
+        if self.settings.barrier:
+            self.world.barrier()
         progress.position += step.samples
         if not step.updates:
             self._log.step_ended(step, loss, lr, ends_line=False, figures=figures)

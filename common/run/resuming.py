@@ -26,7 +26,7 @@ from common.checkpoint.store import (
     set_aside,
 )
 from common.run.config import config_near, config_of, describe_launch
-from common.run.folder import RunFolder, WeightFiles, requested_checkpoints
+from common.run.folder import History, RunFolder, WeightFiles, requested_checkpoints
 from common.run.meters import LINE_KEYS, MetricsLog
 from common.run.progress import Progress
 from common.run.settings import (
@@ -37,7 +37,6 @@ from common.run.settings import (
     changes_between,
     edits_since,
     is_other_validation,
-    is_same,
     other_conditions,
     other_flags,
     other_run,
@@ -83,13 +82,12 @@ def require_shared_history(folder: RunFolder, settings: RunSettings, world: Worl
 def repeats_fresh(folder: RunFolder, settings: RunSettings, launch: Launch, is_same_job: bool) -> bool:
     """Whether this very command began the folder's run, so that running it again is a wish to continue."""
     config = config_near(folder.config)
-    if not (config and config["flags"].get("fresh")) or other_run(config, settings):
+    if not (config and config["asked"]["fresh"]) or other_run(config, settings):
         return False
     if launch.is_restart:
         return True
-    is_other = other_flags(config, settings, ["data", "epochs", *settings.result_flags]) or changed_code(
-        config, settings
-    )
+    flags = [settings.roles.data, settings.roles.length, *settings.roles.result]
+    is_other = other_flags(config, settings, flags) or changed_code(config, settings)
     if is_same_job and not is_other:
         log.info(
             f"The job {launch.rendezvous_id} began this run, so --fresh is ignored. A new one needs a new --rdzv-id."
@@ -169,7 +167,9 @@ def carried_over(restored: Restored, earlier: Config, settings: RunSettings, lau
     """What this `launch` takes over from the run's record, with all that has changed within the run so far."""
     step = launch["first_step"]
     code = [f"{' and '.join(parts)} changed at step {step}"] if (parts := changed_code(earlier, settings)) else []
-    other = changes_between(earlier, launch) if earlier else [f"flags unknown before step {step}"]
+    other = (
+        changes_between(earlier, launch, settings.roles.marked) if earlier else [f"flags unknown before step {step}"]
+    )
     if restored.shared["has_rank_files"] and not restored.own and restored.shared["world_size"] == launch["world_size"]:
         other.append(f"the ranks' own state lost at step {step}")
     if code or other:
@@ -207,10 +207,10 @@ def _finished_otherwise(restored: Restored, how: str) -> UserError:
 
 
 def check_evaluation(restored: Restored | None, earlier: Config, settings: RunSettings, details: Config) -> None:
-    require_same_labels(earlier, details, restored.path if restored else settings.flags.get("init_from"))
+    require_same_labels(earlier, details, restored.path if restored else "The run of these weights")
     if restored:
         log.info(f"Evaluating {restored.path}.")
-    elif not (settings.weight_flags or details.get("brings_its_weights")):
+    elif not (settings.roles.weights or details.get("brings_its_weights")):
         where = settings.output_dir or "this command's default folder"
         raise UserError(
             f"There is no checkpoint in {where}, so --evaluate would score random weights. Give the run's folder as "
@@ -218,7 +218,7 @@ def check_evaluation(restored: Restored | None, earlier: Config, settings: RunSe
         )
     if not settings.allow_edits:
         require_unedited(settings.code.edits_since(earlier, is_same_script=earlier.get("script") == settings.script))
-    if is_other_validation(earlier, details) and is_same(earlier["flags"].get("data"), settings.flags.get("data")):
+    if is_other_validation(earlier, details) and not other_flags(earlier, settings, [settings.roles.data]):
         if details.get("val_split_by_name") is False:
             raise UserError(
                 "This run split its files by their positions, and files have come or gone since, so it has trained on "
@@ -262,8 +262,6 @@ class Opening:
         self, restored: Restored, details: Mapping[str, Any], weights: WeightFiles
     ) -> tuple[MetricsLog | None, bool]:
         """`open`, after cutting the folder back to the checkpoint. Also returns whether that is the folder's own."""
-        from common.run.folder import History
-
         progress = self.progress
         is_finished = progress.epoch >= self.settings.epochs
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from common.base.code import Code
 from common.base.distributed import PEER_TIMEOUT
@@ -19,11 +19,24 @@ from common.base.errors import UserError, first_few
 from common.base.files import content_digest
 from common.checkpoint.checkfreq import SavePolicy
 
-# A run in a folder that the user names may change these. Without one, each command has a run of its own.
-OF_A_DEFAULT_FOLDER = ("data", "epochs", "batch_size", "global_batch", "resume")
 Config = Mapping[str, Any]
 _LABELS = ("classes", "vocabulary", "labels")  # what a model's outputs stand for
-_FLAGS = ("epochs", "batch_size", "global_batch", "dali", "dali_cpu")
+
+
+class FlagRoles(NamedTuple):
+    """The names of flags, by what they mean to a run."""
+
+    defining: tuple[str, ...] = ()  # at their defaults or not
+    result: tuple[str, ...] = ()  # they may change while it runs, but change its result or its speed
+    marked: tuple[str, ...] = ()  # a change of these in a run is recorded
+    # A run in a folder that the user names may change these. Without one, each command has a run of its own.
+    of_default_folder: tuple[str, ...] = ()
+    data: str = ""
+    length: str = ""
+    automatic: Mapping[str, tuple[str, ...]] = {}  # the values that `auto` may stand for, which the run records
+    weights: tuple[str, ...] = ()  # given, and they supply first weights
+    typed: tuple[str, ...] = ()  # on the command line itself, and not in an @FILE
+    dropped: tuple[str, ...] = ()  # given, but without effect
 
 
 @dataclass(frozen=True)
@@ -37,7 +50,7 @@ class RunSettings:
     command: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     objections: tuple[str, ...] = ()  # they refuse a new run; one that is under way could not change its flags
-    dropped_flags: tuple[str, ...] = ()  # the names of those that are given, but have no effect
+    roles: FlagRoles = field(default_factory=FlagRoles)
     fitted_flags: dict[str, Any] = field(default_factory=dict)  # the values that did not fit the run's length
 
     output_dir: Path | None = None
@@ -60,18 +73,16 @@ class RunSettings:
     print_freq: int = 10
     tensorboard: bool = False
     profile: bool = False
+    barrier: bool = False  # after each step
     saving: SavePolicy = field(default_factory=SavePolicy)
     faster_loading: str = ""  # what to try if the run waits for data
     tf32: bool | None = None
-    weight_flags: tuple[str, ...] = ()  # the names of the given flags that supply first weights
-    defining_flags: tuple[str, ...] = ()  # the names of all flags that define the run, at their defaults or not
-    result_flags: tuple[str, ...] = ()  # of those that may change while it runs, but change its result or its speed
+    built_from: dict[str, Any] = field(default_factory=dict)  # what `load_model` must know of the model
     evaluated: dict[str, Any] = field(default_factory=dict)  # the config of the run whose weights --evaluate scores
     named_modules: tuple[str, ...] = ()  # that the flags point to, and that are part of the run's code
     known_modules: int = sys.maxsize  # how many were loaded before the flags were read
     named_paths: dict[str, Path] = field(default_factory=dict)  # by the defining flag that names each
     notes: tuple[str, ...] = ()  # said at the start
-    typed_flags: tuple[str, ...] = ()  # the names of those on the command line itself, and not in an @FILE
     set_flags: Callable[[dict[str, Any]], None] = lambda _: None  # gives the script a continued run's own values
     # `start_run` fills these in.
     code: Code = field(default_factory=Code)
@@ -80,7 +91,7 @@ class RunSettings:
     @property
     def default_output_dir(self) -> Path:
         model = self.model_name.replace(":", "/").rpartition("/")[2]  # of timm/NAME or FILE.py:NAME
-        own = [self.training_flags, *map(self.flags.get, OF_A_DEFAULT_FOLDER)]
+        own = [self.training_flags, *map(self.flags.get, self.roles.of_default_folder)]
         digest = hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()[:8]
         return Path("runs", self.script, f"{model}-{digest}")
 
@@ -91,19 +102,22 @@ def other_run(config: Config, settings: RunSettings) -> dict[str, str]:
         return {"script": f"it was trained by {config['script']}"}
     settings = with_flags(settings, own_values(config, settings))
     # A flag that only one side has counts only where it is not at its default.
-    resolved = config["flags"].keys() & settings.defining_flags
+    resolved = config["flags"].keys() & settings.roles.defining
     return other_flags(config, settings, resolved | config["training_flags"].keys() | settings.training_flags.keys())
 
 
 def own_values(config: Config, settings: RunSettings) -> dict[str, Any]:
     """The flags for which this launch would take the run's values in place of its own."""
-    own = former_defaults(config, settings.flags, settings.typed_flags)
-    # In a folder that the user names, `auto` and the type that it stands for there are the same run.
-    types, began_in = {config["flags"].get("precision"), settings.flags.get("precision")}, config.get("precision")
-    if (settings.output_dir or settings.resume) and began_in in ("fp32", "bf16") and types == {"auto", began_in}:
-        own["precision"] = config["flags"]["precision"]
+    own = former_defaults(config, settings.flags, settings.roles.typed)
+    # In a folder that the user names, `auto` and the value that it stands for there are the same run.
+    for name, values in settings.roles.automatic.items() if settings.output_dir or settings.resume else ():
+        if config.get(name) in values and {config["flags"].get(name), settings.flags.get(name)} == {
+            "auto",
+            config[name],
+        }:
+            own[name] = config["flags"][name]
     # Nor does another --epochs change what was fitted to the first one.
-    for name in {*config.get("fitted_flags", ()), *settings.fitted_flags}.difference(settings.typed_flags):
+    for name in {*config.get("fitted_flags", ()), *settings.fitted_flags}.difference(settings.roles.typed):
         asked = config.get("fitted_flags", {}).get(name, config["flags"].get(name))
         if asked == settings.fitted_flags.get(name, settings.flags.get(name)):
             own |= {name: config["flags"][name]} if config["flags"][name] != settings.flags[name] else {}
@@ -125,7 +139,7 @@ def other_flags(config: Config, settings: RunSettings, names: Iterable[str]) -> 
 
 def other_conditions(config: Config, settings: RunSettings, ranks: int) -> list[str]:
     """What an unfinished run may change, but a finished one cannot answer for."""
-    changes = [*other_flags(config, settings, config["flags"].keys() & settings.result_flags).values()]
+    changes = [*other_flags(config, settings, config["flags"].keys() & settings.roles.result).values()]
     changes += [f"it had {config['world_size']} rank(s) and now has {ranks}"] * (config["world_size"] != ranks)
     return changes + [f"{part} has changed" for part in changed_code(config, settings)]
 
@@ -183,10 +197,10 @@ def former_defaults(config: Mapping[str, Any], flags: Mapping[str, Any], typed: 
     return {name: config["flags"][name] for name in changed if name not in typed and flags.get(name) == changed[name]}
 
 
-def changes_between(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+def changes_between(before: Mapping[str, Any], after: Mapping[str, Any], flags: Iterable[str]) -> list[str]:
     """In words, from the records of two launches in a row."""
     old, new = before["flags"], after["flags"]
-    pairs = {f"--{name.replace('_', '-')}": (old[name], new.get(name)) for name in _FLAGS if name in old}
+    pairs = {f"--{name.replace('_', '-')}": (old[name], new.get(name)) for name in flags if name in old}
     pairs["ranks"] = (before["world_size"], after["world_size"])
     changes = [f"{name} {_text(a)} -> {_text(b)}" for name, (a, b) in pairs.items() if a != b]
     if is_other_validation(before, after):

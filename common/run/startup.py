@@ -23,7 +23,7 @@ from common.run.config import config_near
 from common.run.folder import RunFolder, choose_folder
 from common.run.loop import Run, Stopped
 from common.run.meters import require_tensorboard
-from common.run.resuming import require_shared_history
+from common.run.resuming import repeats_fresh, require_shared_history
 from common.run.settings import RunSettings, edits_since, other_flags, read_named_files
 
 log = logging.getLogger(__name__)
@@ -134,8 +134,6 @@ def _prepare(folder: RunFolder, settings: RunSettings, launch: Launch) -> tuple[
     folder.take_stock()
     log.info(f"Run folder: {folder.path}")
     if starts_over := settings.fresh:
-        from common.run.resuming import repeats_fresh
-
         starts_over = not repeats_fresh(folder, settings, launch, is_same_job)
     if starts_over:
         if settings.resume and settings.resume.resolve().is_relative_to(folder.path.resolve()):
@@ -145,9 +143,10 @@ def _prepare(folder: RunFolder, settings: RunSettings, launch: Launch) -> tuple[
     folder.require_same_run(settings)
     folder.require_nothing_overwritten(settings)
     config = folder.read_config()
-    follows_evaluation = bool(config and config["flags"].get("evaluate"))
+    follows_evaluation = bool(config and config["asked"]["evaluate"])
     if config and follows_evaluation and settings.evaluate:  # the same score again may join the first
-        flags = {*settings.defining_flags, *settings.result_flags, "data", "resume"} & config["flags"].keys()
+        roles = settings.roles
+        flags = {*roles.defining, *roles.result, *roles.of_default_folder} - {roles.length} & config["flags"].keys()
         follows_evaluation = bool(other_flags(config, settings, flags) or edits_since(config, settings))
     return True, follows_evaluation, settings.fresh and not (launch.is_restart or is_same_job)
 

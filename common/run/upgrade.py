@@ -18,7 +18,7 @@ from typing import Any
 from common.base.errors import UserError
 from common.run.settings import changes_between
 
-FOLDER_VERSION = 3
+FOLDER_VERSION = 4
 
 # Of each script in version 1: flags by which a renamed copy is known too, its recipe, and flags that restated others.
 _SCRIPTS_OF_VERSION_1 = [
@@ -41,6 +41,8 @@ def upgraded(config: dict[str, Any], folder: Path) -> dict[str, Any]:
         config = _from_version_1(deepcopy(config))
     if config["folder_version"] == 2:
         config = _from_version_2(deepcopy(config), folder)
+    if config["folder_version"] == 3:
+        config = _from_version_3(deepcopy(config))
     return config
 
 
@@ -76,11 +78,19 @@ def files_before_the_run(folder: Path) -> list[str]:
     return sorted(entry.name for entry in folder.iterdir() if entry.lstat().st_mtime < began)
 
 
-def _from_version_2(config: dict[str, Any], folder: Path) -> dict[str, Any]:
-    flags, files = config["flags"], config.get("code_files", {})
-    config["script_file"] = next(iter(files), None)
+def _from_version_3(config: dict[str, Any]) -> dict[str, Any]:
+    flags = config["flags"]
     if config["script_file"] in (f"{name}.py" for name in _OUR_SCRIPTS):
-        del files[config["script_file"]]  # the release has changed it, and not the user
+        del config["code_files"][config["script_file"]]  # the release has changed it, and not the user
+    config["asked"] = {name: bool(flags.get(name)) for name in ("fresh", "evaluate", "output_dir")}
+    model = {"name": "arch", "dataset": "dataset", "outputs": "classes", "keeps_rotation": "no_exif_rotate"}
+    config["built_from"] = {key: flags[name] for key, name in model.items() if flags.get(name)}
+    return config | {"folder_version": 4}
+
+
+def _from_version_2(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    flags = config["flags"]
+    config["script_file"] = next(iter(config.get("code_files", {})), None)
     flags.setdefault("allow_edits", False)
     if "exif_rotate" in flags:
         flags.setdefault("no_exif_rotate", False)
@@ -102,7 +112,8 @@ def _from_version_2(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     line: list[dict[str, Any]] = []
     for launch in [*(each for each in _launches(folder) if each["started"] <= config.get("started", "")), config]:
         line = [each for each in line if each.get("first_step", 0) < launch.get("first_step", 0)] + [launch]
-    changes = [change for before, after in pairwise(line) for change in changes_between(before, after)]
+    marked = ("epochs", "batch_size", "global_batch", "dali", "dali_cpu")
+    changes = [change for before, after in pairwise(line) for change in changes_between(before, after, marked)]
     return config | {"folder_version": 3, "changes": changes, "former_rules": _RULES_BEFORE_VERSION_3}
 
 

@@ -69,6 +69,8 @@ class OuterOptimizer:
     def __init__(
         self, flat: torch.Tensor, parameters: dict[str, nn.Parameter], rule: str, lr: float, momentum: float
     ) -> None:
+        if rule not in ("local", "slowmo", "diloco"):
+            raise ValueError(f"There is no rule {rule!r}")
         self.rule, self._lr, self._beta, self._parameters = rule, lr, momentum, parameters
         self.anchor = flat.clone()
         self._buffers = {"anchor": self.anchor} | ({} if rule == "local" else {"momentum": torch.zeros_like(flat)})

@@ -12,7 +12,7 @@ from common.data.loader import Batch, Loader
 from common.optim.precision import Precision
 from common.run.loop import Run
 from common.run.means import validate
-from common.sync.all_reduce import Sync
+from common.sync.all_reduce import Sync, copy_with, mean_over_ranks
 from common.tasks import selftest
 
 
@@ -67,6 +67,18 @@ class ImageTask:
         return selftest.verdict(figures["top1"], len(self._data.classes), is_generated=self._is_generated)
 
 
+def validate_models(
+    run: Run,
+    loader: Loader,
+    model: nn.Module,
+    precision: Precision,
+    sync: Sync | None = None,
+    ema: AveragedModel | None = None,
+) -> dict[str, float]:
+    """`score_models` for a classifier. `model` is the bare one, without DDP."""
+    return score_models(lambda each: validate(each, run.stoppable(loader), run.world, precision), model, sync, ema)
+
+
 def score_models(
     score: Callable[[nn.Module], dict[str, float]],
     model: nn.Module,
@@ -76,8 +88,6 @@ def score_models(
     """The metrics of the model that would be saved, of the sync, and of the moving average as `ema_…`."""
     average = ema.module if ema else None
     if sync and not sync.is_replicated:
-        from common.sync.all_reduce import copy_with, mean_over_ranks
-
         model = copy_with(model, sync.average())
         average = copy_with(ema.module, mean_over_ranks(ema.module.state_dict())) if ema else None
     metrics = score(model)

@@ -9,6 +9,8 @@ from typing import Any
 
 from common.base.errors import UserError, first_few
 from common.cli.idle import as_typed
+from common.cli.optimizers import chosen_optimizer
+from common.cli.sync import SYNCS
 from common.tools.runs import CIRCUMSTANCES, Conditions, RunRecord, as_text, conditions_of, differing, setting
 
 _METHODS_OFF = {"low_rank": False, "optimizer": "sgd", "sync": "allreduce", "recipe": "standard", "script": None}
@@ -19,13 +21,7 @@ _MARKS = ("code_changes", "changes", "never_acted", "left_out")  # a row is alwa
 _NAMED_BY_VALUE = ("script", "dataset", "arch", "sync", "precision", "code_changes", "changes", "never_acted")
 _WORDS = {
     ("low_rank", "false"): "full rank",
-    ("sync", "allreduce"): "all-reduce",
-    ("sync", "powersgd"): "PowerSGD",
-    ("sync", "local"): "local SGD",
-    ("sync", "slowmo"): "SlowMo",
-    ("sync", "diloco"): "DiLoCo",
-    ("optimizer", "adamw"): "AdamW",
-    ("optimizer", "muon"): "Muon",
+    **{("sync", name): choice.title for name, choice in SYNCS.items()},
     ("data", "null"): "generated data",
     ("ranks", "1"): "1 rank",
 }
@@ -209,7 +205,7 @@ def _words(name: str, value: Any) -> str:
     if setting({name: value}, name) is None:
         return f"no {flag}"
     if name == "optimizer":
-        return text.upper()
+        return chosen_optimizer(text).title
     if name in ("ranks", "epochs") and value == 1:
         return f"1 {name[:-1]}"
     return text if name in _NAMED_BY_VALUE else _PHRASES[name].format(text) if name in _PHRASES else f"{flag} {text}"

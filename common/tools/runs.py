@@ -13,10 +13,8 @@ from typing import Any
 
 from common.base.errors import UserError, first_few
 from common.cli.idle import idle_methods
-from common.cli.images import flags_of_other_datasets
 from common.cli.optimizers import flags_of_other_optimizers
-from common.cli.presets import STANDARD
-from common.cli.recipe import IMAGE_DATASETS
+from common.cli.recipe import IMAGE_DATASETS, STANDARD, flags_of_other_datasets
 from common.cli.sync import flags_of_other_syncs
 from common.run.folder import RunFolder
 from common.run.meters import read_metrics
@@ -109,10 +107,14 @@ class RunRecord:
     def idle(self) -> dict[str, str]:
         """The methods that never act, as `idle_methods` gives them. In an unfinished run they may yet."""
         config, flags = self.config, self.config["flags"]
-        if "kfac_update_freq" not in flags or flags.get("evaluate"):  # a script without our methods
+        if not flags.keys() & {"kfac_update_freq", "powersgd_rank"} or flags.get(
+            "evaluate"
+        ):  # a script without our methods
             return {}
         steps = max((line["global_step"] for line in self.lines), default=0) if self.is_finished else math.inf
-        if flags["optimizer"].startswith("slim") and (switches := self.events("switch")):  # it starts afresh there
+        if flags.get("optimizer") in ("slim", "slimblock") and (
+            switches := self.events("switch")
+        ):  # it starts afresh there
             steps = max(switches[0]["global_step"], steps - switches[0]["global_step"])
         had_peers = any(change.startswith("ranks") for change in config.get("changes", ()))
         known = {

@@ -6,16 +6,23 @@ import shutil
 import subprocess
 import sys
 from functools import partial
-from importlib import import_module
 
 import pytest
 import torch
 
-import train_imagenet
-import trainer_multi
 from common.base import hardware
 from common.base.errors import UserError
-from tests.helpers import COMPILED_TEST, TINY, assert_same_weights, only_error, require_compiled, start, train, weights
+from tests.helpers import (
+    COMPILED_TEST,
+    TINY,
+    assert_same_weights,
+    only_error,
+    parse_args,
+    require_compiled,
+    start,
+    train,
+    weights,
+)
 from tests.testbed.jobs import ROOT, Job
 
 needs_cuda_13_without_gpu = pytest.mark.skipif(
@@ -104,7 +111,7 @@ def test_by_default_a_run_takes_bf16_where_there_is_one_and_keeps_its_type(few_i
 
 @pytest.mark.parametrize("script", ["train_imagenet", "train_lowrank", "train_gossip", "trainer_multi"])
 def test_only_the_standard_recipe_defaults_to_auto(script):
-    own, standard = (import_module(script).parse_args(flags)[0].precision for flags in ([], ["--recipe", "standard"]))
+    own, standard = (parse_args(flags, script)[0].precision for flags in ([], ["--recipe", "standard"]))
     assert (own, standard) == ("auto" if script == "train_imagenet" else "fp32", "auto")
 
 
@@ -116,8 +123,8 @@ def test_fp32_beside_the_default_gets_its_own_run(images, tmp_path, monkeypatch,
 
 def test_a_later_precision_wins_over_a_recipes():
     recipe = f"@{ROOT / 'recipes/classic.args'}"
-    assert train_imagenet.parse_args([recipe, "--amp"])[0].precision == "fp16"
-    assert train_imagenet.parse_args([recipe, "--precision", "fp32"])[0].precision == "fp32"
+    assert parse_args([recipe, "--amp"])[0].precision == "fp16"
+    assert parse_args([recipe, "--precision", "fp32"])[0].precision == "fp32"
 
 
 def report_kernels(_rank):
@@ -163,7 +170,7 @@ def test_cuda_graphs_mode_compiles_and_learns(device):
 
 def test_cuda_graphs_refuse_accumulation(capsys):
     with pytest.raises(SystemExit):
-        trainer_multi.parse_args(["--compile-mode", "max-autotune", "--nsteps-update", "2"])
+        parse_args(["--compile-mode", "max-autotune", "--nsteps-update", "2"], "trainer_multi")
     assert "max-autotune-no-cudagraphs" in capsys.readouterr().err
 
 
@@ -173,7 +180,7 @@ def test_cuda_graphs_refuse_accumulation(capsys):
 def test_cuda_graphs_refuse_decoding_on_the_gpu(capsys, mode, other):
     flags = ["--dali", "--device", "cuda", "--compile-mode", mode]
     with pytest.raises(SystemExit):
-        train_imagenet.parse_args(flags)
+        parse_args(flags)
     assert f"use --compile-mode {other}, or --dali-cpu" in capsys.readouterr().err
     for way_out in (["--compile-mode", other], ["--dali-cpu"], ["--device", "cpu"]):
-        assert train_imagenet.parse_args([*flags, *way_out])[0].compile
+        assert parse_args([*flags, *way_out])[0].compile

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.helpers import SAVED_FORMS
-from train_imagenet import build_parser, parse_args
+from tests.helpers import SAVED_FORMS, parse_args
+from train_imagenet import build_parser
 
 
 @given(st.lists(st.sampled_from("-_"), min_size=2, max_size=2), st.booleans(), st.integers(0, 999))

@@ -19,7 +19,7 @@ from common.run.upgrade import upgraded
 from common.tools import report
 from common.tools.experiments import find_experiments
 from common.tools.runs import read_runs
-from tests.helpers import enter, events, file_contents, weights
+from tests.helpers import enter, events, file_contents, parse_args, weights
 from tests.release.freeze import write_data
 from tests.testbed.jobs import ROOT, Job
 
@@ -135,7 +135,7 @@ def test_an_old_run_and_todays_have_the_same_flags_and_pool_as_seeds(beside, lau
     beside(SECOND / "finished")
     for run in SCRIPTS_RUNS:
         flags = [word for word in flags_of(run) if word not in ("--logdir", "runs/logdir")]
-        today = import_module(config_in(run)["script"]).parse_args(flags)[-1].flags
+        today = parse_args(flags, config_in(run)["script"])[-1].flags
         old = read_config(run / "config.json")["flags"]
         assert old.keys() == today.keys()
         assert {name for name in old if old[name] != today[name]} <= {"precision", "lr", "output_dir", "tensorboard"}
@@ -162,7 +162,7 @@ def test_an_old_run_of_trainer_multi_keeps_its_default_rate(recipe, optimizer):
     config = config_in(next(SECOND.glob("stopped/runs/trainer_multi/*")))
     for dataset in ("mnist", "cifar10", "ptb", "an4"):
         chosen = {"recipe": recipe, "optimizer": optimizer, "dataset": dataset}
-        today = import_module("trainer_multi").parse_args([f"--{name}={value}" for name, value in chosen.items()])[-1]
+        today = parse_args([f"--{name}={value}" for name, value in chosen.items()], "trainer_multi")[-1]
         old = upgraded(config | {"flags": config["flags"] | chosen}, SECOND)
         assert (today.flags | former_defaults(old, today.flags, ()))["lr"] == 0.1
 

@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from tests.helpers import TINY, assert_same_weights, needs_dali, only_error, weights
+from tests.helpers import TINY, assert_same_weights, needs_dali, only_error, parse_args, weights
 from tests.testbed.jobs import ROOT, Job
-from train_imagenet import parse_args
 
 BOTH = "--rand-augment 1 9 --repeat-augment 3"
 

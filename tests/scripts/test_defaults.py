@@ -17,7 +17,7 @@ from common.models.lowrank_models import load_lowrank_model
 from common.models.zoo import deit_tiny
 from common.optim.muon import split_for_muon
 from common.tools import predict, report
-from tests.helpers import events, only_error, weights
+from tests.helpers import events, only_error, parse_args, weights
 from tests.scripts.test_own import OWN, needs_timm
 from tests.testbed.jobs import ROOT, Job
 
@@ -47,11 +47,13 @@ def rates():
     ],
 )
 def test_the_default_rate_suits_optimizer_and_data(command, rate):
-    assert trainer_multi.parse_args(command.split())[0].lr == rate
+    assert parse_args(command.split(), "trainer_multi")[0].lr == rate
 
 
 def test_kfac_may_take_long_steps_on_text():
-    clips = [trainer_multi.parse_args(["--optimizer", "kfac", "--dataset", name])[0].kl_clip for name in ("ptb", "an4")]
+    clips = [
+        parse_args(["--optimizer", "kfac", "--dataset", name], "trainer_multi")[0].kl_clip for name in ("ptb", "an4")
+    ]
     assert clips == [1, 0.001]
 
 

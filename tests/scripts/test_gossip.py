@@ -9,15 +9,16 @@ import pytest
 import torch
 
 from common.checkpoint.store import list_checkpoints, rank_file
+from common.cli import Recipe
 from common.models.zoo import tiny_net
 from common.run.progress import Step
-from tests.helpers import TINY, events, needs_dali, only_error, weights
+from tests.helpers import TINY, events, needs_dali, only_error, parse_args, weights
 from tests.scripts.test_elastic import of_the_job
 from tests.scripts.test_imagenet import slurm_variables
 from tests.scripts.test_resume import signal_self
 from tests.testbed import kills
 from tests.testbed.jobs import Job
-from train_gossip import learning_rate, parse_args
+from train_gossip import learning_rate
 
 SCRIPT = "train_gossip.py"
 PUBLISHED = """--batch_size 256 --lr 0.1 --num_dataloader_workers 16 --num_epochs 90 --nesterov True --warmup True
@@ -159,15 +160,17 @@ def test_mistakes_are_refused_at_the_start(images, tmp_path, flags, words):
     ],
 )
 def test_the_published_schedule(target, epoch, index, expected):
-    args, _ = parse_args(PUBLISHED.split())
-    assert learning_rate(args, target, Step(epoch, index, 100, 1, 1.0)) == pytest.approx(expected)
+    args, _ = parse_args(PUBLISHED.split(), "train_gossip")
+    assert learning_rate(args, Recipe(warmup_epochs=0), target, Step(epoch, index, 100, 1, 1.0)) == pytest.approx(
+        expected
+    )
 
 
 @pytest.mark.parametrize(
     ("launcher", "variables"), [("torchrun", partial(of_the_job, "none")), ("srun", slurm_variables)]
 )
 def test_sgps_published_command(images, tmp_path, launcher, variables):
-    assert parse_args(PUBLISHED.split())[0].arch == "resnet50"
+    assert parse_args(PUBLISHED.split(), "train_gossip")[0].arch == "resnet50"
     flags = [*PUBLISHED.split(), "--dataset_dir", images, "--output-dir", tmp_path, *TINY, "--num_epochs", 1]
     output = Job(SCRIPT, flags, 2, variables=variables).succeed()
     assert f"started by {launcher}" in output and len(rows(tmp_path / "SGP_ETHout_r1_n2.csv")) == 3

@@ -10,10 +10,10 @@ import torch
 from common.models.lowrank import merge_factors
 from common.models.lowrank_models import load_lowrank_model
 from common.models.zoo import tiny_net
-from tests.helpers import COMPILED_TEST, TINY, events, needs_dali, only_error, require_compiled, weights
+from tests.helpers import COMPILED_TEST, TINY, events, needs_dali, only_error, parse_args, require_compiled, weights
 from tests.testbed import kills
 from tests.testbed.jobs import Job, free_port
-from train_lowrank import learning_rate, parse_args, smoothed_cross_entropy
+from train_lowrank import cross_entropy, papers_rate
 
 SCRIPT = "train_lowrank.py"
 
@@ -93,12 +93,12 @@ def test_one_schedule_spans_both_stages(images, tmp_path, has_weights, flags, fi
     ],
 )
 def test_the_published_schedule(flag, expected):
-    args = parse_args([flag])[0]
-    assert [learning_rate(args, epoch) for epoch in (0, 1, 4, 5, 29, 30, 60, 80)] == pytest.approx(expected)
+    args = parse_args([flag], "train_lowrank")[0]
+    assert [papers_rate(args, epoch) for epoch in (0, 1, 4, 5, 29, 30, 60, 80)] == pytest.approx(expected)
 
 
 def test_smoothing_puts_nine_tenths_on_the_label():
-    loss = smoothed_cross_entropy(torch.tensor([[0.5, 0.3, 0.2]]).log(), torch.tensor([1]))
+    loss = cross_entropy(None, torch.tensor([[0.5, 0.3, 0.2]]).log(), torch.tensor([1]))
     assert loss == pytest.approx(-0.9 * math.log(0.3) - 0.05 * math.log(0.5 * 0.2))
 
 

@@ -12,7 +12,7 @@ from torch import nn
 import trainer_multi
 from common.base.distributed import World
 from common.checkpoint.store import list_checkpoints
-from common.cli.selftest import multi_preset
+from common.cli.multi import preset_for_test
 from common.data.image_data import LoaderOptions
 from common.data.images import open_image_data
 from common.data.pipeline.crops import Preprocessing
@@ -26,7 +26,7 @@ from common.tasks.recurrent import DeepSpeech, LanguageModel
 from common.tasks.speech import decode_greedily
 from common.tasks.synthetic import WRITERS
 from common.tasks.text import read_corpus
-from tests.helpers import assert_same_weights, events, needs_dali, only_error, weights
+from tests.helpers import assert_same_weights, events, needs_dali, only_error, parse_args, weights
 from tests.testbed.jobs import Job, free_port
 
 OPTIMIZERS = ["SGD", "ADAM", "SLIM", "SLIMBLOCK", "KFAC"]
@@ -113,9 +113,7 @@ def test_error_rates_equal_jiwers_on_any_number_of_ranks(data, tmp_path):
 
 def assert_resumes_bit_equal(tmp_path, flags, stops, ranks):
     # The sizes of --test without its verdict, for which two epochs are too few.
-    preset = multi_preset(
-        *(getattr(trainer_multi.parse_args(list(map(str, flags)))[0], n) for n in ("dataset", "optimizer"))
-    )
+    preset = preset_for_test(args := parse_args(flags, "trainer_multi")[0], args.dataset)
     preset["batch_size"] //= ranks
     flags = [*(f"--{name}={value}" for name, value in preset.items()), "--deterministic", "--epochs", 2, *flags]
     for name, more in (("unbroken", []), *(("run", ["--max-steps", steps]) for steps in stops), ("run", [])):
@@ -301,7 +299,7 @@ def test_the_published_mlbfgs_command(data, tmp_path):
     ],
 )
 def test_the_rate_in_the_middle_of_an_epoch(flags, rates):
-    args, phases, _ = trainer_multi.parse_args(flags.split())
+    args, phases, _ = parse_args(flags.split(), "trainer_multi")
     assert {
         epoch: trainer_multi.learning_rate(args, phases, Step(epoch, 5, 10, 1, 1)) for epoch in rates
     } == pytest.approx(rates)
@@ -309,7 +307,7 @@ def test_the_rate_in_the_middle_of_an_epoch(flags, rates):
 
 def test_explicit_flags_win_over_the_recipe():
     def resolved(flags, *names):
-        return [getattr(trainer_multi.parse_args(flags.split())[0], name) for name in names]
+        return [getattr(parse_args(flags.split(), "trainer_multi")[0], name) for name in names]
 
     assert resolved("", "dataset", "arch", "momentum", "weight_decay", "epochs") == [
         "imagenet",
@@ -333,7 +331,7 @@ def test_explicit_flags_win_over_the_recipe():
 
 def test_flags_without_effect_are_named():
     def warnings(flags):
-        return trainer_multi.parse_args(flags.split())[2].warnings
+        return parse_args(flags.split(), "trainer_multi")[2].warnings
 
     assert warnings("--dataset ptb --optimizer KFAC --damping 0.1 --decay-steps 3 --num-steps 9") == ()
     assert warnings("--recipe mlbfgs --optimizer SLIM --damping=0.5 --dali --decay_steps 3") == (

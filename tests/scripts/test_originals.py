@@ -3,14 +3,11 @@
 import os
 import shlex
 import socket
-from importlib import import_module
 
 import pytest
 import torch
 from torchvision import models
 
-import train_gossip
-import train_lowrank
 import trainer_multi
 from common.base.errors import UserError
 from common.base.hardware import prefer_network
@@ -18,12 +15,12 @@ from common.cli.optimizers import choose_blocks
 from common.models.lowrank import plan_factorization
 from common.optim.mlbfgs import MLBFGS
 from common.run import Step
-from tests.helpers import train
+from tests.helpers import parse_args, train
 from tests.testbed.jobs import launcher_variables
 
 
 def settings(script, command):
-    return import_module(script).parse_args(shlex.split(command))[-1]
+    return parse_args(shlex.split(command), script)[-1]
 
 
 def refusal(script, command, capsys):
@@ -87,9 +84,9 @@ def test_keep_checkpoints_keeps_every_epochs(images, tmp_path):
 
 
 def test_pufferfishs_names_for_full_rank_models(capsys):
-    args, architecture, _ = train_lowrank.parse_args(["-a", "amp_hybrid_resnet50", "--vanilla-arch", "amp_resnet50"])
+    args, architecture, _ = parse_args(["-a", "amp_hybrid_resnet50", "--vanilla-arch", "amp_resnet50"], "train_lowrank")
     assert (architecture.base, architecture.factorized, args.precision) == ("resnet50", ("layer4",), "fp16")
-    architecture = train_lowrank.parse_args(["-a", "baseline_resnet18", "--vanilla-arch", "resnet18"])[1]
+    architecture = parse_args(["-a", "baseline_resnet18", "--vanilla-arch", "resnet18"], "train_lowrank")[1]
     assert (architecture.base, architecture.factorized) == ("resnet18", ())
     for other in ("baseline_resnet18", "hybrid_resnet50"):
         assert f"not {other}" in refusal("train_lowrank", f"-a hybrid_resnet50 --vanilla-arch {other}", capsys)
@@ -98,7 +95,7 @@ def test_pufferfishs_names_for_full_rank_models(capsys):
 @pytest.mark.parametrize("name", ["resnet50", "resnet50_conv1x1", "resresnet50", "wide_resnet50_2", "vgg11"])
 def test_pufferfishs_other_models_get_flags_that_work(name, capsys):
     hint = refusal("train_lowrank", f"-a lowrank_{name} --mode lowrank", capsys).partition("as in ")[2]
-    architecture = train_lowrank.parse_args(shlex.split(hint.partition(". See")[0]))[1]
+    architecture = parse_args(shlex.split(hint.partition(". See")[0]), "train_lowrank")[1]
     with torch.device("meta"):
         model, example = models.get_model(architecture.base), torch.zeros(1, 3, 32, 32)
     assert plan_factorization(model, architecture.factorized, 4, example)[0]
@@ -106,7 +103,7 @@ def test_pufferfishs_other_models_get_flags_that_work(name, capsys):
 
 def test_sgps_ways_to_say_off_name_the_default_run(capsys):
     command = "--num_iterations_per_training_epoch -1 --bilat False"
-    assert train_gossip.parse_args(command.split())[0].num_iterations_per_training_epoch is None
+    assert parse_args(command.split(), "train_gossip")[0].num_iterations_per_training_epoch is None
     assert settings("train_gossip", command).default_output_dir == settings("train_gossip", "").default_output_dir
     assert "above 0" in refusal("train_gossip", "--num_iterations_per_training_epoch 0", capsys)
 
@@ -114,7 +111,7 @@ def test_sgps_ways_to_say_off_name_the_default_run(capsys):
 @pytest.mark.parametrize("command", ["--bilat", "--shared_fpath x --bilat True"])
 def test_ad_psgd_is_refused_with_the_nearest_flags(command, capsys):
     hint = refusal("train_gossip", command, capsys).partition("not implemented. The nearest is ")[2]
-    args = train_gossip.parse_args(hint.partition(". See")[0].split())[0]
+    args = parse_args(hint.partition(". See")[0].split(), "train_gossip")[0]
     assert (args.push_sum, args.graph_type, args.synch_freq) == (False, 1, 3)
 
 
@@ -149,7 +146,7 @@ def test_the_flags_of_mgwfbps_distributed_trainer(capsys, monkeypatch):
 
 
 def test_the_documented_flags_give_mgwfbps_schedule_for_ptb():
-    args, phases, _ = trainer_multi.parse_args(shlex.split("--dataset ptb --lr 1 --decay-steps 63 63 80"))
+    args, phases, _ = parse_args(shlex.split("--dataset ptb --lr 1 --decay-steps 63 63 80"), "trainer_multi")
     rates = [trainer_multi.learning_rate(args, phases, Step(epoch, 0, 10, 32, 1.0)) for epoch in (62, 63, 79, 80)]
     assert rates == pytest.approx([1, 0.01, 0.01, 0.001])
 
@@ -176,5 +173,5 @@ def test_a_grad_clip_of_0_is_off():
             optimizer.step()
         return x.tolist()
 
-    off = trainer_multi.parse_args(["--optimizer", "SLIM", "--grad-clip", "0"])[0].grad_clip
+    off = parse_args(["--optimizer", "SLIM", "--grad-clip", "0"], "trainer_multi")[0].grad_clip
     assert descend(off) == descend(1e30) != descend(0.05)

@@ -5,6 +5,7 @@ import math
 import shutil
 import time
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from common.data.images import open_image_data
 from common.data.pipeline.crops import Preprocessing
 from common.models.zoo import tiny_net
 from common.run.progress import Step
-from tests.helpers import events, file_contents, needs_dali, only_error, start, train, weights
+from tests.helpers import events, file_contents, needs_dali, only_error, parse_args, start, train, weights
 from tests.testbed import kills
 from tests.testbed.jobs import ROOT, Job
 
@@ -113,8 +114,8 @@ def test_a_run_equals_a_plain_torch_loop_on_whole_batches(images, tmp_path, opti
 
 
 def test_mixing_blends_images_as_much_as_labels():
-    args, _ = train_imagenet.parse_args(["--mixup-alpha", "1", "--cutmix-alpha", "1"])
-    recipe, kinds = train_imagenet.build_recipe(args, tiny_net(2), 2), set()
+    args, _ = parse_args(["--mixup-alpha", "1", "--cutmix-alpha", "1"])
+    recipe, kinds = train_imagenet.cli.build_recipe(args, tiny_net(2), 2), set()
     torch.manual_seed(0)
     for _ in range(20):
         mixed, targets = recipe.mix(torch.arange(2.0).view(2, 1, 1, 1).expand(2, 3, 8, 8), torch.arange(2))
@@ -125,12 +126,14 @@ def test_mixing_blends_images_as_much_as_labels():
 
 def test_the_cosine_schedule_with_warm_up():
     recipe = train_imagenet.Recipe(warmup_epochs=2, cosine_epochs=6)
+    for each, step in product((recipe, train_imagenet.Recipe()), (Step(n, n % 7, 7, 1, 1) for n in range(130))):
+        assert train_imagenet.learning_rate(0.3, step, each) == train_imagenet.cli.learning_rate(0.3, step, each)
     rates = [train_imagenet.learning_rate(1, Step(epoch, 0, 10, 1, 1), recipe) for epoch in range(6)]
     assert rates == pytest.approx([0.05, 0.55, 1, (1 + math.sqrt(0.5)) / 2, 0.5, (1 - math.sqrt(0.5)) / 2])
 
 
 def test_the_classic_recipe_is_the_defaults():
-    _, settings = train_imagenet.parse_args([f"@{ROOT / 'recipes/classic.args'}"])
+    _, settings = parse_args([f"@{ROOT / 'recipes/classic.args'}"])
     assert (settings.training_flags, settings.epochs) == ({"arch": "resnet50"}, 90)
 
 

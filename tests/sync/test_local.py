@@ -11,7 +11,7 @@ from torch import nn
 from common.base.distributed import data_parallel
 from common.base.launchers import detect_launch
 from common.base.rendezvous import join_world
-from common.cli.sync_methods import ROUND_DEFAULTS
+from common.cli.sync import SYNCS
 from common.sync.gossip import Graph, Topology
 from common.sync.local import LocalSteps
 from tests.helpers import train, weights
@@ -31,7 +31,7 @@ def vector(value, size=SIZE):
 def worked_example():
     with join_world(detect_launch(), torch.device("cpu")) as world:
         for rule, expected in {"local": (0.7, 0.4), "slowmo": (0.7, 0.25), "diloco": (0.601, 0.0319)}.items():
-            options = {name: value for name, value in ROUND_DEFAULTS[rule].items() if name != "local_steps"}
+            options = {name: value for name, value in SYNCS[rule].defaults.items() if name != "local_steps"}
             sync = LocalSteps(model := vector(1.0, 1), rule, 1, **options)
             for step, value in enumerate(expected):
                 sync.before_update()

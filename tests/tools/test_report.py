@@ -18,7 +18,7 @@ from common.run.config import describe_launch
 from common.tools import report, table
 from common.tools.experiments import find_experiments, name_experiments
 from common.tools.runs import read_runs
-from tests.helpers import events, train
+from tests.helpers import events, parse_args, train
 from tests.testbed.jobs import Job
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -35,7 +35,7 @@ def elsewhere(tmp_path, monkeypatch):
 def write_run(name, command="train_imagenet", scores=(50, 60, 70), *, pace=10, more=(), own=None, **details):
     """A folder with the flags that a real script resolves `command` to, and a validation every `pace` seconds."""
     script, *flags = command.split()
-    settings = import_module(script).parse_args(["--recipe", "standard", *flags])[-1]
+    settings = parse_args(["--recipe", "standard", *flags], script)[-1]
     config = describe_launch(settings, 4, {"code": {"the script": script, "common/": "a"}})
     if script == "train_lowrank":
         config["lowrank"] = {"base": "resnet18", "layers": {"fc": {"rank": 2}} if "--factorize" in flags else {}}

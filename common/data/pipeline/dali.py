@@ -17,7 +17,7 @@ from PIL import Image
 from common.base.console import EVERY_RANK
 from common.base.errors import UserError
 from common.data.loader import Batch, map_ahead, threads_on
-from common.data.pipeline.augment import OPERATIONS, erased_colour
+from common.data.pipeline.augment import OPERATIONS, dali_rand_augment, erased_colour
 from common.data.pipeline.crops import MAGNITUDES, Augmentation, Preprocessing, random_crops
 from common.data.pipeline.feeder import Care, EncodedBatch, Feeder
 
@@ -318,8 +318,6 @@ def define_pipeline(
 
 def _augmented(images: Any, augmentation: Augmentation | None) -> Any:
     if augmentation is not None and augmentation.rand_augment is not None:
-        from common.data.pipeline.augment import dali_rand_augment
-
         return dali_rand_augment(images, augmentation.rand_augment[0])
     return _trivial_augment(images)
 
