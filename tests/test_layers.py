@@ -1,7 +1,9 @@
 """What imports what."""
 
 import ast
+import re
 import sys
+from graphlib import TopologicalSorter
 from importlib import import_module
 
 from tests.testbed.jobs import ROOT, Job
@@ -41,10 +43,40 @@ def test_a_folder_imports_only_from_lower_layers():
         assert all(LAYERS[folder] < LAYERS[own] for folder in used), (path, used)
 
 
+def test_no_files_import_each_other_in_a_circle():
+    names = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in MODULES}
+    graph = {
+        name: {part for full in imports(path) for part in (full, full.rpartition(".")[0])} & names.keys()
+        for name, path in names.items()
+    }
+    assert {*TopologicalSorter(graph).static_order()} == names.keys()
+
+
+def test_only_optional_files_are_imported_within_functions():
+    marked = {*re.findall(r"`(\w+)`\\\*", (ROOT / "docs/architecture.md").read_text())}
+    for path in MODULES:
+        nodes = (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom))
+        lazy = {
+            node.module.rpartition(".")[2] for node in nodes if node.col_offset and node.module.startswith("common.")
+        }
+        assert lazy <= marked | {"tar_files", "synthetic", "curves"}, path
+
+
+def test_the_manual_names_every_file_and_each_papers_method():
+    page, readme = (ROOT / "docs/architecture.md").read_text(), (ROOT / "README.md").read_text()
+    assert [path for path in MODULES if not re.search(rf"[`/]{path.stem}[`.]|__init__", page + path.stem)] == []
+    methods = re.findall(r"^    (\S.*?)  +(\S+\.py)$", (ROOT / "common/__init__.py").read_text(), re.MULTILINE)
+    assert len(methods) == 5
+    for paper, file in methods:
+        assert (ROOT / "common" / file).read_text().startswith(f'"""{paper}') and f"(common/{file})" in readme
+
+
 def test_only_scripts_and_cli_read_flags():
     for path in MODULES:
         arguments = {node.arg for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.arg)}
-        assert path.parent.name in ("cli", "tools") or "args" not in arguments, path
+        if path.parent.name not in ("cli", "tools") and path.name != "upgrade.py":
+            assert "args" not in arguments, path
+            assert not re.search(r"""flags("])?(\.get\(|\[)["']""", path.read_text()), path
 
 
 def test_dependencies():

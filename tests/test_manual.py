@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import enter, events, needs_dali
+from tests.helpers import assert_same_weights, enter, events, needs_dali
 from tests.testbed.jobs import ROOT, Job
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -117,3 +117,24 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", Path(path).read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], anchor
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--optimizer kfac --kfac-update-freq 3 --sync gossip --overlap",
+        "--optimizer slim --update-freq 3 --sync powersgd",
+        "--optimizer muon --sync diloco --local-steps 4",
+    ],
+)
+def test_any_script_can_have_every_optimizer_and_sync(tmp_path, flags):
+    script = shutil.copy(ROOT / "examples/minimal.py", tmp_path / "mine.py")
+    for _, change in blocks("docs/interface.md", "diff"):
+        apply_diff(change, script)
+    for name, stop in (("unbroken", []), ("run", ["--max-steps", 9]), ("run", [])):
+        command = [*flags.split(), "--epochs", 2, "-b", 128, "-j", 0, "--deterministic", *stop]
+        Job(script, [*command, "--output-dir", tmp_path / name], 2).succeed()
+    assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
+    first, last = events(tmp_path / "run", "val")
+    assert last["mae"] < first["mae"]
+    assert not {"dataset", "image_size", "recipe"} & {*json.loads((tmp_path / "run/config.json").read_text())["flags"]}

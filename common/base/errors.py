@@ -43,6 +43,20 @@ def importing(package: str, for_file: Path) -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def naming_missing_files() -> Iterator[None]:
+    """A paper's folder may lack the files of methods and formats that it was made without."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if not (error.name or "").startswith("common."):
+            raise
+        raise UserError(
+            f"This needs {str(error.name).replace('.', '/')}.py, which this folder was made without. Copy that file "
+            "from the training scripts. README.md lists any others that go with it."
+        ) from None
+
+
 def first_few(names: Iterable[object], limit: int = 5) -> str:
     """List `names` in a message, without letting a long list bury it."""
     texts = [printable(name) for name in names]

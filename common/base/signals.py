@@ -15,8 +15,9 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+from common.base.console import printable_lines
 from common.base.distributed import World
-from common.base.errors import UserError
+from common.base.errors import UserError, naming_missing_files
 
 log = logging.getLogger(__name__)
 
@@ -98,10 +99,15 @@ def end_process(reason: Stop) -> NoReturn:
 
 
 @contextmanager
-def quiet_interrupt() -> Iterator[None]:
-    """Ctrl-C in a tool, without a traceback."""
+def running_tool() -> Iterator[None]:
+    """A `UserError` or Ctrl-C ends it without a traceback."""
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names need not be valid UTF-8
     try:
-        yield
+        with naming_missing_files():
+            yield
+    except UserError as error:
+        raise SystemExit(f"error: {printable_lines(error)}") from None
     except KeyboardInterrupt:
         end_process(Stop.SIGINT)
 

@@ -22,7 +22,7 @@ from common.data.sources.index import CACHE_ERRORS
 from common.data.sources.layout import is_pattern
 from common.data.sources.names import split_word
 from common.data.sources.splits import open_splits
-from common.data.sources.trained_images import TrainedImages, overlap
+from common.data.trained_images import TrainedImages, overlap
 from common.run.config import folder_near, located
 from common.run.folder import RunFolder
 from common.run.loop import Run

@@ -26,7 +26,7 @@ from common.data.sources.index import ImageSource
 from common.data.sources.layout import find_splits
 from common.data.sources.names import describe_classes
 from common.data.sources.splits import Splits, open_splits
-from common.data.sources.trained_images import content_sample
+from common.data.trained_images import content_sample
 
 if TYPE_CHECKING:  # a run imports only the loader that it uses
     from common.data.pipeline.dali import DaliLoader

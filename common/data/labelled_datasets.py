@@ -24,7 +24,7 @@ from common.data.pipeline.crops import Preprocessing
 from common.data.sources.folders import ImageFolder
 from common.data.sources.index import FolderIndex
 from common.data.sources.names import describe_classes
-from common.data.sources.trained_images import overlap
+from common.data.trained_images import overlap
 
 log = logging.getLogger(__name__)
 

@@ -35,7 +35,7 @@ from common.data.sources.index import PACK_INFO, ImageSource, visible_names
 from common.data.sources.layout import is_pattern
 from common.data.sources.names import describe_classes, labels_by_name, split_word
 from common.data.sources.splits import open_splits
-from common.data.sources.trained_images import content_sample
+from common.data.trained_images import content_sample
 
 log = logging.getLogger(__name__)
 
@@ -177,7 +177,7 @@ def _download(name: str, root: Path, by_hand: str) -> None:
         reason = str(error).strip().splitlines()[-1]
         raise UserError(
             f"Cannot download {name} ({reason}). On a machine that is online, {by_hand}; "
-            "or name its folder with --data. The four scripts also run without data, with --test."
+            "or name its folder with --data. To try the script without data, add --test."
         ) from error
     finally:
         socket.setdefaulttimeout(timeout)

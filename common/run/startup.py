@@ -13,7 +13,7 @@ import torch
 from common.base.code import calling_script, read_code
 from common.base.console import open_console
 from common.base.distributed import World
-from common.base.errors import Diverged, UserError
+from common.base.errors import Diverged, UserError, naming_missing_files
 from common.base.hardware import choose_backend, choose_device
 from common.base.launchers import Launch, detect_launch, exit_before_joining
 from common.base.rendezvous import join_world
@@ -57,6 +57,7 @@ def start_run(settings: RunSettings) -> Iterator[Run]:
         catch_stop_signals(watch_parent=launch.launcher == "torchrun") as stops,
         join_world(launch, device, backend, settings.peer_timeout, stops.cause_to_give_up) as world,
         ExitStack() as stack,
+        naming_missing_files(),
     ):
         for warning in settings.warnings:
             log.warning(warning)

@@ -16,10 +16,9 @@ from PIL import Image
 
 from common.base.distributed import World
 from common.base.errors import writing
-from common.data.resident import CIFAR, IDX_FILES
-from common.tasks.audio import RATE
 
 CLASSES = 8
+RATE = 16_000  # of the audio
 IMAGES_PER_CLASS = {"train": 80, "val": 10}
 _USED_CLASSES = 10
 
@@ -56,6 +55,8 @@ def write_image_folders(root: Path) -> None:
 
 def write_mnist(root: Path) -> None:
     """A class is a bright row under noise."""
+    from common.data.resident import IDX_FILES
+
     random = np.random.RandomState(0)
     for names, count in zip(IDX_FILES.values(), (1280, 200), strict=True):
         labels = random.permutation(count) % _USED_CLASSES
@@ -67,6 +68,8 @@ def write_mnist(root: Path) -> None:
 
 def write_cifar(name: str, root: Path) -> None:
     """A class is a colour under noise. Of CIFAR-100's, ten are used."""
+    from common.data.resident import CIFAR
+
     kind, random = CIFAR[name], np.random.RandomState(0)
     folder = root / kind.base_folder
     folder.mkdir()

@@ -10,7 +10,6 @@ import io
 import logging
 import os
 import sys
-import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,9 +20,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from common.base.console import printable, printable_lines
+from common.base.console import Throttle, printable, printable_lines
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
+from common.base.signals import running_tool
 from common.cli.parser import path, positive_int
 from common.data.image_data import Validation
 from common.data.loader import map_ahead
@@ -48,17 +48,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("-j", "--workers", type=positive_int, default=os.cpu_count(), metavar="N", help="threads")
     parser.add_argument("--all-classes", action="store_true", help=f"list them even if there are over {_CLASSES_SHOWN}")
     args = parser.parse_args(argv)
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # names need not be valid UTF-8
-    keys = {"label_key": args.label_key, "file_key": args.file_key}
-    try:
-        folders, problems = open_to_check(
-            args.data, Validation(args.val_labels, train_labels=args.train_labels, **keys)
-        )
-    except UserError as error:
-        raise SystemExit(f"error: {printable_lines(error)}") from None
-    print_classes(folders, args.all_classes)
-    for folder in folders.values():
-        problems += check_images(folder, args.workers)
+    how = Validation(args.val_labels, train_labels=args.train_labels, label_key=args.label_key, file_key=args.file_key)
+    with running_tool():
+        folders, problems = open_to_check(args.data, how)
+        print_classes(folders, args.all_classes)
+        for folder in folders.values():
+            problems += check_images(folder, args.workers)
     print(*map(printable_lines, problems), f"{len(problems):,} problem(s)." if problems else "No problems.", sep="\n")
     raise SystemExit(bool(problems))
 
@@ -112,15 +107,14 @@ def print_classes(folders: dict[str, ImageFolder], show_all: bool) -> None:
 
 
 def check_images(folder: ImageFolder, workers: int) -> list[str]:
-    count, findings, last_shown = len(folder.labels), [], time.monotonic()
+    count, findings, progress = len(folder.labels), [], Throttle()
     root = printable(folder.root)
     with ThreadPoolExecutor(workers) as pool:
         for done, finding in enumerate(map_ahead(pool, partial(_look_at, folder), range(count), 4 * workers), 1):
             findings += [finding] if finding else []
-            if done == count or time.monotonic() - last_shown > (0.2 if sys.stderr.isatty() else 10):
+            if done == count or progress.is_due():
                 end = "\r" if sys.stderr.isatty() and done < count else "\n"
                 print(f"{root}: decoded {done:,} of {count:,}", end=end, file=sys.stderr, flush=True)
-                last_shown = time.monotonic()
     if rotated := findings.count(_ROTATED):
         print(f"{root}: {rotated:,} image(s) are stored on their side. --exif-rotate turns them upright.")
     return [finding for finding in findings if finding != _ROTATED]

@@ -25,12 +25,12 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
-from common.base.console import PROGRESS, format_duration, open_console, printable_lines
+from common.base.console import PROGRESS, Throttle, format_duration, open_console
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.base.files import TEMPORARY_SUFFIX, durable_file, sync
 from common.base.seeding import Stream, derive, random_bits
-from common.base.signals import quiet_interrupt
+from common.base.signals import running_tool
 from common.cli.parser import fraction, path, positive_int
 from common.data.image_data import Validation
 from common.data.loader import die_with_parent
@@ -40,7 +40,7 @@ from common.data.sources.index import PACK_INFO, UNFINISHED_PACK_INFO, ImageSour
 from common.data.sources.layout import find_splits
 from common.data.sources.splits import open_splits
 from common.data.sources.tar_index import Tar, list_tar
-from common.data.sources.trained_images import ORIGIN, ORIGINS, origin
+from common.data.trained_images import ORIGIN, ORIGINS, origin
 from common.tools.parquet import find_parquet, open_parquet
 
 log = logging.getLogger("common.tools.pack")  # also when this file is __main__
@@ -83,11 +83,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("--quality is at most 100")
     if args.val_split and args.val_labels:
         parser.error("--val-split and --val-labels both choose the validation images: give one")
-    with quiet_interrupt(), open_console(is_main=True):
+    with running_tool(), open_console(is_main=True):
         try:
             _pack(args)
-        except UserError as error:
-            raise SystemExit(f"error: {printable_lines(error)}") from None
         except KeyboardInterrupt:
             log.info("Stopped. Run the command again to go on.")
             raise
@@ -214,7 +212,7 @@ def _require_same(record: Path, info: dict[str, Any]) -> None:
 def _write_shards(shards: list[Shard], sources: Mapping[str, ImageSource], workers: int) -> list[str]:
     log.info(f"Writing {len(shards):,} shard(s) with {(workers := min(workers, len(shards)))} process(es).")
     bad: list[str] = []
-    kept, started, last_shown = 0, time.monotonic(), 0.0
+    kept, progress = 0, Throttle()
     others = set(multiprocessing.active_children())
     for source in sources.values():
         origin(source, 0, b"", "")  # which hashes all names, once for all workers
@@ -228,8 +226,8 @@ def _write_shards(shards: list[Shard], sources: Mapping[str, ImageSource], worke
                     kept += 1
                 else:
                     bad += found
-                if (took := time.monotonic() - started) > last_shown + 2:
-                    left, last_shown = format_duration(took / done * (len(shards) - done)), took
+                if progress.is_due():
+                    left = format_duration(progress.elapsed / done * (len(shards) - done))
                     log.info(f"{done:,} of {len(shards):,} shards, {left} left", extra=PROGRESS)
         except BaseException as error:
             for worker in set(multiprocessing.active_children()) - others:

@@ -11,7 +11,6 @@ import logging
 import os
 import re
 import sys
-import time
 import warnings
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,12 +26,12 @@ import torch
 from PIL import Image
 
 from common.base.code import require_unedited
-from common.base.console import PROGRESS, format_duration, open_console, printable
+from common.base.console import PROGRESS, Throttle, format_duration, open_console, printable
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.base.hardware import choose_device, has_bf16
 from common.base.launchers import detect_launch
-from common.base.signals import quiet_interrupt
+from common.base.signals import running_tool
 from common.cli.held_out import trained_images
 from common.cli.own import named_callable
 from common.cli.parser import non_negative_int, positive_int
@@ -50,7 +49,7 @@ from common.data.sources.folders import Folder, ImageFolder
 from common.data.sources.index import ARCHIVE, FolderIndex, is_archive
 from common.data.sources.layout import find_splits, is_pattern, narrowed
 from common.data.sources.names import SPLIT_OF, positions_in, split_word
-from common.data.sources.trained_images import TrainedImages
+from common.data.trained_images import TrainedImages
 from common.models.trained import Trained, edits_of, load_model
 from common.optim.precision import Precision
 
@@ -304,7 +303,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
-    with quiet_interrupt(), open_console(is_main=True):
+    with running_tool(), open_console(is_main=True):
         try:
             label_pictures(args)
         except UserError as error:
@@ -368,7 +367,7 @@ def predict(trained: Trained, batches: Iterable[Batch], count: int, top: int, de
     precision = Precision("fp32" if lacks_bf16 else name, device)
     model, top = trained.model.to(device), min(top, config["flags"].get("classes") or len(trained.classes))
     predictions = Predictions(np.full((count, top), -1), np.zeros((count, top), np.float32))
-    started, done, shown = time.monotonic(), 0, 0.0
+    done, progress = 0, Throttle()
     for images, rows in batches:
         if not len(rows):
             continue
@@ -379,9 +378,9 @@ def predict(trained: Trained, batches: Iterable[Batch], count: int, top: int, de
         labels, places = logits.topk(top).indices, rows.cpu().numpy()
         predictions.labels[places] = labels.cpu().numpy()
         predictions.probabilities[places] = logits.softmax(1).gather(1, labels).cpu().numpy()
-        done, seconds = done + len(rows), time.monotonic() - started
-        if seconds > shown + (0.2 if sys.stdout.isatty() else 10) or done == count:
-            left, shown = format_duration((count - done) * seconds / done), seconds
+        done, seconds = done + len(rows), progress.elapsed
+        if progress.is_due() or done == count:
+            left = format_duration((count - done) * seconds / done)
             log.info(f"{done:,} of {count:,} images  {done / seconds:,.0f} images/s  {left} left", extra=PROGRESS)
     return predictions
 

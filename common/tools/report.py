@@ -8,16 +8,15 @@ Runs that differ only in --seed become one row and one curve, named by what sets
 import argparse
 import csv
 import math
-import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from common.base.console import printable, printable_lines
+from common.base.console import printable
 from common.base.errors import UserError, first_few
-from common.base.signals import quiet_interrupt
+from common.base.signals import running_tool
 from common.cli.parser import path
 from common.tools import table
 from common.tools.experiments import Experiment, find_experiments, remarks_on, seeds_of, warnings_of
@@ -49,13 +48,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="backslashreplace")  # names need not be valid UTF-8
     try:
-        with quiet_interrupt():
+        with running_tool():
             _report(args)
-    except UserError as error:
-        raise SystemExit(f"error: {printable_lines(error)}") from None
     except OSError as error:
         raise SystemExit(
             f"error: Cannot use {printable(error.filename)}: {error.strerror}. Check it, or choose another --out."

@@ -1,7 +1,9 @@
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from common import cli
 from tests.helpers import SAVED_FORMS, parse_args
 from train_imagenet import build_parser
 
@@ -96,3 +98,11 @@ def test_bad_argument_files(tmp_path, capsys, text, words):
     with pytest.raises(SystemExit, match="2"):
         parse_args([f"@{tmp_path}/a.args"])
     assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flag", ["optimizer", "sync"])
+def test_an_unknown_method_is_never_taken_for_another(flag):
+    args, model = parse_args([])[0], torch.nn.Linear(2, 2)
+    setattr(args, flag, "mine")
+    with pytest.raises(cli.UserError, match=f"no {flag} 'mine'"):
+        cli.build_optimizers(args, model, None) if flag == "optimizer" else cli.build_sync(args, model, None, None)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import trainer_multi
 from common.data.sources import trained_images
 from common.data.sources.folders import Folder
-from common.data.sources.trained_images import TrainedImages
+from common.data.trained_images import TrainedImages
 from common.tasks.synthetic import WRITERS
 from common.tools import pack, predict, report
 from tests.helpers import events, only_error

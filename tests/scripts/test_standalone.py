@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from common.checkpoint.store import list_checkpoints
+from common.tools import new_paper
 from tests.helpers import QUICK_START, Torchrun, assert_same_weights, file_contents, imagenet_flags, train, weights
 from tests.testbed.jobs import ROOT, Job
 
@@ -60,8 +61,8 @@ def test_installed(tmp_path, python, source):
     shutil.rmtree(checkout)
     assert sorted(path.name for path in Path(python).parents[1].glob("lib/*/site-packages/train*.py")) == SCRIPTS
     subprocess.run([python, "-m", "common.tools.new_paper", "paper"], cwd=tmp_path, check=True)
-    for name in ("common", "recipes", "slurm"):
-        assert files_of(tmp_path / "paper" / name) == files_of(ROOT / name)
+    new_paper.main([str(tmp_path / "from the checkout")])
+    assert files_of(tmp_path / "paper") == files_of(tmp_path / "from the checkout")
 
     flags = ["--test", "@recipes/finetune.args", "--epochs", 5, "--output-dir", tmp_path / "run"]
     if source == "wheel":

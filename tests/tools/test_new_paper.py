@@ -1,9 +1,14 @@
 import json
+import os
+import re
+import shutil
+import subprocess
+import sys
 
 import pytest
 
 from common.tools import new_paper
-from tests.helpers import file_contents
+from tests.helpers import QUICK_START, file_contents
 from tests.testbed.jobs import ROOT, Job
 
 SOURCES = sorted([*ROOT.glob("train*.py"), *ROOT.glob("examples/*.py")])
@@ -16,6 +21,47 @@ def test_a_copy_goes_by_its_new_name(tmp_path, source):
     output = Job(tmp_path / "mine.py", ["--help"]).succeed()
     assert output.startswith("usage: mine.py")
     assert source.name not in output
+
+
+def run_in(folder, *command):
+    """With nothing of the checkout, which an editable installation would offer in place of a missing file."""
+    hidden = "import sys; sys.meta_path = [f for f in sys.meta_path if 'editable' not in repr(f).lower()]"
+    program = (
+        f"{hidden}; import runpy; del sys.argv[0]; runpy.run_module(sys.argv[0], run_name='__main__', alter_sys=True)"
+    )
+    options = {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(QUICK_START)}, "text": True}
+    done = subprocess.run([sys.executable, "-c", program, *map(str, command)], capture_output=True, **options)
+    return done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("lean", [False, True])
+def test_a_copy_has_what_it_imports_and_no_more(tmp_path, source, lean):
+    new_paper.start_paper(tmp_path, source.name, "mine", lean=lean)
+    files = {file.relative_to(tmp_path).as_posix() for file in tmp_path.glob("common/**/*.py")}
+    for file in [*files, "mine.py"]:
+        indent = "" if lean and file != "mine.py" else " *"
+        for module in re.findall(rf"^{indent}from (common\S*) import", (tmp_path / file).read_text(), re.MULTILINE):
+            assert files & {f"{module.replace('.', '/')}{end}" for end in (".py", "/__init__.py")}, (file, module)
+    assert "common/tools/report.py" in files and "common/tools/pack.py" not in files
+    assert ("common/optim/kfac.py" in files) != lean
+    assert ("common/sync/gossip.py" in files) == (not lean or source.stem == "train_gossip")
+    assert ("common/tasks/speech.py" in files) == (not lean and source.stem == "trainer_multi")
+    for text in (
+        (tmp_path / "README.md").read_text().partition("```")[2],
+        (tmp_path / "slurm/elastic.sbatch").read_text(),
+    ):
+        assert "mine.py" in text and "train_imagenet" not in text
+
+
+def test_a_lean_copy_trains_and_names_the_file_that_a_flag_lacks(tmp_path):
+    new_paper.main([str(tmp_path), "--lean", "--with", "slimblock"])
+    flags = ["train_paper", "--test", "-j", 0, "--device", "cpu", "--optimizer"]
+    assert "The test passed" in run_in(tmp_path, *flags, "slim", "--output-dir", "runs/a")
+    assert "error: This needs common/optim/muon.py" in run_in(tmp_path, *flags, "muon")
+    shutil.copy(ROOT / "common/optim/muon.py", tmp_path / "common/optim")
+    assert "The test passed" in run_in(tmp_path, *flags, "muon", "--output-dir", "runs/b")
+    assert re.search("SLIM.*\nMuon", run_in(tmp_path, "common.tools.report", "runs"))
 
 
 def test_a_copied_example_trains(tmp_path):
@@ -32,6 +78,7 @@ def test_a_copied_example_trains(tmp_path):
         ("notes.txt/paper", [], "Cannot copy"),
         (ROOT / "common/paper", [], "inside what is copied"),
         ("new", ["--script", "train_cifar.py"], "one of .*minimal.*train_gossip"),
+        ("new", ["--lean", "--with", "lion"], "some of: .*kfac"),
         ("new", ["--name", "../x.py"], "cannot name a script"),
     ],
 )

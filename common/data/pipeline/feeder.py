@@ -125,13 +125,10 @@ class Feeder:
     def plan_augmentation(self, epoch: int, ids: np.ndarray) -> "AugmentPlan | RandAugmentPlan | None":
         if self.augmentation == Augmentation():
             return None
-        if self.augmentation.rand_augment:
-            from common.data.pipeline.augment import plan_rand_augment
+        from common.data.pipeline.augment import plan_augmentation, plan_rand_augment
 
-            return plan_rand_augment(self.augmentation, ids, self.sampler.seed, epoch, self.preprocessing.size)
-        from common.data.pipeline.augment import plan_augmentation
-
-        return plan_augmentation(self.augmentation, ids, self.sampler.seed, epoch, self.preprocessing.size)
+        plan = plan_rand_augment if self.augmentation.rand_augment else plan_augmentation
+        return plan(self.augmentation, ids, self.sampler.seed, epoch, self.preprocessing.size)
 
     def targets(self, batch: EncodedBatch) -> list[np.ndarray]:
         """What follows the images in a loader's batch."""

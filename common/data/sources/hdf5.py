@@ -8,16 +8,11 @@ from typing import Any
 import numpy as np
 
 from common.base.errors import UserError, importing
+from common.data.image_data import Validation
 from common.data.pipeline.encoded import bitmap
-from common.data.sources.index import is_archive
-from common.data.sources.names import MAX_LABEL
+from common.data.sources.names import MAX_LABEL, labels_by_name
 
-HDF5_NAME = "imagenet-shuffled.hdf5"
 _FORMAT = "It needs train_img and val_img (N x H x W x 3, uint8), and train_labels and val_labels (N numbers from 0)."
-
-
-def find_hdf5(data: Path) -> Path | None:
-    return next((path for path in (data / HDF5_NAME, data) if os.path.isfile(path) and not is_archive(path)), None)
 
 
 class Hdf5Images:
@@ -53,3 +48,17 @@ class Hdf5Images:
         with importing("h5py", self._file):
             import h5py
         return h5py.File(self._file, "r", locking=False)  # many cluster disks have no locks
+
+
+def open_hdf5(file: Path, how: Validation, classes: list[str] | None) -> tuple[list[str], Hdf5Images, Hdf5Images]:
+    if how.is_chosen:
+        raise UserError(f"{file} has its own validation images. Leave out --val-split and --val-labels.")
+    if how.train_labels or how.label_key:
+        raise UserError(f"{file} has its own labels. Leave out --train-labels and --label-key.")
+    train, val = Hdf5Images(file, "train"), Hdf5Images(file, "val")
+    numbers = [str(label) for label in range(1 + max(train.labels.max(), val.labels.max()))]
+    if len(numbers) == 1 and not classes:
+        raise UserError(f"Every label in {file} is 0, so any model would score 100%. Convert the data again.")
+    for split in (train, val):
+        split.labels = labels_by_name(numbers, split.labels, classes or numbers, file)
+    return classes or numbers, train, val

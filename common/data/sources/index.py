@@ -41,6 +41,7 @@ _CACHE_VERSION = 4
 _MIN_FILES_TO_CACHE = 1000
 _CLOCK_TICK_NS = 2_000_000_000  # the coarsest time stamps that file systems keep
 CACHE_ERRORS = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
+HDF5_NAME = "imagenet-shuffled.hdf5"
 
 
 class ImageSource(Hashable, Protocol):
@@ -245,3 +246,7 @@ class ListingCache:
                 f"Cannot cache the file list in {folder} ({error.strerror}), so every launch scans the data. "
                 "Set XDG_CACHE_HOME to a writable folder."
             )
+
+
+def find_hdf5(data: Path) -> Path | None:
+    return next((path for path in (data / HDF5_NAME, data) if os.path.isfile(path) and not is_archive(path)), None)

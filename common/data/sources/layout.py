@@ -25,7 +25,7 @@ LAYOUT = """--data takes a folder laid out like this, or the two paths TRAIN VAL
     DIR/train/cat/001.jpg    DIR/val/cat/101.jpg
     DIR/train/dog/002.jpg    DIR/val/dog/102.jpg
 With only DIR/train/, or only DIR/cat/ and DIR/dog/, add --val-split 0.1. --evaluate needs only DIR/val/.
-For tar files, named as train-0001.tar, see docs/shards.md. For labels in a table, see --train-labels.
+Name tar files for their split, as train-0001.tar. For labels in a table, see --train-labels.
 To try the script without data, add --test."""
 _PATTERN = re.compile(rf"^({URL.pattern})|[*?{{]|::")
 _PICKED = re.compile(r"\{|::")  # a pattern that names each of its files

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -14,12 +14,13 @@ from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.data.image_data import Validation
 from common.data.sources.folders import Folder, ImageFolder, NoLabels, hold_out, in_class_folders
-from common.data.sources.hdf5 import Hdf5Images, find_hdf5
-from common.data.sources.index import EXTENSIONS, ImageSource
-from common.data.sources.labels import LabelTable, find_labels_file, flat_labels
+from common.data.sources.index import EXTENSIONS, ImageSource, find_hdf5
 from common.data.sources.layout import LAYOUT, Layout, find_splits, narrowed
-from common.data.sources.names import SPLIT_OF, in_order, labels_by_name, require_distinct, split_word
-from common.data.sources.trained_images import overlap
+from common.data.sources.names import SPLIT_OF, in_order, require_distinct, split_word
+from common.data.trained_images import overlap
+
+if TYPE_CHECKING:
+    from common.data.sources.labels import LabelTable
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,10 @@ def open_splits(
     With `classes`, a trained model's, the labels follow those.
     """
     if len(paths) == 1 and (file := find_hdf5(paths[0])):
-        return _open_hdf5(file, how, train is not False, val is not False, classes)
+        from common.data.sources.hdf5 import open_hdf5
+
+        classes, *both = open_hdf5(file, how, classes)
+        return Splits(classes, None if train is False else both[0], None if val is False else both[1])
     reader = _Reader(paths, layout or find_splits(paths, how, world), how, world)
     classes, train_images, val_images = reader.read(train, val, classes)
     if train_images:
@@ -162,6 +166,8 @@ class _Reader:
                 f"--val-labels is for images that lie directly in {place}, and there are none. If its folders are "
                 "classes, leave the flag out. Otherwise name the images' own folder: --data TRAIN VAL."
             )
+        from common.data.sources.labels import find_labels_file, flat_labels
+
         if not (file := how.labels_file or self._world.from_main(partial(find_labels_file, place.beside))):
             raise NoLabels(
                 f"The images in {place} are not in class folders, so they need a file of labels. Give --val-labels "
@@ -209,8 +215,10 @@ class _Reader:
         folder = os.path.commonpath([os.path.dirname(images.index.name(sample)) for sample in samples.tolist()])
         return images.subset(samples, f"{os.fsdecode(folder)}/" if folder else "").with_labels(found, labels)
 
-    def _table_of(self, place: Folder, file: Path) -> LabelTable:
+    def _table_of(self, place: Folder, file: Path) -> "LabelTable":
         """A path that leads nowhere is tried from the data's folder, so that the two can move together."""
+        from common.data.sources.labels import LabelTable
+
         found = next(filter(os.path.exists, (file, place.beside / file, place.beside.parent / file)), file)
         return LabelTable(found, self._images(place), self._how)
 
@@ -273,17 +281,3 @@ def _subfolders(images: ImageFolder) -> dict[str, set[str]]:
         if len(parts) > 2 and parts[0] == images.index.classes[images.labels[sample]]:
             found.setdefault(parts[0], set()).add(parts[1])
     return found
-
-
-def _open_hdf5(file: Path, how: Validation, train: bool, val: bool, classes: list[str] | None) -> Splits:
-    if how.is_chosen:
-        raise UserError(f"{file} has its own validation images. Leave out --val-split and --val-labels.")
-    if how.train_labels or how.label_key:
-        raise UserError(f"{file} has its own labels. Leave out --train-labels and --label-key.")
-    images = Hdf5Images(file, "train"), Hdf5Images(file, "val")
-    numbers = [str(label) for label in range(1 + max(split.labels.max() for split in images))]
-    if len(numbers) == 1 and not classes:
-        raise UserError(f"Every label in {file} is 0, so any model would score 100%. Convert the data again.")
-    for split in images:
-        split.labels = labels_by_name(numbers, split.labels, classes or numbers, file)
-    return Splits(classes or numbers, images[0] if train else None, images[1] if val else None)

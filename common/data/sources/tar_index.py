@@ -7,7 +7,6 @@ import os
 import re
 import struct
 import tarfile
-import time
 from array import array
 from bisect import bisect
 from collections import Counter
@@ -19,7 +18,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from common.base.console import PROGRESS
+from common.base.console import PROGRESS, Throttle
 from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.data.sources.index import (
@@ -51,7 +50,6 @@ _MAX_PADDING = 2**22  # tar fills up its last record with zeros
 _BUFFER = 4096  # Python's default is the file system's block, which on cluster disks would take in all the images
 _SKIPPED = re.compile(rf"{HIDDEN.pattern}|(^|/)__[^/]*__$")
 _COMPRESSED = {b"\x1f\x8b": "gunzip", b"BZh": "bunzip2", b"\xfd7zXZ": "unxz", b"(\xb5/": "unzstd", b'\4"M\x18': "unlz4"}
-_PROGRESS_SECONDS = 5
 _BYTES_AT_ONCE = 2**22  # between ranks, where each message is copied three times
 _NAMES_AT_ONCE = 10_000
 
@@ -322,16 +320,15 @@ def _sizes(shards: Shards) -> list[int]:
 
 def _list_together(tars: list[Tar], label_key: str | None, world: World, members: Members) -> Members:
     """Each rank lists one tar at a time, and rank 0 adds them to `members`."""
-    last_shown = time.monotonic()
+    progress = Throttle()
     for first in range(0, len(tars), world.size):
         turn = tars[first : first + world.size]
         own = list_tar(turn[world.rank], label_key) if world.rank < len(turn) else Members()
         for part in world.gather(own) if len(turn) > 1 else [own]:
             if world.is_main:
                 members.extend(part)
-        if time.monotonic() - last_shown > _PROGRESS_SECONDS:
+        if progress.is_due():
             log.info(f"Listed {first + len(turn):,} of {len(tars):,} tar files.", extra=PROGRESS)
-            last_shown = time.monotonic()
     return members
 
 
