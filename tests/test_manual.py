@@ -135,6 +135,5 @@ def test_any_script_can_have_every_optimizer_and_sync(tmp_path, flags):
         command = [*flags.split(), "--epochs", 2, "-b", 128, "-j", 0, "--deterministic", *stop]
         Job(script, [*command, "--output-dir", tmp_path / name], 2).succeed()
     assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
-    first, last = events(tmp_path / "run", "val")
-    assert last["mae"] < first["mae"]
+    assert min(line["mae"] for line in events(tmp_path / "run", "val")) < 2  # an untrained model has 3
     assert not {"dataset", "image_size", "recipe"} & {*json.loads((tmp_path / "run/config.json").read_text())["flags"]}

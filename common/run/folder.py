@@ -135,7 +135,8 @@ class RunFolder:
         with writing(self.path):
             unhide_own_files(self.path, into=self.path)  # after a --fresh launch that was killed in its set-up
         if config := config_near(self.config):
-            self._other_files = config["other_files"] if "other_files" in config else files_before_the_run(self.path)
+            recorded = config.get("other_files")
+            self._other_files = files_before_the_run(self.path, config) if recorded is None else recorded
         else:
             self._other_files = sorted(entry.name for entry in self.path.iterdir() if entry.name[0] != ".")
 

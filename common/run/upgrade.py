@@ -71,9 +71,9 @@ def unmarked_best(lines: Sequence[dict[str, Any]], metric: str, sign: int) -> di
     return max(scored, key=lambda line: sign * line[metric], default={})
 
 
-def files_before_the_run(folder: Path) -> list[str]:
+def files_before_the_run(folder: Path, config: dict[str, Any]) -> list[str]:
     """By their times, for a run that has not recorded them."""
-    first = (_launches(folder) or [json.loads((folder / "config.json").read_bytes())])[0]
+    first = (_launches(folder) or [config])[0]
     began = datetime.fromisoformat(first["started"]).timestamp() if "started" in first else 0
     return sorted(entry.name for entry in folder.iterdir() if entry.lstat().st_mtime < began)
 

@@ -126,7 +126,7 @@ def test_bytes_that_do_not_decode_are_reported_with_their_place(tmp_path, conten
 PEAK_MEMORY = """
 import pathlib, sys
 from common.base.distributed import World
-from common.data.text import TrainingStreams, read_corpus
+from common.tasks.text import TrainingStreams, read_corpus
 for folder in sys.argv[1:]:
     next(TrainingStreams(read_corpus(pathlib.Path(folder))[1]["train"], 4, 35, World()).epoch(0))
     print(pathlib.Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])

@@ -191,9 +191,9 @@ def test_unusual_models_train_and_resume_under_local_steps(flags, model):
 def test_mean_metrics_scores_the_weights_that_are_saved(flags):
     source = (ROOT / "train_imagenet.py").read_text()
     own = 'lambda batch: {"own": nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="none")}'
-    call = "validate_models(run, data.val, model, precision, recipe, sync)"
+    call = "validate_models(run, data.val, model, precision, sync, recipe.ema)"
     source = source.replace(f"else {call}", f"else {call} | mean_metrics(run, model, data.val, {own})")
-    Path("paper.py").write_text(source.replace("PROFILED_STEPS =", "from common.run.means import *\nPROFILED_STEPS ="))
+    Path("paper.py").write_text(source.replace("import cli\n", "import cli\nfrom common.run.means import *\n"))
     flags += ["--sync", "diloco", "--local-steps", 2, "--lr", 5, "--epochs", 3, "--deterministic"]
     Job(Path("paper.py").absolute(), flags, 2).succeed()
     last = events(RUN, "val")[-1]

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import trainer_multi
-from common.data.sources import trained_images
+from common.data import trained_images
 from common.data.sources.folders import Folder
 from common.data.trained_images import TrainedImages
 from common.tasks.synthetic import WRITERS
@@ -172,7 +172,7 @@ def test_training_images_are_found_in_place_and_in_a_copy_but_not_in_namesakes(i
 
 def test_evaluate_scores_no_random_weights_but_those_that_a_model_loads_itself(run, images, launch):
     Path("mine.py").write_text(
-        "import torch\nfrom common.models.tiny import tiny_net\ndef loaded(classes):\n"
+        "import torch\nfrom common.models.zoo import tiny_net\ndef loaded(classes):\n"
         "    (model := tiny_net(classes)).load_state_dict(torch.load('run/weights.pt'))\n    return model\n"
     )
     flags = [*SMALL, "--data", images, "-e", "--output-dir", "mistyped"]

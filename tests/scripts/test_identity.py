@@ -77,9 +77,8 @@ def test_an_edited_copy_of_a_script(images, tmp_path, capsys):
 def test_files_beside_the_script_and_common_are_its_code(images, tmp_path):
     shutil.copytree(ROOT / "common", tmp_path / "common")
     (tmp_path / "losses.py").write_text("def own():\n    return 1\n")
-    program = "from losses import own\nfrom common.run.code import read_code\nprint(read_code(globals(), ()).digests)"
+    program = "from losses import own\nfrom common.base.code import read_code\nprint(read_code(globals(), ()).digests)"
     (tmp_path / "paper.py").write_text(program)
-    (tmp_path / "common/run/__init__.py").write_text("")  # so that this imports no torch
 
     def digests():
         return json.loads(subprocess.check_output([sys.executable, tmp_path / "paper.py"], text=True).replace("'", '"'))

@@ -13,7 +13,7 @@ from PIL import Image
 from common.base.errors import UserError
 from common.data.pipeline import dali
 from common.data.pipeline.crops import Preprocessing
-from common.data.pipeline.dali import DaliLoader, define_pipeline
+from common.data.pipeline.dali import DaliLoader, define_pipeline, pipeline_inputs
 from common.data.pipeline.feeder import BadFiles
 from common.data.pipeline.native import NativeLoader
 from tests.data.pipeline.test_loaders import CPU, feeder_for, levels, picture
@@ -158,7 +158,7 @@ def test_a_damaged_file_in_any_batch_costs_only_itself_even_after_an_abandoned_e
 )
 def test_a_failure_that_no_file_causes_is_shown_and_ends_the_run(images, monkeypatch, is_failing):
     def impossible_crops(batch, size):
-        inputs = dali.pipeline_inputs(batch, size)
+        inputs = pipeline_inputs(batch, size)
         return inputs | ({"position_x": inputs["position_x"] + 5} if is_failing(inputs["files"]) else {})
 
     monkeypatch.setattr(dali, "pipeline_inputs", impossible_crops)
@@ -169,7 +169,7 @@ def test_a_failure_that_no_file_causes_is_shown_and_ends_the_run(images, monkeyp
 
 def test_running_out_of_memory_says_so(images, monkeypatch):
     def enormous(batch, size):
-        inputs = dali.pipeline_inputs(batch, size)
+        inputs = pipeline_inputs(batch, size)
         return inputs | ({"resized": np.full_like(inputs["resized"], 2**23)} if len(set(batch.files)) > 1 else {})
 
     monkeypatch.setattr(dali, "pipeline_inputs", enormous)
