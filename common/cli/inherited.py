@@ -159,7 +159,7 @@ def expected_input(args: argparse.Namespace, run: Run, model_name: str) -> dict[
     def find() -> dict[str, Any]:
         if run.earlier or run.is_resumed or not (args.pretrained or args.init_from or model_name.startswith("timm/")):
             return {}
-        return find_expected_input(args, torchvision_name(model_name))
+        return _find_expected_input(args, torchvision_name(model_name))
 
     return run.settle("expected_input", run.world.from_main(find))
 
@@ -167,7 +167,8 @@ def expected_input(args: argparse.Namespace, run: Run, model_name: str) -> dict[
 def _usual(args: argparse.Namespace, model_name: str, imagenet_statistics: bool, like_inception: bool) -> Preprocessing:
     size = args.image_size or usual_image_size(model_name, args.dataset)
     if args.dataset == "imagenet":
-        return preprocessing(args, size, like_inception=like_inception)
+        val_resize = args.val_resize or (320 if like_inception and size == 299 else size * 256 // 224)
+        return Preprocessing(size, val_resize, tuple(args.crop_area), tuple(args.crop_ratio))
     from common.data.resident import CIFAR_STATISTICS, MNIST_STATISTICS
 
     how = Preprocessing(size, size)
@@ -175,12 +176,7 @@ def _usual(args: argparse.Namespace, model_name: str, imagenet_statistics: bool,
     return how if imagenet_statistics and args.dataset != "mnist" else replace(how, mean=mean, std=std)
 
 
-def preprocessing(args: argparse.Namespace, size: int, *, like_inception: bool) -> Preprocessing:
-    val_resize = args.val_resize or (320 if like_inception and size == 299 else size * 256 // 224)
-    return Preprocessing(size, val_resize, tuple(args.crop_area), tuple(args.crop_ratio))
-
-
-def find_expected_input(args: argparse.Namespace, model_name: str) -> dict[str, Any]:
+def _find_expected_input(args: argparse.Namespace, model_name: str) -> dict[str, Any]:
     expected = _of_file(args.init_from, model_name, args.dataset) if args.init_from else {}
     if model_name.startswith("timm/"):
         return (timm_input(model_name) if args.dataset == "imagenet" else {}) | expected

@@ -206,10 +206,12 @@ def _spawn_if_asked(parser: Parser, args: argparse.Namespace) -> None:
         nodes = max(1, args.world_size)
         node_rank = max(0, args.rank) if nodes == 1 else args.rank
         script = calling_script()["__file__"]
-        spawn_ranks(script, parser.command[1:], ranks=max(1, gpus), nodes=nodes, node_rank=node_rank, url=args.dist_url)
+        _spawn_ranks(
+            script, parser.command[1:], ranks=max(1, gpus), nodes=nodes, node_rank=node_rank, url=args.dist_url
+        )
 
 
-def spawn_ranks(
+def _spawn_ranks(
     script: str, argv: Sequence[str], *, ranks: int, nodes: int, node_rank: int, url: str | None
 ) -> NoReturn:
     """Become torchrun, and have it run `script` again in each rank."""

@@ -400,7 +400,7 @@ def _decode(
     feeder = Feeder(source, Sampler(count, 1, train=False), preprocessing, bad_files=BadFiles(count, max_bad_share))
     parts = []
     for samples in np.array_split(np.array_split(np.arange(count), world.size)[world.rank], 1 + count // 1000):
-        pixels, labels, bad = decode_batch(feeder, 0, samples)
+        (pixels, labels), bad = decode_batch(feeder, 0, samples)
         feeder.bad_files.add(bad)
         parts.append((pixels.numpy(), labels.numpy()))
     if unreadable := feeder.bad_files.tally(world):

@@ -95,7 +95,7 @@ def build_image_model(
     return (BUILDERS | TINY_MODELS)[name](classes)
 
 
-def check_classifier_name(name: str) -> None:
+def _check_name(name: str) -> None:
     known = [*models.list_models(models), *TINY_MODELS]
     if name not in known:
         close = difflib.get_close_matches(name.lower(), known)
@@ -109,7 +109,7 @@ def check_classifier_name(name: str) -> None:
 
 def build_classifier(name: str, classes: int, image_size: int, *, for_pretrained: bool = False) -> nn.Module:
     """A freshly initialised model on the CPU that returns one tensor of logits."""
-    check_classifier_name(name)
+    _check_name(name)
     options: dict[str, Any] = {}
     if name in _INCEPTIONS:
         # Their published weights expect inputs in [-1, 1]; `transform_input` converts ours.

@@ -193,11 +193,6 @@ class RunFolder:
             with durable_file(self.config) as file:
                 file.write(json.dumps(config, indent=2).encode() + b"\n")
 
-    def differences(self, settings: RunSettings) -> dict[str, str]:
-        """In words, for each training flag that differs from the run in this folder."""
-        config = self.read_config()
-        return other_run(config, settings) if config and self.holds_training() else {}
-
     def require_nothing_overwritten(self, settings: RunSettings) -> None:
         if list_checkpoints(self.checkpoints) or not (results := self.results()):
             return
@@ -214,7 +209,8 @@ class RunFolder:
         raise UserError(f"{self.path} {problem}. Choose another --output-dir, or pass --fresh to move that aside.")
 
     def require_same_run(self, settings: RunSettings) -> None:
-        if differences := self.differences(settings):
+        config = self.read_config()
+        if config and self.holds_training() and (differences := other_run(config, settings)):
             raise UserError(
                 f"{self.path} holds another run: {'; '.join(differences.values())}. Repeat that run's flags to "
                 "continue it, choose another --output-dir, or pass --fresh to move it aside."

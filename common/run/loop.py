@@ -406,8 +406,11 @@ class Run:
         if self._has_advanced and not self.settings.evaluate:  # otherwise the next launch redoes all that this one did
             self._save(mid_epoch=False)
             self._keeper.finish()
-        has_saved = bool(self._keeper.saved_at)
-        log.info(stop_message(reason, self.settings, self.folder.path, self.progress.global_step, has_saved=has_saved))
+        saved = "and saved " if self._keeper.saved_at else ""
+        where = f", with --output-dir {self.folder.path}" if self.settings.test and not self.settings.output_dir else ""
+        to_the_end = " Without --max-steps it runs to the end." if reason == Stop.NONE else ""
+        how = f" {saved}at step {self.progress.global_step}. Run the same command again to continue{where}.{to_the_end}"
+        log.info(f"Stopped by {reason.cause}{'.' if self.settings.evaluate else how}")
         raise Stopped(reason)
 
     def _stop_while_waiting(self, reason: Stop) -> bool:
@@ -415,14 +418,3 @@ class Run:
             with suppress(Stopped):
                 self._stop(reason)
         return self._step.updates
-
-
-def stop_message(reason: Stop, settings: RunSettings, folder: Path, step: int, *, has_saved: bool) -> str:
-    if settings.evaluate:
-        return f"Stopped by {reason.cause}."
-    saved = "and saved " if has_saved else ""
-    where = f", with --output-dir {folder}" if settings.test and settings.output_dir is None else ""
-    to_the_end = " Without --max-steps it runs to the end." if reason == Stop.NONE else ""
-    return (
-        f"Stopped by {reason.cause} {saved}at step {step}. Run the same command again to continue{where}.{to_the_end}"
-    )

@@ -57,15 +57,6 @@ class Progress:
     def begin_launch(self) -> None:
         self._before_launch = (self.samples_seen, self.train_seconds)
 
-    def record_validation(self, figures: Mapping[str, float], score: tuple[str, int]) -> bool:
-        """Returns whether these are the best figures so far, by `score`: a name and a sign, as in `SCORES`."""
-        self.last_val = dict(figures)
-        name, sign = score
-        is_best = self.best_val is None or sign * (figures[name] - self.best_val[name]) > 0
-        if is_best:
-            self.best_val = self.last_val
-        return is_best
-
 
 def plan_steps(sampler: Sampler, progress: Progress, batches_per_update: int, print_freq: int) -> Iterator[Step]:
     """A step for each batch that is left of the epoch. The last update may have fewer batches."""
@@ -123,4 +114,7 @@ class BestChoice:
             log.warning(f"There is no best.pt. Choose one of {first_few(metrics)} with run.keep_best(NAME, 'min').")
         if score is None or not (math.isfinite(metrics[score[0]]) and math.isfinite(metrics.get("loss", 0))):
             return False
-        return self._progress.record_validation(metrics, score)
+        (name, sign), best = score, self._progress.best_val
+        if is_best := best is None or sign * (metrics[name] - best[name]) > 0:
+            self._progress.best_val = dict(metrics)
+        return is_best

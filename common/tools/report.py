@@ -74,7 +74,7 @@ def _report(args: argparse.Namespace) -> None:
     notes = ["± is the standard deviation over n seeds."] * any(row["n"] > 1 for row in results) + notes
     notes.append("last is the last validation. best was chosen on the split that it reports, so it is too optimistic.")
     warnings = [warning for one in experiments for warning in warnings_of(one, args.target)]
-    print_table(results, metrics=metrics)
+    print(table.as_plain_text(table.paper_columns(results, metrics) + table.speed_columns(results)))
     for line in (*notes, *(f"warning: {warning}" for warning in warnings)):
         print(printable(line))
 
@@ -119,10 +119,6 @@ def rows_of(label: str, runs: list[RunRecord], *, name: str, target: float | Non
             | {"diverged": int(seeds[0].has_diverged)}
         )
     return rows
-
-
-def print_table(rows: list[Row], *, metrics: Sequence[str]) -> None:
-    print(table.as_plain_text(table.paper_columns(rows, metrics) + table.speed_columns(rows)))
 
 
 def write_csv(rows: list[Row], file: Path) -> None:

@@ -39,7 +39,10 @@ class AugmentPlan(NamedTuple):
     erase_extent: np.ndarray
 
     def apply(self, image: torch.Tensor, row: int, mean: tuple[float, ...]) -> torch.Tensor:
-        return augment(image, self, row, mean)
+        """Carry out one row on a uint8 image."""
+        strength = (-1) ** int(self.negated[row]) * int(self.magnitude[row]) / (MAGNITUDES - 1)
+        image = list(OPERATIONS.values())[self.operation[row]](image, strength)
+        return erase(image, self.erase_corner[row], self.erase_extent[row], mean)
 
 
 def _warp(
@@ -69,11 +72,7 @@ OPERATIONS: dict[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
 }
 
 
-def plan_augmentation(
-    augmentation: Augmentation, samples: np.ndarray, seed: int, epoch: int, size: int
-) -> AugmentPlan | None:
-    if augmentation == Augmentation():
-        return None
+def plan_augmentation(augmentation: Augmentation, samples: np.ndarray, seed: int, epoch: int, size: int) -> AugmentPlan:
     draws = sample_draws(seed, epoch, samples, 6 + 2 * _ATTEMPTS, Stream.EXTRA_AUGMENTATION)
     choice_draws, erase_draw, corner_draws, area_draws, ratio_draws = np.split(draws, [3, 4, 6, 6 + _ATTEMPTS], axis=1)
     operation, magnitude, negated = (choice_draws * [len(OPERATIONS), MAGNITUDES, 2]).T
@@ -93,13 +92,6 @@ def plan_augmentation(
 def erased_colour(mean: tuple[float, ...]) -> list[int]:
     """The colour that normalisation turns into 0."""
     return [round(255 * value) for value in mean]
-
-
-def augment(image: torch.Tensor, plan: AugmentPlan, row: int, mean: tuple[float, ...]) -> torch.Tensor:
-    """Carry out one row of `plan` on a uint8 image."""
-    strength = (-1) ** int(plan.negated[row]) * int(plan.magnitude[row]) / (MAGNITUDES - 1)
-    image = list(OPERATIONS.values())[plan.operation[row]](image, strength)
-    return erase(image, plan.erase_corner[row], plan.erase_extent[row], mean)
 
 
 def erase(image: torch.Tensor, corner: np.ndarray, extent: np.ndarray, mean: tuple[float, ...]) -> torch.Tensor:
@@ -135,7 +127,7 @@ def plan_rand_augment(
     augmentation: Augmentation, samples: np.ndarray, seed: int, epoch: int, size: int
 ) -> RandAugmentPlan:
     erasing = plan_augmentation(augmentation, samples, seed, epoch, size)
-    assert erasing and augmentation.rand_augment
+    assert augmentation.rand_augment
     count, magnitude = augmentation.rand_augment
     draws = sample_draws(seed, epoch, samples, 2 * count, Stream.RAND_AUGMENT)
     shift = _MAX_SHIFT * size * magnitude / (MAGNITUDES - 1)

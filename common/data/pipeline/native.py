@@ -13,8 +13,7 @@ from common.data.pipeline.crops import Preprocessing
 from common.data.pipeline.encoded import decode_with_pillow
 from common.data.pipeline.feeder import Care, EncodedBatch, Feeder
 
-Decoded = tuple[torch.Tensor, torch.Tensor, dict[int, str]]  # uint8 images, labels, and the bad files met
-_Result = tuple[Batch, dict[int, str]]  # the same with the images of all views in one tensor, and any indices
+_Result = tuple[Batch, dict[int, str]]  # uint8 images of all views in one tensor, their targets, and the bad files met
 
 
 class NativeLoader:
@@ -35,7 +34,9 @@ class NativeLoader:
         mean, std = torch.tensor([feeder.preprocessing.mean, feeder.preprocessing.std]).view(2, 3, 1, 1)
         self._scale, self._shift = (1 / (255 * std)).to(device), (-mean / std).to(device)
         self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._workers = Workers(lambda job: _decode(self._feeder, *job), workers, pin=pin and device.type == "cuda")
+        self._workers = Workers(
+            lambda job: decode_batch(self._feeder, *job), workers, pin=pin and device.type == "cuda"
+        )
 
     def use(self, feeder: Feeder) -> None:
         """Go on with other files or sizes, between two epochs."""
@@ -86,12 +87,7 @@ def _on_huge_pages(shape: torch.Size, layout: torch.memory_format) -> torch.Tens
     return torch.from_numpy(memory[start : start + shape.numel()]).as_strided(shape, strides)
 
 
-def decode_batch(feeder: Feeder, epoch: int, samples: np.ndarray) -> Decoded:
-    (pixels, labels, *_), bad = _decode(feeder, epoch, samples)
-    return pixels, labels, bad
-
-
-def _decode(feeder: Feeder, epoch: int, samples: np.ndarray, copies: np.ndarray | None = None) -> _Result:
+def decode_batch(feeder: Feeder, epoch: int, samples: np.ndarray, copies: np.ndarray | None = None) -> _Result:
     batch = feeder.read(epoch, samples, copies=copies)
     try:
         pixels = _pixels(batch, feeder.preprocessing)
