@@ -2,7 +2,7 @@
 a few peers: Stochastic Gradient Push (Assran, Loizou, Ballas and Rabbat,
 ICML 2019). Repeat a command to continue it.
 
-    torchrun --nnodes=32 ... train_gossip.py --data DIR --dali --overlap
+    torchrun --nproc_per_node=8 train_gossip.py --data DIR --dali --overlap
     torchrun --nproc_per_node=4 train_gossip.py --test
 """
 

@@ -206,6 +206,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             run.keep_copy(__file__)
             run.log("initial_val", validate())
         # The papers' cosine moves once an epoch, and so would hardly fall in a very short run.
+        # A run that an earlier release began keeps its schedule.
         by_step = args.epochs <= 3 and "cosine by epoch" not in run.former_rules
         papers = partial(learning_rate, args, phases, by_step=by_step)
         schedule = partial(cli.learning_rate, peak_lr, recipe=recipe) if is_standard else papers

@@ -28,7 +28,6 @@ EVERYDAY = {
     "speed": "--precision --compile --sync --overlap --comm-dtype",
     "run": "--output-dir --fresh --deterministic --evaluate --test",
 }
-_ENDING = "@FILE reads flags from a file, such as @recipes/classic.args.\n--help-all shows every flag."
 
 
 class Parser(argparse.ArgumentParser):
@@ -323,7 +322,9 @@ def _everyday_help(parser: Parser) -> str:
         if group not in parser.rare_groups:
             own = [(action, "") for action in group._group_actions if action not in placed]
             sections.setdefault((group.title or "").partition(" (may change")[0], []).extend(own)
-    return _page(parser, [(title, [_briefly(*flag) for flag in flags]) for title, flags in sections.items()], _ENDING)
+    example = ", such as @recipes/classic.args" * ("--recipe" in known)
+    ending = f"@FILE reads flags from a file{example}.\n--help-all shows every flag."
+    return _page(parser, [(title, [_briefly(*flag) for flag in flags]) for title, flags in sections.items()], ending)
 
 
 def _briefly(action: argparse.Action, flag: str) -> argparse.Action:

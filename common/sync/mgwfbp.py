@@ -4,8 +4,9 @@ A gradient can be sent while the backward pass goes on, but every message pays t
 when each gradient is ready and how long an all-reduce takes, and merges gradients into the groups that end soonest.
 `best_groups` is that choice, and `MergedAllReduce` makes the groups DDP's buckets.
 
-Tensors come in the order of sending, each with the time at which its gradient is ready, and its bytes. A grouping is
-the number of tensors in each group. A group starts when its last gradient is ready and the group before has ended.
+In the functions below, tensors come in the order of sending, each with the time at which its gradient is ready, and
+its bytes. A grouping is the number of tensors in each group. A group starts when its last gradient is ready and the
+group before has ended.
 """
 
 import copy

@@ -8,6 +8,7 @@ import ast
 import platform
 import re
 import shutil
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from importlib.metadata import distributions
@@ -21,6 +22,7 @@ from common.base.signals import running_tool
 _PARSER_NAME = re.compile(r'(?<=cli\.Parser\(")\w+')
 # An example finds the checkout's common/ by these lines.
 _PATH_LINES = re.compile(r"import sys\nfrom pathlib import Path\n\nsys\.path\.append.*\n\n")
+_TAKEN = {"common", "torch", "torchvision", "numpy", "PIL", *sys.stdlib_module_names}  # a script would hide these
 _GITIGNORE = "/runs/\n__pycache__/\n.venv/\nslurm-*.out\n"
 _CLI, _GENERATED_DATA = COMMON / "cli/__init__.py", COMMON / "tasks/synthetic.py"
 _REPORT = [COMMON / "tools/report.py", COMMON / "tools/curves.py"]
@@ -92,8 +94,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 def start_paper(folder: Path, script: str, name: str, *, lean: bool = False, more: Sequence[str] = ()) -> Path:
     """The copy takes its new name for its run folders and checkpoints too."""
     source, name, shipped = _find_script(script), name.removesuffix(".py"), shipped_files()
-    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or name == "common":
-        raise UserError(f"--name {name} cannot name a script. Use letters, digits and _, as in train_paper.py.")
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or name in _TAKEN:
+        raise UserError(f"--name {name} cannot name a script. Use letters, digits and _, and no library's name.")
     if folder.exists() and (not folder.is_dir() or any(file.name != ".git" for file in folder.iterdir())):
         raise UserError(f"{folder} is not an empty folder, and nothing in it is overwritten. Name a new one.")
     if any(
@@ -105,19 +107,23 @@ def start_paper(folder: Path, script: str, name: str, *, lean: bool = False, mor
     for file in files:
         (copy := folder / "common" / file.relative_to(COMMON)).parent.mkdir(parents=True, exist_ok=True)
         copy.write_bytes(_only_names_from(files).encode() if file == _CLI else file.read_bytes())
-    if COMMON / "cli/shared.py" in files:  # whose flags they hold
+    if is_classifier := "add_shared_flags" in source.read_text("utf-8"):
         shutil.copytree(shipped / "recipes", folder / "recipes")
     for job in shutil.copytree(shipped / "slurm", folder / "slurm").iterdir():
         job.write_text(re.sub(r"train_imagenet\.py.*", f"{name}.py FLAG...", job.read_text()))
-    shutil.copy(shipped / "requirements.txt", folder)
+    has_dali = COMMON / "data/pipeline/dali.py" in files and is_classifier
+    unwanted = r".*`make .*\n" if has_dali else r".*(`make |dali).*\n"
+    (folder / "requirements.txt").write_text(re.sub(unwanted, "", (shipped / "requirements.txt").read_text()))
     shutil.copy(shipped / "LICENSE", folder)
     (folder / ".gitignore").write_text(_GITIGNORE)
     text = _PATH_LINES.sub("", _PARSER_NAME.sub(name, source.read_text("utf-8"), count=1))
     usage, end, code = text.partition('\n"""\n')
     usage = usage.replace(original := source.relative_to(shipped).as_posix(), f"{name}.py")
-    if "dali" in left_out:
+    if not has_dali:
         usage = usage.replace(" --dali", "")
-    (folder / "README.md").write_text(_readme(name, original, usage, left_out), "utf-8")
+    (folder / "README.md").write_text(
+        _readme(name, original, usage, left_out, has_test=source.parent == shipped), "utf-8"
+    )
     (copy := folder / f"{name}.py").write_text(usage + end + code, "utf-8")
     return copy
 
@@ -147,7 +153,7 @@ def _choose_files(script: Path, more: Sequence[str], *, lean: bool) -> tuple[set
         stem = next((stem for stem, values in _FLAG_VALUES.items() if name.lower() in values.split()), name.lower())
         if stem not in optional:
             choices = ", ".join(sorted(stem for stem, file in optional.items() if file not in files))
-            raise UserError(f"--with {name} names nothing that this copy could lack. Give some of: {choices}.")
+            raise UserError(f"--with {name} is no optional part. Give, with spaces between them, some of: {choices}.")
         files |= _reached([optional[stem]], within_functions=not lean)
     lacking = {stem: sorted(_reached([file], within_functions=False) - files) for stem, file in optional.items()}
     return files, {stem: missing for stem, missing in lacking.items() if missing}
@@ -189,8 +195,9 @@ def _only_names_from(files: set[Path]) -> str:
     return "".join(lines)
 
 
-def _readme(name: str, source: str, usage: str, left_out: dict[str, list[Path]]) -> str:
-    commands = "\n".join(re.findall(r"^ *((?:torchrun|python) .*)", usage, re.MULTILINE))
+def _readme(name: str, source: str, usage: str, left_out: dict[str, list[Path]], *, has_test: bool) -> str:
+    examples = re.findall(r"^ *((?:torchrun|python) (?!.*--test).*)", usage, re.MULTILINE)
+    commands = "\n".join([f"python {name}.py --test  # needs no data"] * has_test + examples)
     installed = {each.name: each.version for each in distributions()}
     ours = sorted(each for each in installed if re.fullmatch(r"(?i)torch(vision)?|numpy|pillow|nvidia-dali.*", each))
     versions = ", ".join([f"Python {platform.python_version()}", *(f"{each} {installed[each]}" for each in ours)])

@@ -35,15 +35,14 @@ def find_parquet(layout: Layout) -> dict[str, list[Path]]:
 def open_parquet(
     files: dict[str, list[Path]], label_key: str | None, file_key: str | None
 ) -> tuple[list[str], dict[str, "ParquetImages"]]:
-    """Files of one split that have a column of splits hold both."""
+    """The classes, and the rows of each split that have a label."""
     splits = {split: ParquetImages(paths, label_key or "label", file_key) for split, paths in files.items()}
     named = {file: names for images in splits.values() for file, names in images.class_names.items()}
     first, classes = next(iter(named.items()))
     if other := next((file for file, names in named.items() if names != classes), None):
         raise UserError(f"{first} and {other} name other classes. Give the files of one data set.")
-    if [*splits] == ["train"] and (words := splits_in(splits["train"].table)[1]):
-        chosen = choose_splits(words, first)
-        splits = {split: splits["train"].subset(np.array(words) == word) for split, word in chosen.items()}
+    for split, images in [*splits.items()]:
+        splits |= _by_column_of_splits(images, split, is_alone=len(files) == 1)
     for split, images in [*splits.items()]:
         splits[split] = images.subset(np.array([_is_label(value, first) for value in images.values], bool))
         if left_out := len(images.values) - len(splits[split].values):
@@ -64,6 +63,22 @@ def open_parquet(
     for images in splits.values():
         images.labels, labels = np.split(labels, [len(images.values)])
     return classes, splits
+
+
+def _by_column_of_splits(images: "ParquetImages", split: str, *, is_alone: bool) -> dict[str, "ParquetImages"]:
+    """Their rows of that `split`. Training files that come alone may hold validation rows too."""
+    table, (column, words) = images.table, splits_in(images.table)
+    if column is None:
+        return {}
+    chosen = choose_splits(words, table.path)
+    if split not in chosen:
+        raise UserError(
+            f"The column {table.name(column)} of {table.path} marks no row as {split}. Correct or remove it."
+        )
+    chosen = chosen if is_alone and split == "train" else {split: chosen[split]}
+    unused = sum(word not in chosen.values() for word in words)
+    log.info(f"{table.path}: the column {table.name(column)} gives the splits. Not used: {unused:,} row(s) of others.")
+    return {name: images.subset(np.array(words) == word) for name, word in chosen.items()}
 
 
 class ParquetImages:

@@ -79,6 +79,7 @@ def test_a_copied_example_trains(tmp_path):
         (ROOT / "common/paper", [], "inside what is copied"),
         ("new", ["--script", "train_cifar.py"], "one of .*minimal.*train_gossip"),
         ("new", ["--lean", "--with", "lion"], "some of: .*kfac"),
+        ("new", ["--name", "torch"], "no library's name"),
         ("new", ["--name", "../x.py"], "cannot name a script"),
     ],
 )

@@ -114,6 +114,12 @@ def test_parquet_in_a_configurations_folder_with_a_column_of_splits(tmp_path, co
     run_pack(tmp_path / "set", tmp_path / "out", "-j", 1)
     classes, train, val = opened(tmp_path / "out")
     assert (classes, len(train.labels), samples(val)) == (["a", "b"], 4, [(b"4", 0), (b"5", 1)])
+    (tmp_path / "set/plain/all.parquet").rename(tmp_path / "set/plain/train.parquet")
+    held = [({"path": "", "bytes": b"9"}, "a")]
+    pandas.DataFrame(held, columns=["img", "label"]).to_parquet(tmp_path / "set/plain/validation.parquet")
+    run_pack(tmp_path / "set", tmp_path / "both", "-j", 1)
+    _, train, val = opened(tmp_path / "both")
+    assert (len(train.labels), samples(val)) == (4, [(b"9", 0)])
 
 
 def test_refusals(images, packed, tmp_path):

@@ -104,6 +104,7 @@ class Feeder:
     def __post_init__(self) -> None:
         if self.bad_files is None:
             object.__setattr__(self, "bad_files", BadFiles(self.sampler.size))
+        self.plan_augmentation(0, np.arange(1))  # so that its import fails before the run begins, if it does
 
     def read(
         self, epoch: int, samples: np.ndarray, care: Care = Care.HEADERS, copies: np.ndarray | None = None

@@ -34,7 +34,7 @@ ARCHIVE = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?|lz4))?|tgz|parquet)$", re.IGNOR
 URL = re.compile(r"pipe:|[a-z][a-z0-9+]+:/")  # Path has made one slash of two
 PACK_INFO, UNFINISHED_PACK_INFO = "_info.json", "_unfinished.json"
 # With what macOS, Synology and Windows keep beside their users' files: thumbnails, and what has been deleted.
-HIDDEN = re.compile(r"(^|/)(\.|(__MACOSX|@eaDir|#recycle|\$RECYCLE\.BIN)(/|$))")
+HIDDEN = re.compile(r"(^|/)(\.|(__MACOSX|@eaDir|#recycle|\$RECYCLE\.BIN|System Volume Information)(/|$))")
 _NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")  # Pillow knows them, but leaves them to other programs
 _MAX_DEPTH = 100
 _CACHE_VERSION = 4
