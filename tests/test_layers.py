@@ -88,6 +88,13 @@ def test_dependencies():
         assert packages(ROOT / f"common/optim/{name}.py") == {"torch"}
 
 
+def test_a_command_logs_under_its_modules_name():
+    """With `python -m`, its `__name__` is __main__, whose lines no console shows."""
+    commands = [path for path in MODULES if '__name__ == "__main__"' in path.read_text()]
+    assert len(commands) == 5
+    assert not [path for path in commands if "getLogger(__name__)" in path.read_text()]
+
+
 def test_tests_borrow_nothing_from_benchmarks():
     tests = [path for path in ROOT.glob("tests/**/*.py") if "fixtures" not in path.parts]
     assert not [path for path in tests if "benchmarks" in packages(path)]

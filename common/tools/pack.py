@@ -113,6 +113,8 @@ def _pack(args: argparse.Namespace) -> None:
             "filenames": files,
             "shard_lengths": [*map(len, parts)],
         }
+        if split == "val" and (left_out := getattr(source, "left_out", 0)):  # a score on the pack lacks them too
+            splits[name]["left_out"] = left_out
     # Copying a pack does not make its pictures larger again.
     earlier = (getattr(sources.get("train"), "pack", None) or {}).get("short_side")
     settings = {

@@ -53,7 +53,7 @@ from common.data.trained_images import TrainedImages
 from common.models.trained import Trained, edits_of, load_model
 from common.optim.precision import Precision
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("common.tools.predict")  # also when this file is __main__
 
 _COLUMNS = ("path", "label", "probability")
 # The other files, and how they begin.
@@ -283,13 +283,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m common.tools.predict", description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("run", type=path_type, metavar="RUN", help="a run folder, or a file in it such as best.pt or ema.pt")
-    add(
-        "paths",
-        type=path_type,
-        nargs="+",
-        metavar="PATH",
-        help="images, folders with images at any depth, or tar files",
-    )
+    add("paths", type=path_type, nargs="+", metavar="PATH", help="images, folders of them at any depth, or tar files")
     add("--out", type=path_type, default=Path("predictions.csv"), metavar="FILE.csv", help="(default: %(default)s)")
     add("--top", type=positive_int, default=1, metavar="K", help="give the K most probable labels")
     add("-a", "--arch", metavar="FILE.py:NAME", help="the run's own model, if it had one")

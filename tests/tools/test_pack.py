@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from common.base.errors import UserError
 from common.tools import pack
-from tests.helpers import file_contents, wait_for
+from tests.helpers import events, file_contents, imagenet_flags, wait_for
 from tests.tars import opened, samples, shard, write_tar
 from tests.testbed.jobs import Job
 from tests.tools.test_check_data import check
@@ -43,6 +43,15 @@ def test_a_plain_pack_is_its_source(images, packed, tmp_path, capsys):
         assert [*map(samples, splits[1:])] == [*map(samples, opened(images)[1:])]
     status, report, _ = check(capsys, packed)
     assert not status and ["80", "10", "hue3"] in [line.split() for line in report.splitlines()]
+
+
+def test_a_score_on_a_pack_shows_what_its_source_lacked(few_images, tmp_path, launch):
+    source = shutil.copytree(few_images, tmp_path / "source")
+    (source / "val/hue3/photo.heic").write_bytes(b"nothing that Pillow reads")
+    run_pack(source, tmp_path / "pack", "-j", 1)
+    run_pack(tmp_path / "pack", tmp_path / "again", "-j", 1)
+    launch(*imagenet_flags(tmp_path / "again", tmp_path / "run", "--epochs", 1, "--iters", 1))
+    assert events(tmp_path / "run", "val")[-1]["left_out"] == 1
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")

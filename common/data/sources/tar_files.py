@@ -31,6 +31,7 @@ class Listed(NamedTuple):
     alt_label: str | None
     classes: list[str] | None
     pack: dict[str, Any] | None  # the settings of `common.tools.pack`
+    left_out: int  # files of the split that the pack could not take
 
 
 @dataclass(frozen=True)
@@ -179,6 +180,7 @@ def _read_info(folder: Path) -> dict[Path, Listed]:
             classes, pack = info.get("classes"), info.get("pack")
             classes = [*map(str, classes)] if isinstance(classes, list) else None
             pack = pack if isinstance(pack, dict) else None
+            left_out = int(split.get("left_out", 0))
             lengths = split.get("shard_lengths") or [None] * len(split["filenames"])
             if None not in lengths and split.get("num_samples", sum(lengths)) != sum(lengths):
                 raise ValueError(f"the shard_lengths of {name} do not add up to its num_samples")
@@ -186,7 +188,7 @@ def _read_info(folder: Path) -> dict[Path, Listed]:
                 raise ValueError(f"{name} has not as many shard_lengths as filenames")
             for shard, length in zip(split["filenames"], lengths, strict=True):
                 path = folder / name / shard if os.path.exists(folder / name / shard) else folder / shard
-                facts = Listed(file, name.lower(), length, split.get("alt_label") or None, classes, pack)
+                facts = Listed(file, name.lower(), length, split.get("alt_label") or None, classes, pack, left_out)
                 listed.setdefault(Path(os.path.abspath(path)), facts)
     except (OSError, ValueError, TypeError, RecursionError) as error:
         raise UserError(f"Cannot use {file}: {error}. Copy it again, or move it away: it is optional.") from error

@@ -122,7 +122,8 @@ class Tars:
     @cached_property
     def images(self) -> TarImages:
         listing, files = self.listing, TarFiles(self.shards.files, self.listing.sizes)
-        return TarImages(self.name, listing, files, listing.places, pack=self.shards.agreed("pack"))
+        left_out = max(getattr(self.shards.listed.get(file), "left_out", 0) for file in self.shards.files)
+        return TarImages(self.name, listing, files, listing.places, pack=self.shards.agreed("pack"), left_out=left_out)
 
     @cached_property
     def samples(self) -> TarImages:
