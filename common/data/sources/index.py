@@ -16,6 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import filterfalse
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
@@ -33,8 +34,8 @@ SIDE_FILES = (".txt", ".md", ".json", ".xml", ".csv", ".yaml", ".html", ".db", "
 ARCHIVE = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?|lz4))?|tgz|parquet)$", re.IGNORECASE)
 URL = re.compile(r"pipe:|[a-z][a-z0-9+]+:/")  # Path has made one slash of two
 PACK_INFO, UNFINISHED_PACK_INFO = "_info.json", "_unfinished.json"
-# With what macOS, Synology and Windows keep beside their users' files: thumbnails, and what has been deleted.
-HIDDEN = re.compile(r"(^|/)(\.|(__MACOSX|@eaDir|#recycle|\$RECYCLE\.BIN|System Volume Information)(/|$))")
+# What macOS, Synology and Windows keep beside their users' files: thumbnails, and what has been deleted.
+SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "#recycle", "$RECYCLE.BIN", "System Volume Information"}
 _NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")  # Pillow knows them, but leaves them to other programs
 _MAX_DEPTH = 100
 _CACHE_VERSION = 4
@@ -117,9 +118,13 @@ def is_archive(path: Path) -> bool:
     return bool(ARCHIVE.search(path.name))
 
 
+def is_hidden(name: str) -> bool:
+    return name[:1] == "." or name in SYSTEM_FOLDERS
+
+
 def visible_names(folder: Path) -> list[str]:
     with suppress(OSError):
-        return sorted(filterfalse(HIDDEN.match, os.listdir(folder)))
+        return sorted(filterfalse(is_hidden, os.listdir(folder)))
     return []
 
 
@@ -186,7 +191,7 @@ def _walk(
 
 
 def _kind(entry: os.DirEntry[str]) -> str:
-    if HIDDEN.match(entry.name):
+    if is_hidden(entry.name):
         return "hidden"
     try:
         if entry.is_dir():
@@ -202,7 +207,7 @@ def _entries(folder: str, stamps: dict[str, int] | None = None) -> list[os.DirEn
         if stamps is not None:
             stamps[folder] = stamp(folder)
         with os.scandir(folder) as entries:
-            return sorted(entries, key=lambda entry: entry.name)
+            return sorted(entries, key=attrgetter("name"))
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}. Check the path and its permissions.") from error
 

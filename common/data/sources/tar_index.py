@@ -23,10 +23,10 @@ from common.base.distributed import World
 from common.base.errors import UserError, first_few
 from common.data.sources.index import (
     EXTENSIONS,
-    HIDDEN,
     SIDE_FILES,
     FolderIndex,
     ListingCache,
+    is_hidden,
     is_image,
     kind_of,
     stamp,
@@ -48,7 +48,7 @@ _UNPAIRED = f"has images and labels that their names do not pair. {_WRITE_AGAIN}
 _APART = f"has no image next to its label. {_SORTED}"
 _MAX_PADDING = 2**22  # tar fills up its last record with zeros
 _BUFFER = 4096  # Python's default is the file system's block, which on cluster disks would take in all the images
-_SKIPPED = re.compile(rf"{HIDDEN.pattern}|(^|/)__[^/]*__$")
+_METADATA = re.compile(r"(^|/)__[^/]*__$")  # WebDataset's own
 _COMPRESSED = {b"\x1f\x8b": "gunzip", b"BZh": "bunzip2", b"\xfd7zXZ": "unxz", b"(\xb5/": "unzstd", b'\4"M\x18': "unlz4"}
 _BYTES_AT_ONCE = 2**22  # between ranks, where each message is copied three times
 _NAMES_AT_ONCE = 10_000
@@ -122,7 +122,7 @@ def _regular_files(file: BinaryIO, tar: Tar, folder: str, found: Members) -> Ite
         name = header.name.lstrip("/")
         while name.startswith("./"):
             name = name[2:]
-        if not name or _SKIPPED.search(name):
+        if not name or any(map(is_hidden, name.split("/"))) or _METADATA.search(name):
             found.ignored["hidden"] += header.isreg()
             continue
         if folder:
