@@ -42,10 +42,8 @@ def as_typed(name: str, flags: Mapping[str, Any]) -> str:
     return " ".join([flag, *map(str, values)])
 
 
-def check_built(run: Run, ema: Any, objects: dict[str, Any]) -> None:
+def check_built(run: Run, objects: dict[str, Any]) -> None:
     """What only the built objects can tell of a run."""
-    if ema and "plain average" in run.former_rules:
-        ema.warms_up = False
     groups = getattr(objects.get("optimizer"), "param_groups", ())
     is_slowed = run.settings.flags.get("backbone_lr_factor") not in (None, 1)
     if is_slowed and {group.get("lr_factor") for group in groups} == {1}:

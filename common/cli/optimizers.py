@@ -188,9 +188,13 @@ def _default_rate(parser: Parser, given: argparse.Namespace) -> dict[str, float]
 def _check_flags(parser: Parser, args: argparse.Namespace) -> None:
     unused, where = flags_of_other_optimizers(args.optimizer), f"under {args.optimizer}"
     # mL-BFGS's published commands give any optimizer the flags of the others, and many give AdamW the usual momentum.
-    harmless = unused if vars(args).get("recipe") == "mlbfgs" else unused & {"momentum"} if args.momentum == 0.9 else ()
+    harmless: set[str] = set()
+    if vars(args).get("recipe") == "mlbfgs":
+        harmless = unused
+    elif args.momentum == 0.9:
+        harmless = unused & {"momentum"}
     parser.drop_if_given(harmless, where)
-    parser.drop_if_given(unused.difference(harmless), where, "leave it out, or give the --optimizer that it is for")
+    parser.drop_if_given(unused - harmless, where, "leave it out, or give the --optimizer that it is for")
     for flag, is_on in (("--normalize-grad", args.normalize_grad), ("--nesterov", args.nesterov)):
         if is_on and chosen_optimizer(args.optimizer).build is not _sgd:
             parser.error(f"{flag} is for SGD, not for {args.optimizer}: leave it out")

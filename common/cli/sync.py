@@ -21,6 +21,7 @@ from common.checkpoint.state import Stateful
 from common.cli.idle import as_typed, check_built, idle_methods
 from common.cli.parser import BOOL, Parser, non_negative_int, positive_float, positive_int, probability
 from common.data.loader import Loader
+from common.optim.basic import MovingAverage
 from common.optim.precision import DTYPES
 from common.run.loop import Run
 from common.sync.all_reduce import AllReduce, AveragedState, MeanOverRanks, Sync, compression_hook
@@ -149,7 +150,7 @@ def add_sync_flags(parser: Parser) -> None:
 
 def flags_of_other_syncs(sync: str) -> set[str]:
     every = {name for choice in SYNCS.values() for name in choice.flags}
-    return every.difference(SYNCS[sync].flags if sync in SYNCS else every)
+    return every.difference(SYNCS[sync].flags) if sync in SYNCS else set()
 
 
 def build_sync(
@@ -181,7 +182,9 @@ def register_training(
     Ranks that differ first get the averaged model, and then their own state, where the checkpoint has that.
     """
     objects = {name: owner for name, owner in followers.items() if owner is not None}
-    check_built(run, ema, objects)
+    if isinstance(ema, MovingAverage) and "plain average" in run.former_rules:
+        ema.warms_up = False
+    check_built(run, objects)
     if sync is not None:
         run.log_bytes_of(sync)
         run.register(**sync.shared_state)

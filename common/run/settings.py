@@ -111,10 +111,8 @@ def own_values(config: Config, settings: RunSettings) -> dict[str, Any]:
     own = former_defaults(config, settings.flags, settings.roles.typed)
     # In a folder that the user names, `auto` and the value that it stands for there are the same run.
     for name, values in settings.roles.automatic.items() if settings.output_dir or settings.resume else ():
-        if config.get(name) in values and {config["flags"].get(name), settings.flags.get(name)} == {
-            "auto",
-            config[name],
-        }:
+        asked_for = {config["flags"].get(name), settings.flags.get(name)}
+        if config.get(name) in values and asked_for == {"auto", config[name]}:
             own[name] = config["flags"][name]
     # Nor does another --epochs change what was fitted to the first one.
     for name in {*config.get("fitted_flags", ()), *settings.fitted_flags}.difference(settings.roles.typed):

@@ -107,14 +107,12 @@ class RunRecord:
     def idle(self) -> dict[str, str]:
         """The methods that never act, as `idle_methods` gives them. In an unfinished run they may yet."""
         config, flags = self.config, self.config["flags"]
-        if not flags.keys() & {"kfac_update_freq", "powersgd_rank"} or flags.get(
-            "evaluate"
-        ):  # a script without our methods
+        has_our_methods = flags.keys() & {"kfac_update_freq", "powersgd_rank"}
+        if not has_our_methods or flags.get("evaluate"):
             return {}
         steps = max((line["global_step"] for line in self.lines), default=0) if self.is_finished else math.inf
-        if flags.get("optimizer") in ("slim", "slimblock") and (
-            switches := self.events("switch")
-        ):  # it starts afresh there
+        if flags.get("optimizer") in ("slim", "slimblock") and (switches := self.events("switch")):
+            # mL-BFGS starts afresh there.
             steps = max(switches[0]["global_step"], steps - switches[0]["global_step"])
         had_peers = any(change.startswith("ranks") for change in config.get("changes", ()))
         known = {
