@@ -41,6 +41,7 @@ def count_traffic():
     with join_world(detect_launch(), torch.device("cpu")) as world:
         agreement, all_reduce, calls = Agreement(world, 1), dist.all_reduce, []
         dist.all_reduce = lambda *given, **named: calls.append(1) or all_reduce(*given, **named)
+        world.barrier()  # or a listener could vote before its rank counts
         for poll in range(POLLS):
             agreement.poll(poll == 100 and world.is_main)
         agreement.close()
