@@ -231,7 +231,7 @@ class RunLog:
         self.metrics: MetricsLog | None = None  # only where this rank writes
         self.meter = TrainMeter(world)
         self.sender: Any = None
-        self._progress, self._epochs = progress, epochs
+        self._progress, self._epochs, self._is_main = progress, epochs, world.is_main
         self._clock_zero = time.perf_counter() - progress.elapsed
         self._pending: tuple[Reading, Step, int, dict[str, float]] | None = None
         self._wait_watch = DataWaitWatch(faster_loading)
@@ -297,7 +297,8 @@ class RunLog:
             extra=PROGRESS,
         )
         self._wait_watch.add(figures["data_wait_s"], reading.seconds)
-        if self.meter.has_diverged:
+        # The ranks get here at different steps. If another raised, rank 0 would wait in a collective and not log it.
+        if self.meter.has_diverged and self._is_main:
             raise Diverged(
                 f"Training has diverged: the loss was not finite for {DIVERGED_AFTER_STEPS} steps. {DIVERGED}"
             )

@@ -2,6 +2,7 @@
 
 import logging
 import socket
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -28,6 +29,7 @@ from common.run.settings import RunSettings, edits_since, other_flags, read_name
 
 log = logging.getLogger(__name__)
 
+_SECONDS_TO_LOG = 10  # that rank 0 gets for a divergence which another rank has seen
 # Errors of torch that a flag causes, by their words. {} is the text before those.
 _USER_MISTAKES = {
     "more than 1 value per channel": "BatchNorm cannot train on one sample this small. Raise the batch size.",
@@ -92,6 +94,8 @@ def start_run(settings: RunSettings) -> Iterator[Run]:
             run.close()
         except Diverged:
             run.log_divergence()
+            if not world.is_main:  # the first failure ends all ranks, so let that be rank 0's, which keeps the log
+                time.sleep(_SECONDS_TO_LOG)
             raise
         except (ValueError, RuntimeError) as error:
             for words, message in _USER_MISTAKES.items():

@@ -1,6 +1,7 @@
 """What a command does by default is right, and a run that has failed or dropped a flag does not pass for another."""
 
 import json
+import time
 from importlib import import_module
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from common.models.finetuning import freeze
 from common.models.lowrank_models import load_lowrank_model
 from common.models.zoo import deit_tiny
 from common.optim.muon import split_for_muon
+from common.run.loop import Run
+from common.run.meters import Reading
 from common.tools import predict, report
 from tests.helpers import events, only_error, parse_args, weights
 from tests.scripts.test_own import OWN, needs_timm
@@ -230,3 +233,16 @@ def test_many_classes_get_a_list_of_confusions_and_no_matrix(tmp_path):
     lines = (tmp_path / "out.confusion.csv").read_text().splitlines()
     assert lines[:3] == ["true,predicted,images", "c0,c1,1", "c1,c1,1"] and len(lines) == 3001
     predict.require_free(tmp_path / "out.csv")
+
+
+def slow_down_rank_0(rank):
+    Reading.is_ready = rank != 0
+    log_divergence = Run.log_divergence
+    Run.log_divergence = lambda run: time.sleep(2 * (rank == 0)) or log_divergence(run)
+
+
+@pytest.mark.parametrize("steps", [3, 20], ids=["at the end", "within an epoch"])
+def test_a_divergence_is_logged_although_another_rank_sees_it_first(flags, steps):
+    job = Job("train_imagenet.py", [*flags, "--lr", 1e30, "--iters", steps], 2, prepare=slow_down_rank_0)
+    assert "diverged" in only_error(job)
+    assert len(events(RUN, "diverged")) == 1
