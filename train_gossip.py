@@ -26,7 +26,6 @@ from common.optim import Precision, Preconditioner, set_lr, warmup_fraction
 from common.run import Run, Step, start_run, validate
 from common.run.gossip_csv import AgentCsv
 from common.sync import Sync
-from common.sync.gossip import Gossip
 from common.tasks import validate_models
 
 WARMUP_EPOCHS = 5  # of --warmup
@@ -157,7 +156,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
             # Score the average of the ranks' models, and each rank's own.
             metrics = own = validate_models(run, data.val, model, precision, sync, recipe.ema)
-            if isinstance(sync, Gossip):
+            if not sync.is_replicated:
                 own = validate(model, run.stoppable(data.loaders["whole_val"]), World(device=world.device), precision)
                 if args.verbose:
                     scores = " ".join(f"{top1:.2f}" for top1 in world.gather(own["top1"]))

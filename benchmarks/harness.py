@@ -28,7 +28,8 @@ from common.optim.precision import Precision
 from common.run.loop import Run
 from common.run.settings import RunSettings
 from common.run.startup import start_run
-from common.sync.all_reduce import AllReduce, Sync
+from common.sync import Sync
+from common.sync.all_reduce import AllReduce
 from common.tasks.task import Task
 
 

@@ -42,11 +42,11 @@ def import_named(spec: str, flag: str) -> tuple[Callable[..., Any], ModuleType]:
     if not hasattr(module, name):
         own = [key for key, value in vars(module).items() if callable(value) and inspect.getmodule(value) is module]
         raise UserError(
-            f"{source} has no {name}. Give {flag} one of its functions: {first_few(own, 10) or 'none yet'}."
+            f"{source} has no {name}. Give {flag} one of its functions or classes: {first_few(own, 10) or 'none yet'}."
         )
     function = getattr(module, name)
     if not inspect.isroutine(function) and hasattr(function, "state_dict") and not inspect.isclass(function):
-        raise UserError(f"{spec} is a model that is already built. Give {flag} a function or a class that builds it.")
+        raise UserError(f"{spec} is an object that is already built. Give {flag} a function or a class that builds it.")
     if not callable(function):
         raise UserError(f"{spec} is a {type(function).__name__}. Give {flag} a function that returns it.")
     return function, module

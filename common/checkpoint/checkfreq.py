@@ -25,12 +25,14 @@ from common.base.distributed import World
 from common.base.errors import UserError, first_few, writing
 from common.base.files import sync
 from common.checkpoint.state import (
+    FIRST_SETTINGS,
     Stateful,
     changed_only_by_updates,
     map_tensors,
     non_finite_tensors,
     require_equal_on_all_ranks,
     require_finite,
+    settings_of,
 )
 from common.checkpoint.store import commit
 
@@ -224,6 +226,7 @@ class Checkpointer:
         self._snapshot = Snapshot(world.device)
         self._write: Future[float | None] | None = None
         self._stall = self._wait = self._comparing = 0.0
+        self._first_settings: dict[str, list[dict[str, str]]] = {}  # of the optimizers
 
     @property
     def is_writing(self) -> bool:
@@ -238,8 +241,10 @@ class Checkpointer:
         (self.per_rank if per_rank else self.shared).update(objects)
         for name, owner in objects.items():
             map_tensors(owner.state_dict(), lambda _, tensor: tensor, name)  # fail now, not at the first save
-            if isinstance(owner, torch.optim.Optimizer):  # in case a loop forgets to wait
-                owner.register_step_pre_hook(lambda *_: self.wait_for_snapshot())
+            self._first_settings.pop(name, None)
+            if isinstance(owner, torch.optim.Optimizer):
+                owner.register_step_pre_hook(lambda *_: self.wait_for_snapshot())  # in case a loop forgets to wait
+                self._first_settings[name] = settings_of(owner)
 
     def save(
         self, path: Path, header: dict[str, Any], last_loss: torch.Tensor | None = None, *, compare_ranks: bool = False
@@ -252,6 +257,9 @@ class Checkpointer:
         shared = {name: owner.state_dict() for name, owner in self.shared.items()}
         own = {name: owner.state_dict() for name, owner in self.per_rank.items()}
         self._comparing = self._compare_ranks(shared) if compare_ranks else 0.0
+        for states in (shared, own):
+            for name in states.keys() & self._first_settings.keys():
+                states[name] = {**states[name], FIRST_SETTINGS: self._first_settings[name]}
         header = {
             **header,
             "launch": self._launch,

@@ -12,9 +12,10 @@ from torch import nn
 from common.base.distributed import World
 from common.base.errors import Diverged, UserError, first_few
 
-_PLAIN_TYPES = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size)
+PLAIN_TYPES = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size)
 _ON_GPU = "tensors on the GPU"  # no attribute has spaces
 DIVERGED = "The earlier checkpoints are untouched. Lower --lr, or avoid fp16, and start over with --fresh."
+FIRST_SETTINGS = "first_settings"  # a key beside an optimizer's own state
 _SAMPLES = 16
 _TOLERANCE = 1e-4  # of a tensor's root mean square; replicas on unlike GPUs drift in their last digits
 Summary = tuple[Any, dict[str, list[float]]]
@@ -54,7 +55,7 @@ def map_tensors(state: Any, function: Callable[[str, torch.Tensor], Any], where:
     """A copy of nested `state` that has `function(where, tensor)` in each tensor's place."""
     if isinstance(state, torch.Tensor):
         return function(where, state)
-    if type(state) in _PLAIN_TYPES:
+    if type(state) in PLAIN_TYPES:
         return state
     if type(state) in (list, tuple):
         return type(state)(map_tensors(item, function, f"{where}/{key}") for key, item in enumerate(state))
@@ -96,6 +97,11 @@ def changed_only_by_updates(objects: Iterable[Stateful]) -> set[int]:
     return {tensor.data_ptr() for tensor in tensors}
 
 
+def settings_of(optimizer: torch.optim.Optimizer) -> list[dict[str, str]]:
+    """As text. A checkpoint holds those from before the first step, to tell an edit from an optimizer's own change."""
+    return [{name: repr(group.get(name)) for name in optimizer.defaults} for group in optimizer.param_groups]
+
+
 def load_into(owner: Stateful, state: Any, source: object) -> None:
     if isinstance(owner, nn.Module):
         _require_same_shapes(owner.state_dict(), state, source)
@@ -121,15 +127,33 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any], sou
             f"The optimizer in {source} trains other parameters than this one. "
             "To keep only the weights, start a new run with --init-from."
         )
-    # The script's settings win over the saved ones, which `load_state_dict` would bring back silently.
-    for group, saved in zip(groups, saved_groups, strict=True):
-        saved.update({name: group[name] for name in optimizer.defaults if name != "lr"})
-    optimizer.load_state_dict(state)
+    # A setting that the script has changed wins over the saved one, which `load_state_dict` would bring back silently.
+    first = dict(enumerate(state.get(FIRST_SETTINGS, ())))
+    for place, (group, saved, now) in enumerate(zip(groups, saved_groups, settings_of(optimizer), strict=True)):
+        changed = {name for name, value in now.items() if value != first.get(place, {}).get(name)}
+        saved.update({name: group[name] for name in changed & group.keys() - {"lr"}})
+    optimizer.load_state_dict({key: value for key, value in state.items() if key != FIRST_SETTINGS})
     # Fused kernels assume a parameter's layout in its state, and channels-last may have been switched.
-    for parameter, tensors in optimizer.state.items():
-        for name, value in tensors.items():
-            if torch.is_tensor(value) and value.shape == parameter.shape and value.stride() != parameter.stride():
-                tensors[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+    is_fused = optimizer.defaults.get("fused") or optimizer.defaults.get("foreach")
+    for group, saved in zip(optimizer.param_groups, saved_groups, strict=True):
+        for parameter, key in zip(group["params"], saved["params"], strict=True):
+            for name, value in state["state"].get(key, {}).items():
+                tensors = optimizer.state[parameter]
+                if is_fused and torch.is_tensor(value) and value.shape == parameter.shape != ():
+                    tensors[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+                elif name in tensors:
+                    tensors[name] = _as_saved(value, tensors[name])
+
+
+def _as_saved(saved: Any, loaded: Any) -> Any:
+    """torch gives all of an optimizer's state the parameter's type, also integers, and garbles text."""
+    if torch.is_tensor(saved) and torch.is_tensor(loaded):
+        return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
+    if type(saved) is type(loaded) is dict:
+        return loaded | {key: _as_saved(saved[key], loaded[key]) for key in saved.keys() & loaded.keys()}
+    if type(saved) in (list, tuple) and type(saved) is type(loaded):
+        return type(saved)(map(_as_saved, saved, loaded))
+    return saved if isinstance(saved, str) else loaded
 
 
 def require_finite(non_finite: list[str]) -> None:
@@ -144,7 +168,14 @@ def require_equal_on_all_ranks(objects: dict[str, Stateful], states: dict[str, A
     found = [
         where for name in own.keys() | first.keys() for where in _differences(name, own.get(name), first.get(name))
     ]
-    if differing := sorted({where for places in world.gather(found) for where in places}):
+    differing = sorted({where for places in world.gather(found) for where in places})
+    if apart := [where for where in differing if where.partition("/")[0] in ("model", "optimizer")]:
+        raise UserError(
+            f"The ranks should train one model, but {first_few(apart, 3)} differs between them. A sync that lets them "
+            "differ must say `is_replicated = False`. Otherwise the step must give all ranks the same gradients and "
+            "the same update, so neither may use torch's global generator, which differs by rank."
+        )
+    if differing:
         raise UserError(
             f"{first_few(differing, 3)} differs between the ranks, so a resume would give them all rank 0's. "
             "Register it with run.register_per_rank in place of run.register, or keep it equal on all ranks."

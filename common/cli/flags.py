@@ -103,6 +103,7 @@ def run_settings(parser: Parser, args: argparse.Namespace, model_name: str, **ch
         set_flags=vars(args).update,
         named_paths=parser.named_paths(args),
         known_modules=parser.known_modules,
+        named_modules=tuple(parser.named_modules),
         built_from={key: flags[name] for key, name in built_from.items() if flags.get(name)},
         evaluated=parser.evaluated,
         output_dir=args.output_dir,

@@ -14,7 +14,7 @@ def idle_methods(flags: Mapping[str, Any], ranks: int, steps: float) -> dict[str
         idle["optimizer"] = f"its first curvature pair takes {first_pair:,} steps, twice --update-freq"
     elif optimizer == "kfac" and not flags["kfac_update_freq"]:
         idle["optimizer"] = "--kfac-update-freq is 0"
-    elif optimizer == "muon" and flags.get("has_hidden_layers") is False:
+    elif optimizer in ("muon", "soap") and flags.get("has_hidden_layers") is False:
         idle["optimizer"] = "the model has no hidden layer, so AdamW takes all parameters"
 
     if sync in ("gossip", "local", "powersgd") and ranks == (flags.get("nprocs_per_node") or 1):
@@ -46,12 +46,13 @@ def check_built(run: Run, objects: dict[str, Any]) -> None:
     """What only the built objects can tell of a run."""
     groups = getattr(objects.get("optimizer"), "param_groups", ())
     is_slowed = run.settings.flags.get("backbone_lr_factor") not in (None, 1)
-    if is_slowed and {group.get("lr_factor") for group in groups} == {1}:
+    if is_slowed and {group.get("is_head") for group in groups} == {True}:
         run.record(has_backbone=False)
         run.warn("--backbone-lr-factor never acts in this run: all that learns is the head. The report says so.")
     if {group.get("muon") for group in groups} == {False}:
         run.record(has_hidden_layers=False)
-        run.warn("Muon never acts in this run: the model has no hidden layer, so it is AdamW's. The report says so.")
+        name = "SOAP" if run.settings.flags.get("optimizer") == "soap" else "Muon"
+        run.warn(f"{name} never acts in this run: the model has no hidden layer, so it is AdamW's. The report says so.")
     unknown = [name for name in getattr(objects.get("kfac"), "unknown_skips", ()) if not name.endswith((".u", ".v"))]
     if unknown and not (run.is_resumed or run.steps_this_launch):
         raise UserError(f"--skip-layers {first_few(unknown)} names no layer of the model. Give a layer's name or type.")

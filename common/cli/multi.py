@@ -7,6 +7,7 @@ from typing import Any
 
 from common.base.errors import UserError
 from common.base.launchers import detect_launch
+from common.cli.optimizers import chosen_optimizer
 from common.cli.parser import Parser, Spelling, non_negative_int, path, positive_int
 from common.cli.phases import Phases, parse_phases
 from common.cli.recipe import TEST_BATCH, defaults_under_test
@@ -23,7 +24,6 @@ _UNDER_TEST: dict[str, dict[str, Any]] = {
     "ptb": {"hidden_size": 32, "num_steps": 10, "lr": 2.0, "momentum": 0.9},
     "an4": {"hidden_size": 32, "hidden_layers": 1, "lr": 0.03, "clip_grad_norm": 2.0},
 }
-_RATES_UNDER_TEST = {"adamw": {"lr": 0.01}, "muon": {"lr": 0.01}, "slimblock": {"lr": 0.1}}
 
 
 # fmt: off
@@ -56,7 +56,9 @@ def preset_for_test(given: argparse.Namespace, dataset: str) -> dict[str, Any]:
     chosen |= defaults_under_test(given, 16 if dataset == "an4" else TEST_BATCH)
     if (dataset, given.optimizer) == ("an4", "kfac"):
         chosen["skip_layers"] = ["Conv2d"]  # slow to decompose
-    return chosen | _RATES_UNDER_TEST.get(given.optimizer, {})
+    if given.optimizer == "slimblock":
+        chosen["lr"] = 0.1
+    return chosen | ({"lr": 0.01} if chosen_optimizer(given.optimizer).lr else {})
 
 
 def parse(parser: Parser, argv: Sequence[str] | None) -> tuple[argparse.Namespace, Phases, RunSettings]:

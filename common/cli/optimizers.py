@@ -13,10 +13,12 @@ from torch import nn
 from common.base.distributed import collective_timeout
 from common.base.errors import UserError, first_few
 from common.base.layers import heads_of, matches
+from common.cli.own_methods import KEYWORDS, build_own_optimizer, check_choice, is_own, own_default_rate
 from common.cli.parser import (
     BOOL,
     Parser,
     boolean,
+    decay,
     non_negative_float,
     non_negative_int,
     positive_float,
@@ -24,7 +26,7 @@ from common.cli.parser import (
     probability,
 )
 from common.models.finetuning import parameters_named, slow_backbone
-from common.optim.basic import Groups, NormalizedSGD, Preconditioner, adamw, fused_sgd, parameter_groups
+from common.optim.basic import Groups, NormalizedSGD, Preconditioner, fused_sgd, parameter_groups
 from common.optim.precision import Precision
 from common.optim.schedules import step_decay
 
@@ -32,37 +34,60 @@ log = logging.getLogger(__name__)
 
 SGD_LR = 0.1
 RESNET_STAGES = ("layer1", "layer2", "layer3", "layer4")
+Ranks = dist.ProcessGroup | None  # that share a gradient
 
 
 class OptimizerChoice(NamedTuple):
     title: str  # in the report
-    build: Callable[[argparse.Namespace, nn.Module, Groups], torch.optim.Optimizer]
+    build: Callable[[argparse.Namespace, nn.Module, Groups, Ranks], torch.optim.Optimizer]
     flags: str = ""  # those of its flags that some other optimizer has no use for
     lr: float | None = None  # its default rate, where SGD's would not do
     is_second_order: bool = False
     under_test: Mapping[str, Any] = {}  # defaults with which it acts within the few steps of --test
+    defaults: Mapping[str, Any] = {}  # of its other flags, where the parser's would not do
 
 
-def _sgd(args: argparse.Namespace, model: nn.Module, groups: Groups) -> torch.optim.Optimizer:
+def _sgd(args: argparse.Namespace, model: nn.Module, groups: Groups, ranks: Ranks) -> torch.optim.Optimizer:
     if args.normalize_grad:
         return NormalizedSGD(groups, args.lr, args.momentum, args.weight_decay)
     return fused_sgd(groups, args.lr, args.momentum, args.weight_decay, nesterov=args.nesterov)
 
 
-def _adamw(args: argparse.Namespace, model: nn.Module, groups: Groups) -> torch.optim.Optimizer:
-    return adamw(groups, args.lr, args.weight_decay)
+def _adamw(args: argparse.Namespace, model: nn.Module, groups: Groups, ranks: Ranks) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(groups, args.lr, tuple(args.betas), args.eps, args.weight_decay, fused=True)
 
 
-def _muon(args: argparse.Namespace, model: nn.Module, groups: Groups) -> torch.optim.Optimizer:
-    from common.optim.muon import Muon, split_for_muon
+def _muon(args: argparse.Namespace, model: nn.Module, groups: Groups, ranks: Ranks) -> torch.optim.Optimizer:
+    from common.optim.muon import Muon
+
+    options = {"momentum": args.muon_momentum, "betas": tuple(args.betas), "eps": args.eps}
+    return Muon(_with_adamw_part(args, model, groups), args.lr, args.weight_decay, **options)
+
+
+def _soap(args: argparse.Namespace, model: nn.Module, groups: Groups, ranks: Ranks) -> torch.optim.Optimizer:
+    from common.optim.soap import Soap
+
+    options = {"betas": tuple(args.betas), "eps": args.eps, "every": args.soap_every, "max_side": args.soap_max_side}
+    optimizer = Soap(_with_adamw_part(args, model, groups), args.lr, args.weight_decay, group=ranks, **options)
+    log.info(f"SOAP holds {optimizer.memory_bytes() / 1e6:,.1f} MB on each rank.")
+    return optimizer
+
+
+def _with_adamw_part(args: argparse.Namespace, model: nn.Module, groups: Groups) -> Groups:
+    from common.optim.muon import split_for_muon
 
     groups = split_for_muon(model, groups, heads_of(model))
     own, others = (sum(p.numel() for g in groups if g["muon"] == muon for p in g["params"]) for muon in (True, False))
-    log.info(f"Muon takes {own:,} parameters, and AdamW the other {others:,}.")
-    return Muon(groups, args.lr, args.weight_decay)
+    log.info(f"{OPTIMIZERS[args.optimizer].title} takes {own:,} parameters, and AdamW the other {others:,}.")
+    for group in groups if args.adamw_lr else ():
+        group["lr_factor"] = group.get("lr_factor", 1.0) * (1 if group["muon"] else args.adamw_lr / args.lr)
+        group["lr"] = args.lr * group["lr_factor"]
+    return groups
 
 
-def _mlbfgs(args: argparse.Namespace, model: nn.Module, groups: Groups, *, by_blocks: bool) -> torch.optim.Optimizer:
+def _mlbfgs(
+    args: argparse.Namespace, model: nn.Module, groups: Groups, ranks: Ranks, *, by_blocks: bool
+) -> torch.optim.Optimizer:
     from common.optim.mlbfgs import MLBFGS, BlockMLBFGS
 
     basics = args.lr, args.momentum, args.weight_decay
@@ -88,8 +113,10 @@ _OF_KFAC = (
 # fmt: off
 OPTIMIZERS = {
     "sgd": OptimizerChoice("SGD", _sgd, "momentum"),
-    "adamw": OptimizerChoice("AdamW", _adamw, lr=0.001),
-    "muon": OptimizerChoice("Muon", _muon, lr=0.001),
+    "adamw": OptimizerChoice("AdamW", _adamw, "betas eps", lr=0.001),
+    "muon": OptimizerChoice("Muon", _muon, "betas eps adamw_lr muon_momentum", lr=0.001),
+    "soap": OptimizerChoice("SOAP", _soap, "betas eps adamw_lr soap_every soap_max_side", lr=0.003,
+        defaults={"betas": [0.95, 0.95]}),
     # K-FAC goes before SGD, and changes its gradients.
     "kfac": OptimizerChoice("KFAC", _sgd, _OF_KFAC, is_second_order=True,
         under_test={"kfac_cov_update_freq": 2, "kfac_update_freq": 10, "damping": 0.1, "kl_clip": 0.01}),
@@ -103,14 +130,15 @@ OPTIMIZERS = {
 def add_optimizer_flags(parser: Parser) -> None:
     """All that `build_optimizers` needs, beside `add_run_flags`."""
     parser.checks.append(_check_flags)
-    parser.defaults.insert(0, partial(_default_rate, parser))
+    parser.defaults = [partial(_defaults, parser), *parser.defaults, partial(own_default_rate, parser)]
     add = parser.group("optimizer", rare=True).add_argument
-    add("--optimizer", type=_plain_name, choices=OPTIMIZERS, default="sgd", metavar="NAME",
-        help="%(choices)s; slim is mL-BFGS, and slimblock the same by blocks")
+    add("--optimizer", type=_plain_name, default="sgd", metavar="NAME",
+        help=f"{', '.join(OPTIMIZERS)}, or your own as FILE.py:NAME; slim and slimblock are mL-BFGS")
+    add("--optimizer-args", **KEYWORDS, help="keywords for your own optimizer, such as betas=0.9,0.99")
     add("--lr", "--learning-rate", type=non_negative_float, default=SGD_LR,
         help="peak learning rate; the standard recipe scales it by global batch / 256 (default for SGD: %(default)s)")
     add("--momentum", type=non_negative_float, default=0.9, metavar="M",
-        help="momentum, for all optimizers but AdamW and Muon")
+        help="momentum of SGD, K-FAC and mL-BFGS")
     add("--nesterov", **BOOL, default=False, help="use Nesterov's momentum in SGD")
     add("--weight-decay", "--wd", type=non_negative_float, default=1e-4, metavar="W", help="strength of weight decay")
     add("--no-norm-bias-decay", action="store_true", help="no weight decay on norms and biases")
@@ -118,6 +146,17 @@ def add_optimizer_flags(parser: Parser) -> None:
     add("--normalize-grad", type=boolean, default=False, metavar="BOOL", help="give SGD's gradient a norm of 1")
     add("--backbone-lr-factor", type=positive_float, metavar="F", help="all but the head learn at F times the rate")
     add("--head", nargs="+", metavar="PATTERN", help="modules that learn at the full rate (default: the last layer)")
+
+    add = parser.group("AdamW, Muon and SOAP", rare=True).add_argument
+    add("--betas", type=decay, nargs=2, default=[0.9, 0.999], metavar=("B1", "B2"),
+        help="decays of Adam's two moments, also in Muon's AdamW part (default: 0.9 0.999; SOAP: 0.95 0.95)")
+    add("--eps", type=positive_float, default=1e-8, metavar="E", help="added to the root of Adam's second moment")
+    add("--adamw-lr", type=positive_float, metavar="LR",
+        help="rate of the parameters that Muon or SOAP leave to AdamW, scaled and scheduled like --lr (default: --lr)")
+    add("--muon-momentum", type=decay, default=0.95, metavar="M", help="momentum of Muon's hidden weights")
+    add("--soap-every", type=positive_int, default=10, metavar="N", help="steps between two refreshes of SOAP's bases")
+    add("--soap-max-side", type=non_negative_int, default=10_000, metavar="N",
+        help="SOAP does not rotate a side of a matrix that is longer than N")
 
     add = parser.group("mL-BFGS: SLIM and SLIMBLOCK", rare=True).add_argument
     add("--update-freq", type=positive_int, default=200, metavar="N", help="steps between two curvature pairs")
@@ -161,10 +200,12 @@ def add_optimizer_flags(parser: Parser) -> None:
 
 
 def chosen_optimizer(name: str) -> OptimizerChoice:
-    """A script may have an --optimizer of its own, which it must then build by itself."""
+    """It imports nothing. A script may also have an --optimizer that it builds by itself."""
+    if is_own(name):  # the rate is for --test; other runs take that of its signature
+        return OptimizerChoice(name.rpartition(":")[2], build_own_optimizer, lr=0.001)
 
     def refuse(*_: object) -> torch.optim.Optimizer:
-        raise UserError(f"There is no optimizer {name!r}. Give it a row of OPTIMIZERS in {__file__}.")
+        raise UserError(f"There is no optimizer {name!r}. Give it as FILE.py:NAME.")
 
     return OPTIMIZERS.get(name) or OptimizerChoice(name.upper(), refuse)
 
@@ -178,23 +219,31 @@ def flags_of_other_optimizers(optimizer: str) -> set[str]:
     return every.difference(chosen_optimizer(optimizer).flags.split())
 
 
-def _default_rate(parser: Parser, given: argparse.Namespace) -> dict[str, float]:
+def _defaults(parser: Parser, given: argparse.Namespace) -> dict[str, Any]:
     """A rate that the script has made its default is meant for its default optimizer."""
     is_the_scripts = parser.get_default("lr") != SGD_LR and given.optimizer == parser.get_default("optimizer")
-    rate = chosen_optimizer(given.optimizer).lr
-    return {"lr": rate} if rate and not is_the_scripts else {}
+    choice = chosen_optimizer(given.optimizer)
+    return {**choice.defaults} | ({"lr": choice.lr} if choice.lr and not is_the_scripts else {})
 
 
 def _check_flags(parser: Parser, args: argparse.Namespace) -> None:
+    check_choice(parser, args, "optimizer", OPTIMIZERS)
     unused, where = flags_of_other_optimizers(args.optimizer), f"under {args.optimizer}"
+    fix = "leave it out, or give the --optimizer that it is for"
     # mL-BFGS's published commands give any optimizer the flags of the others, and many give AdamW the usual momentum.
     harmless: set[str] = set()
-    if vars(args).get("recipe") == "mlbfgs":
-        harmless = unused
+    if is_own(args.optimizer):
+        fix = "give your own optimizer its keywords as --optimizer-args KEY=VALUE"
+    elif vars(args).get("recipe") == "mlbfgs":
+        harmless = unused - {*OPTIMIZERS["muon"].flags.split(), *OPTIMIZERS["soap"].flags.split()}
     elif args.momentum == 0.9:
         harmless = unused & {"momentum"}
     parser.drop_if_given(harmless, where)
-    parser.drop_if_given(unused - harmless, where, "leave it out, or give the --optimizer that it is for")
+    if args.optimizer == "muon" and "momentum" in parser.typed - harmless:
+        fix += ". Muon's momentum is --muon-momentum"
+    parser.drop_if_given(unused - harmless, where, fix)
+    if args.adamw_lr and not args.lr:
+        parser.error("--adamw-lr follows the schedule of --lr, so that must be above 0")
     for flag, is_on in (("--normalize-grad", args.normalize_grad), ("--nesterov", args.nesterov)):
         if is_on and chosen_optimizer(args.optimizer).build is not _sgd:
             parser.error(f"{flag} is for SGD, not for {args.optimizer}: leave it out")
@@ -216,7 +265,7 @@ def build_optimizers(
     groups = parameter_groups(model, decay_1d=decay_1d and not args.no_norm_bias_decay, decay_norms=not args.no_bn_wd)
     if args.backbone_lr_factor:
         groups = _with_slow_backbone(args, model, groups)
-    return chosen_optimizer(args.optimizer).build(args, model, groups), _kfac(args, model, precision, group)
+    return chosen_optimizer(args.optimizer).build(args, model, groups, group), _kfac(args, model, precision, group)
 
 
 def _with_slow_backbone(args: argparse.Namespace, model: nn.Module, groups: Groups) -> Groups:
@@ -288,8 +337,9 @@ def gradient_norm(model: nn.Module) -> float:
 
 def diagnostics(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, float]:
     """For after the optimizer's step, while the gradients are still there."""
-    figures = optimizer.diagnostics() if hasattr(optimizer, "diagnostics") else {"direction_norm": gradient_norm(model)}
-    norms = {"preconditioned_grad_norm": figures.pop("direction_norm")}
+    figures = optimizer.diagnostics() if hasattr(optimizer, "diagnostics") else {}
+    norm = figures.pop("direction_norm") if "direction_norm" in figures else gradient_norm(model)
+    norms = {"preconditioned_grad_norm": norm}
     return norms | {"param_norm": nn.utils.get_total_norm([p.detach() for p in model.parameters()]).item()} | figures
 
 
@@ -298,4 +348,4 @@ def _trainable(module: nn.Module) -> list[nn.Parameter]:
 
 
 def _plain_name(text: str) -> str:
-    return "adamw" if text.lower() == "adam" else text.lower()
+    return text if is_own(text) else "adamw" if text.lower() == "adam" else text.lower()

@@ -34,8 +34,8 @@ def named_callable(spec: str, flag: str) -> Callable[..., Any]:
     return import_named(spec, flag)[0]
 
 
-def check_own_flags(parser: Parser, args: argparse.Namespace, model_name: str) -> tuple[str, ...]:
-    """Returns the names of the modules that the flags name, which are part of the run's code."""
+def check_own_flags(parser: Parser, args: argparse.Namespace, model_name: str) -> None:
+    """The modules that the flags name join the run's code."""
     named = {"--arch": model_name if is_own_model(model_name) else None, "--data": own_data(args.data)}
     if named["--arch"]:
         parser.refuse_if_given(["pretrained"], f"with {model_name}", "load weights in it, or give --init-from")
@@ -44,10 +44,8 @@ def check_own_flags(parser: Parser, args: argparse.Namespace, model_name: str) -
             parser.error(f"--data {named['--data']} is a data set by itself: leave out --dataset {args.dataset}")
         in_use = [name for name in _FOR_FILES.split() if getattr(args, name, None) not in (None, False, 0, [])]
         parser.refuse_if_given(in_use, "with your own Dataset", "it reads and transforms its samples by itself")
-    if not any(named.values()):
-        return ()
     try:
-        return tuple(import_named(spec, flag)[1].__name__ for flag, spec in named.items() if spec)
+        parser.named_modules += [import_named(spec, flag)[1].__name__ for flag, spec in named.items() if spec]
     except UserError as error:
         parser.error(str(error))
 

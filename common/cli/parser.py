@@ -49,6 +49,7 @@ class Parser(argparse.ArgumentParser):
         self.given: set[str] = set()  # the names in `args` of the flags on the command line
         self.evaluated: dict[str, Any] = {}  # the config of the run whose weights --evaluate scores
         self.known_modules = len(sys.modules)
+        self.named_modules: list[str] = []  # that the flags point to, and that are part of the run's code
         # What adds a group of flags may add to these. Later defaults win, and `run_settings` makes the checks.
         self.defaults: list[Defaults] = [defaults]
         self.checks: list[Callable[[Parser, argparse.Namespace], None]] = []
@@ -116,7 +117,7 @@ class Parser(argparse.ArgumentParser):
         self.command = (self.prog, *argv)
         spelled = self._spelled_out(argv)
         self.given, self.typed = self._names_in(spelled), self._names_in(map(self._respell, argv))
-        self.objections, self.dropped, self.fitted = [], [], {}
+        self.objections, self.dropped, self.fitted, self.named_modules = [], [], {}, []
         args, self.evaluated = self._with_defaults(spelled, {}), {}
         if self.inherit and args.evaluate:
             self.evaluated, inherited = self.inherit(self, args)
@@ -168,10 +169,11 @@ class Parser(argparse.ArgumentParser):
         """Those of the defining flags. Plain text counts if it looks like a file's name, unlike `gossip`."""
         paths = {}
         for name in sorted({*self.defining_flags(args)} - {"train_labels"}):  # whose rows are in the data's fingerprint
-            values = value if isinstance(value := getattr(args, name), list) else [value]
-            for place, each in enumerate(values):
+            value = getattr(args, name)
+            numbered = enumerate(value if isinstance(value, list) else [value], 1)
+            for place, each in value.items() if isinstance(value, dict) else numbered:
                 if isinstance(each, Path) or (isinstance(each, str) and {"/", "."} & {*each}):
-                    paths[f"--{name.replace('_', '-')}" + f" {place + 1}" * bool(place)] = Path(each)
+                    paths[f"--{name.replace('_', '-')}" + f" {place}" * (place != 1)] = Path(each)
         return paths
 
     def _with_defaults(self, argv: list[str], inherited: Mapping[str, Any]) -> argparse.Namespace:
@@ -302,13 +304,14 @@ non_negative_int = _number(int, lambda value: value >= 0, "a whole number, 0 or 
 positive_float = _number(float, lambda value: value > 0, "a number above 0")
 non_negative_float = _number(float, lambda value: value >= 0, "a number, 0 or more")
 fraction = _number(float, lambda value: 0 < value < 1, "a fraction between 0 and 1, such as 0.02")
+decay = _number(float, lambda value: 0 <= value < 1, "a number from 0 to under 1, such as 0.95")
 probability = _number(float, lambda value: 0 <= value <= 1, "a number from 0 to 1")
 
 
 class _Formatter(argparse.RawDescriptionHelpFormatter):
     def _get_help_string(self, action: argparse.Action) -> str:
         has_default = all(action.default is not nothing for nothing in (None, False, argparse.SUPPRESS))
-        shown = has_default and action.default != [] and "(default" not in (action.help or "")
+        shown = has_default and action.default not in ([], {}) and "(default" not in (action.help or "")
         return f"{action.help} (default: %(default)s)" if shown else action.help or ""
 
 

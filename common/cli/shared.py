@@ -134,7 +134,7 @@ def checked_settings(
         _check_cuda_graphs(parser, args, accumulates=accumulates or args.accum_steps > 1)
     tf32 = True if args.tf32 is None and not is_second_order(args) else args.tf32  # too few digits for curvature
     advice = faster_loading(args, has_dali=args.dataset == "imagenet" and not own_data(args.data))
-    changes |= {"named_modules": check_own_flags(parser, args, model_name)}
+    check_own_flags(parser, args, model_name)
     settings = run_settings(parser, args, model_name, **{"tf32": tf32, "faster_loading": advice} | changes)
     if parser.fitted:
         note = f"A new run of this length warms up for {args.warmup_epochs} epoch(s), so that its cosine falls."

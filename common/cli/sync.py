@@ -19,12 +19,14 @@ from common.base.distributed import data_parallel
 from common.base.errors import UserError
 from common.checkpoint.state import Stateful
 from common.cli.idle import as_typed, check_built, idle_methods
+from common.cli.own_methods import KEYWORDS, attributes_of_optimizer, build_own_sync, check_choice, is_own
 from common.cli.parser import BOOL, Parser, non_negative_int, positive_float, positive_int, probability
 from common.data.loader import Loader
 from common.optim.basic import MovingAverage
-from common.optim.precision import DTYPES
+from common.optim.precision import DTYPES, Precision
 from common.run.loop import Run
-from common.sync.all_reduce import AllReduce, AveragedState, MeanOverRanks, Sync, compression_hook
+from common.sync.all_reduce import AllReduce, compression_hook
+from common.sync.base import AveragedState, MeanOverRanks, Sync
 from common.sync.batch_norm import synchronise_batch_norm
 
 if TYPE_CHECKING:
@@ -99,6 +101,10 @@ def _local_steps(args: argparse.Namespace, model: nn.Module, run: Run, updates: 
     return _in_groups(LocalSteps(model, args.sync, args.local_steps, *outer, graph, **_gossip_options(args)), args, run)
 
 
+def _own(args: argparse.Namespace, model: nn.Module, run: Run, updates: int) -> Sync:
+    return build_own_sync(args, model, run, _wrapper(args, run))
+
+
 # The defaults are FairScale's for local SGD and SlowMo, and torchft's and torchtitan's for DiLoCo.
 # fmt: off
 SYNCS = {
@@ -117,8 +123,9 @@ def add_sync_flags(parser: Parser) -> None:
     """All that `build_sync` needs, beside `add_run_flags`."""
     parser.checks.append(_check_flags)
     add = parser.group("how the ranks agree", rare=True).add_argument
-    add("--sync", choices=SYNCS, default="allreduce", metavar="METHOD",
-        help="how the ranks share what they learn: %(choices)s")
+    add("--sync", default="allreduce", metavar="METHOD",
+        help=f"how the ranks share what they learn: {', '.join(SYNCS)}, or your own as FILE.py:NAME")
+    add("--sync-args", **KEYWORDS, help="keywords for your own sync, such as share=0.01")
     add("--sync-bn", action="store_true", help="take BatchNorm's statistics over the global batch")
     add("--push-sum", **BOOL, default=True, help="gossip by Stochastic Gradient Push; False is D-PSGD")
     add("--overlap", **BOOL, default=False, help="with --sync gossip, send during the next step")
@@ -148,24 +155,29 @@ def add_sync_flags(parser: Parser) -> None:
 # fmt: on
 
 
+def chosen_sync(name: str) -> SyncChoice | None:
+    """It imports nothing. None for a --sync that a script builds by itself."""
+    return SyncChoice(name.rpartition(":")[2], _own, ("sync_bn",)) if is_own(name) else SYNCS.get(name)
+
+
 def flags_of_other_syncs(sync: str) -> set[str]:
     every = {name for choice in SYNCS.values() for name in choice.flags}
-    return every.difference(SYNCS[sync].flags) if sync in SYNCS else set()
+    return every.difference(choice.flags) if (choice := chosen_sync(sync)) else set()
 
 
 def build_sync(
     args: argparse.Namespace, model: nn.Module, run: Run, loader: Loader, batches_per_update: int | None = None
 ) -> Sync:
     """After the model's layers are final, and before the optimizer. `loader` is the training data's."""
-    if args.sync not in SYNCS:
-        raise UserError(f"There is no sync {args.sync!r}. Give it a row of SYNCS in {__file__}.")
+    if not (choice := chosen_sync(args.sync)):
+        raise UserError(f"There is no sync {args.sync!r}. Give it as FILE.py:NAME.")
     updates = math.ceil(loader.sampler.steps_per_epoch / (batches_per_update or vars(args).get("accum_steps", 1)))
     if not run.steps_this_launch:
         for name, reason in idle_methods(vars(args), run.world.size, updates * args.epochs).items():
             run.warn(f"{as_typed(name, vars(args))} never acts in this run: {reason}. The report says so.")
     if args.sync_bn:
         synchronise_batch_norm(model, run.world)
-    return SYNCS[args.sync].build(args, model, run, updates)
+    return choice.build(args, model, run, updates)
 
 
 def register_training(
@@ -185,20 +197,25 @@ def register_training(
     if isinstance(ema, MovingAverage) and "plain average" in run.former_rules:
         ema.warms_up = False
     check_built(run, objects)
-    if sync is not None:
-        run.log_bytes_of(sync)
-        run.register(**sync.shared_state)
-        run.register_per_rank(**(sync.rank_state if keep_each_rank else {}))
+    flags = run.settings.flags
+    if is_own(str(flags.get("optimizer"))) and isinstance(optimizer := objects.get("optimizer"), torch.optim.Optimizer):
+        objects |= attributes_of_optimizer(flags["optimizer"], optimizer, run.world)
     if sync is None or sync.is_replicated:
         run.register(model=model, **({"ema": ema} if ema else {}), **objects)
-        return
-    run.register(model=AveragedState(sync, model), **({"ema": MeanOverRanks(ema)} if ema else {}))
-    if run.is_resumed and not run.steps_this_launch and not (keep_each_rank and run.has_rank_state):
-        run.say("All agents start from the checkpoint's averaged model.")
-    if keep_each_rank:
-        run.register_per_rank(gossip=sync, **({"own_ema": ema} if ema else {}), **objects)
     else:
-        run.register(**objects)
+        run.register(model=AveragedState(sync, model), **({"ema": MeanOverRanks(ema)} if ema else {}))
+        if run.is_resumed and not run.steps_this_launch and not (keep_each_rank and run.has_rank_state):
+            run.say("All agents start from the checkpoint's averaged model.")
+        if keep_each_rank:
+            run.register_per_rank(**({"own_ema": ema} if ema else {}), **objects)
+        else:
+            run.register(**objects)
+    if sync is not None:
+        run.log_bytes_of(sync, may_not_count=is_own(str(flags.get("sync"))))
+        run.register(**sync.shared_state)
+        run.register_per_rank(**(sync.rank_state if keep_each_rank else {}))
+        scalers = (owner.scaler if isinstance(owner, Precision) else owner for owner in objects.values())
+        sync.loss_scaler = next((s for s in scalers if isinstance(s, torch.amp.GradScaler) and s.is_enabled()), None)
 
 
 def obstacle_to_plans(args: argparse.Namespace) -> str | None:
@@ -210,6 +227,7 @@ def obstacle_to_plans(args: argparse.Namespace) -> str | None:
 
 def _check_flags(parser: Parser, args: argparse.Namespace) -> None:
     """Also fills in the defaults that depend on others."""
+    check_choice(parser, args, "sync", SYNCS)
     args.compile = args.compile or args.compile_mode is not None
     for name, value in SYNCS[args.sync].defaults.items() if args.sync in SYNCS else ():
         if getattr(args, name) is None:
@@ -219,7 +237,8 @@ def _check_flags(parser: Parser, args: argparse.Namespace) -> None:
         parser.error("--peers-per-itr-schedule takes pairs of a rising epoch, from 0, and a number of peers: 0 1 30 2")
     for name in sorted(flags_of_other_syncs(args.sync)):
         owners = " or ".join(sync for sync, choice in SYNCS.items() if name in choice.flags)
-        parser.refuse_if_given([name], f"with --sync {args.sync}", f"it is for --sync {owners}")
+        own = ", and your own takes --sync-args" * is_own(args.sync)
+        parser.refuse_if_given([name], f"with --sync {args.sync}", f"it is for --sync {owners}{own}")
     if args.sync == "gossip" and args.graph_type == -1:
         parser.error("a --graph-type of -1 goes only with all-reduce and SlowMo: choose one from 0 to 5")
     if args.sync == "slowmo" and args.graph_type == -1:

@@ -40,7 +40,8 @@ def slow_backbone(groups: Groups, head: Sequence[nn.Parameter], factor: float) -
     """Split each group, so that `set_lr` gives all but the `head` that share of the rate."""
     in_head = set(head)
     parts = (
-        {**group, "params": [p for p in group["params"] if (p in in_head) == is_head], "lr_factor": share}
+        {**group, "params": [p for p in group["params"] if (p in in_head) == is_head]}
+        | {"lr_factor": share, "is_head": is_head}
         for group in groups
         for is_head, share in ((False, factor), (True, 1.0))
     )

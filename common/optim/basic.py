@@ -55,10 +55,6 @@ def fused_sgd(
     return optimizer
 
 
-def adamw(groups: Groups, lr: float, weight_decay: float) -> torch.optim.AdamW:
-    return torch.optim.AdamW(groups, lr, weight_decay=weight_decay, fused=True)
-
-
 class NormalizedSGD(torch.optim.SGD):
     """Divides the gradient, with its weight decay, by its norm over all parameters before momentum."""
 

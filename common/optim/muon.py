@@ -49,7 +49,10 @@ def split_for_muon(model: nn.Module, groups: Iterable[Group] | None = None, head
 
 
 class Muon(torch.optim.Optimizer):
-    """`like_adamw` scales an update to the size of AdamW's, so that one rate and one decay serve all parameters."""
+    """`like_adamw` scales an update to the size of AdamW's, so that one rate and one decay serve all parameters.
+
+    `momentum` is that of the hidden weights. `betas` and `eps` are AdamW's.
+    """
 
     def __init__(
         self,
@@ -60,10 +63,12 @@ class Muon(torch.optim.Optimizer):
         momentum: float = 0.95,
         iterations: int = 5,
         like_adamw: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
     ) -> None:
         defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "iterations": iterations}
         # By `fused`, torch restores AdamW's step counts to the parameters' device.
-        super().__init__(groups, defaults | {"like_adamw": like_adamw, "fused": True})
+        super().__init__(groups, defaults | {"like_adamw": like_adamw, "betas": betas, "eps": eps, "fused": True})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -86,19 +91,9 @@ class Muon(torch.optim.Optimizer):
             if "step" not in self.state[parameter]:
                 self.state[parameter]["step"] = torch.zeros((), device=parameter.device)
         steps, gradients = [self.state[p]["step"] for p in parameters], [p.grad for p in parameters]
-        options = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "lr": group["lr"], "weight_decay": group["weight_decay"]}
-        adamw(
-            parameters,
-            gradients,
-            moments[0],
-            moments[1],
-            [],
-            steps,
-            fused=True,
-            amsgrad=False,
-            maximize=False,
-            **options,
-        )
+        options = {name: group[name] for name in ("lr", "weight_decay", "eps", "fused")}
+        options |= {"beta1": group["betas"][0], "beta2": group["betas"][1], "amsgrad": False, "maximize": False}
+        adamw(parameters, gradients, moments[0], moments[1], [], steps, **options)
 
     def buffers(self, parameters: list[Any], name: str) -> list[torch.Tensor]:
         """Each parameter's state of that name, which starts at 0."""

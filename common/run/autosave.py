@@ -11,7 +11,7 @@ from common.base.distributed import World
 from common.base.signals import Stop, StopRequests
 from common.checkpoint.agreement import Agreement
 from common.checkpoint.checkfreq import Checkpointer, Pacer, SavePolicy
-from common.checkpoint.state import Stateful, load_into
+from common.checkpoint.state import Stateful, load_into, require_equal_on_all_ranks
 from common.checkpoint.store import Restored, checkpoint_name
 from common.run.progress import Progress
 
@@ -60,6 +60,10 @@ class Keeper:
                 load_into(owner, file["state"][name], self.restored.path)
             else:
                 log.warning(f"{self.restored.path.name} has no {name!r} for these ranks, so it starts afresh.")
+
+    def require_one_model(self) -> None:
+        if self._world.size > 1 and isinstance(model := self.checkpointer.shared.get("model"), torch.nn.Module):
+            require_equal_on_all_ranks({"model": model}, {"model": model.state_dict()}, self._world)
 
     def poll(self, *, may_save: bool) -> tuple[Stop, bool]:
         """Whether to stop, and whether a tuned save is due. All ranks get the same answer from the same call."""

@@ -160,9 +160,12 @@ class Run:
         is_averaged = getattr(registered, "is_rank_average", False) and registered.model is model
         return registered.as_module() if is_averaged else model
 
-    def log_bytes_of(self, sender: Any) -> None:
-        """Each training line takes over the `bytes_sent` of `sender`, such as a sync, and sets it to 0."""
-        self._log.sender = sender
+    def log_bytes_of(self, sender: Any, *, may_not_count: bool = False) -> None:
+        """Each training line takes over the `bytes_sent` of `sender`, such as a sync, and sets it to 0.
+
+        If it `may_not_count` what it sends, a 0 proves nothing and is not logged.
+        """
+        self._log.sender, self._log.may_not_count = sender, may_not_count
 
     def keep_best(self, metric: str, mode: str) -> None:
         """Let this validation metric choose best.pt: its lowest value for "min", or its highest for "max"."""
@@ -302,6 +305,8 @@ class Run:
     def end_epoch(self, validation: Mapping[str, float] | None = None) -> None:
         """Log the epoch's validation, if it had one, and save."""
         progress = self.progress
+        self._keeper.require_one_model()  # or the score would be of no model that is saved
+        self._log.warn_of_uncounted_bytes()
         # Rank 0's, so that the ranks agree on the best even if a script's metrics differ between them.
         if validation := self.world.from_main(partial(as_numbers, validation or {})):
             self.log_validation(validation)

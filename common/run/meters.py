@@ -231,6 +231,8 @@ class RunLog:
         self.metrics: MetricsLog | None = None  # only where this rank writes
         self.meter = TrainMeter(world)
         self.sender: Any = None
+        self.may_not_count = False
+        self._expects_bytes = world.size > 1 and not progress.global_step
         self._progress, self._epochs, self._is_main = progress, epochs, world.is_main
         self._clock_zero = time.perf_counter() - progress.elapsed
         self._pending: tuple[Reading, Step, int, dict[str, float]] | None = None
@@ -258,7 +260,8 @@ class RunLog:
             figures = {name: value for name, value in figures.items() if name not in tensors}
         if ends_line:
             self.flush()
-            if self.sender:
+            if self.sender and (self.sender.bytes_sent or not self.may_not_count):
+                self._expects_bytes = False
                 figures, self.sender.bytes_sent = {"bytes_sent": self.sender.bytes_sent, **(figures or {})}, 0
             self._pending = (
                 self.meter.read(),
@@ -268,6 +271,14 @@ class RunLog:
             )
         if self._pending and self._pending[0].is_ready:
             self.flush()
+
+    def warn_of_uncounted_bytes(self) -> None:
+        if self._expects_bytes and self.may_not_count and not self.sender.bytes_sent and self._is_main:
+            log.warning(
+                f"{type(self.sender).__name__} has counted no bytes so far. Either the ranks have exchanged nothing, "
+                "or it must add what it sends to self.bytes_sent. If that stays so, the report marks its row."
+            )
+        self._expects_bytes = False
 
     def flush(self) -> None:
         """Write the training line that is still waiting for other ranks, if there is one."""

@@ -186,7 +186,7 @@ def require_same_labels(config: Config, details: Config, source: object) -> None
 
 
 def _as_typed(value: Any) -> str:
-    return "unset" if value is None else json.dumps(value) if isinstance(value, list) else str(value)
+    return "unset" if value is None else json.dumps(value) if isinstance(value, list | dict) else str(value)
 
 
 def former_defaults(config: Mapping[str, Any], flags: Mapping[str, Any], typed: Collection[str]) -> dict[str, Any]:

@@ -36,6 +36,7 @@ _USER_MISTAKES = {
     "does not have a deterministic implementation": "torch has no deterministic {}. Leave out --deterministic.",
     "Expected to have finished reduction": "A parameter gets no gradient, which DDP waits for. "
     "Remove it from the model, name it in --freeze, or add --deterministic, which allows it.",
+    "Default process group has not been": "One process has no torch.distributed to call. Start two with torchrun.",
     "CUDA out of memory": "The GPU is out of memory. Lower the batch size. A run in fp32 can use --precision bf16.",
 }
 

@@ -15,7 +15,6 @@ The model's own parameters hold z, so the optimizer sees and decays z, and its c
 
 import threading
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -24,10 +23,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from common.base.distributed import averaging_gradients, collective_timeout
+from common.base.distributed import collective_timeout
 from common.base.errors import UserError, first_few
-from common.checkpoint.state import Stateful
-from common.sync.all_reduce import mean_over_ranks
+from common.sync.base import Sync, mean_over_ranks
 
 # In elements. Each parameter starts on a multiple of it, for the sake of vectorised kernels, and the
 # first such block of every flat buffer holds w.
@@ -99,7 +97,7 @@ class Topology:
         return [((agent + offset) % self.agents, (agent - offset) % self.agents) for offset in offsets]
 
 
-class Gossip:
+class Gossip(Sync):
     """All ranks of the default process group create one, and make the same calls on it.
 
     graph: who sends to whom. With None the agents never mix.
@@ -129,11 +127,11 @@ class Gossip:
         timeout: float = 300,
         peer_epochs: Sequence[int] = (0,),
     ) -> None:
-        rank, self._ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        super().__init__(model)
+        rank, self._ranks = self.world.rank, self.world.size
         if self._ranks % group_size:
             raise UserError(f"{self._ranks} ranks do not split into groups of {group_size}. Choose a divisor.")
         self.agent, self.agents = rank // group_size, self._ranks // group_size
-        self.module, self.group = model, None
         if group_size > 1:
             self.group = dist.new_subgroups(group_size, timeout=collective_timeout(dist.get_backend(), timeout))[0]
         self._topologies = {
@@ -141,10 +139,8 @@ class Gossip:
             for count in peers
             if graph is not None
         }
-        self.bytes_sent = 0
-        self.shared_state: dict[str, Stateful] = {}
-        self.rank_state: dict[str, Stateful] = {}
-        self._model, self._group_size, self._timeout = model, group_size, timeout
+        self.rank_state = {"gossip": self}
+        self._group_size, self._timeout = group_size, timeout
         self._is_late, self._period = overlap or staleness > 0, staleness + 1
         self._uses_weight = graph is not None and (push_sum or self._is_late)
         self._is_leader = rank % group_size == 0  # only one rank of a group uses the network between groups
@@ -176,9 +172,6 @@ class Gossip:
 
     def begin_epoch(self, epoch: int) -> None:
         self.peers = self._peers_from[max(first for first in self._peers_from if first <= epoch)]
-
-    def backward(self, updates: bool) -> AbstractContextManager[Any]:
-        return averaging_gradients(self.module, now=updates)
 
     def before_update(self) -> None:
         """Call this, then the optimizer, and then `mix` or `after_update`."""
@@ -233,15 +226,12 @@ class Gossip:
         """The state_dict of the model Σx / Σw, with its buffers averaged too. The agents are not disturbed."""
         values, weight = self.totals()
         values /= weight
-        state = self._model.state_dict()
+        state = self.model.state_dict()
         mixed = [name for name, tensor in state.items() if self._holds(tensor)]
         for name in mixed:
             state[name] = values.as_strided(state[name].shape, state[name].stride(), state[name].storage_offset())
-        frozen = [name for name, parameter in self._model.named_parameters() if not parameter.requires_grad]
+        frozen = [name for name, parameter in self.model.named_parameters() if not parameter.requires_grad]
         return mean_over_ranks(state, except_for={*mixed, *frozen})  # a mean of equals would round them
-
-    def metrics(self) -> dict[str, float]:
-        return {"consensus": self.consensus_distance()}
 
     def consensus_distance(self) -> float:
         """The root mean square, over the agents, of the Euclidean distance from z to the averaged model."""
@@ -255,8 +245,8 @@ class Gossip:
         """This rank's own: z, w, the model's buffers, and the messages that it has not yet added."""
         self._require_same_layers()
         self.wait()
-        buffers = {name: tensor for name, tensor in self._model.state_dict().items() if not self._holds(tensor)}
-        layout = [parameter.stride() for parameter in self._model.parameters()]
+        buffers = {name: tensor for name, tensor in self.model.state_dict().items() if not self._holds(tensor)}
+        layout = [parameter.stride() for parameter in self.model.parameters()]
         return {"flat": self._flat, "layout": layout, "buffers": buffers, "inboxes": self._boxes[1 : 1 + self._unread]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -265,11 +255,11 @@ class Gossip:
         for target, saved in zip([self._flat, *self._boxes[1:]], [state["flat"], *state["inboxes"]], strict=False):
             target[:ALIGNMENT] = saved[:ALIGNMENT]
             # Channels-last may have been switched since, which changes the order within a parameter.
-            for parameter, strides in zip(self._model.parameters(), state["layout"], strict=True):
+            for parameter, strides in zip(self.model.parameters(), state["layout"], strict=True):
                 shape, offset = parameter.shape, parameter.storage_offset()
                 if self._holds(parameter):
                     target.as_strided(shape, parameter.stride(), offset).copy_(saved.as_strided(shape, strides, offset))
-        self._model.load_state_dict(state["buffers"], strict=False)
+        self.model.load_state_dict(state["buffers"], strict=False)
 
     def _own_share(self) -> torch.Tensor:
         """A copy of this agent's w and x, with the messages that it has not yet added. Only its leader has it."""
@@ -286,7 +276,7 @@ class Gossip:
         return torch.is_tensor(tensor) and tensor.untyped_storage().data_ptr() == self._flat.data_ptr()
 
     def _require_same_layers(self) -> None:
-        if loose := [name for name, p in self._model.named_parameters() if p.requires_grad and not self._holds(p)]:
+        if loose := [name for name, p in self.model.named_parameters() if p.requires_grad and not self._holds(p)]:
             raise UserError(
                 f"{first_few(loose, 3)} was replaced, moved or unfrozen after the sync was built, so it would never "
                 "be mixed. Finish the model first, or build the sync and the optimizer again."

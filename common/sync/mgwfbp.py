@@ -285,7 +285,7 @@ class MergedAllReduce(AllReduce):
         return asdict(self.plan) if self.plan else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state and (state["ranks"], state["sizes"]) == (self._world.size, gradient_sizes(self._model)):
+        if state and (state["ranks"], state["sizes"]) == (self._world.size, gradient_sizes(self.model)):
             self.plan = BucketPlan(**state)
 
     def _build(self, *inputs: Any, **named_inputs: Any) -> nn.Module:
@@ -297,7 +297,7 @@ class MergedAllReduce(AllReduce):
         self.plan, self._copy = plan, None
         self._announce(plan, plan != restored)
         hook = compression_hook(self._dtype)
-        return self._wrap(self._model, deterministic=self._deterministic, buckets=plan.caps, hook=hook)
+        return self._wrap(self.model, deterministic=self._deterministic, buckets=plan.caps, hook=hook)
 
     def _measure(self, inputs: tuple[Any, ...], named_inputs: dict[str, Any]) -> BucketPlan:
         assert self._copy is not None

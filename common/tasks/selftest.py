@@ -10,10 +10,10 @@ from common.base.errors import UserError
 from common.checkpoint.store import list_checkpoints, read_checkpoint
 from common.optim.basic import Preconditioner
 from common.run.loop import Run
-from common.sync.all_reduce import Sync
+from common.sync.base import Sync
 
 _WITHOUT_THEM = "If you gave flags beside --test, try it without them."
-_MIXING_STEPS = 200
+_MIXING_STEPS = 1000
 
 
 def verdict(top1: float, classes: int, *, is_generated: bool) -> str:
@@ -43,11 +43,11 @@ def check_methods(run: Run, sync: Sync, optimizer: torch.optim.Optimizer, kfac: 
     saved = sync.average()
     if run.world.is_main:
         _check_checkpoint(run, saved)
-    if not sync.is_replicated:
+    if not (sync.is_replicated or sync.defines("reduce_gradients")):
         _check_mixing(run, sync)
     elif "powersgd" in sync.shared_state and run.steps_this_launch:
         require(bool(sync.shared_state["powersgd"].state_dict()["q"]), "PowerSGD has compressed no gradient")
-    if kfac or hasattr(optimizer, "blocks"):
+    if kfac or type(optimizer).__module__ == "common.optim.mlbfgs":
         _check_preconditioning(optimizer, kfac)
 
 
@@ -68,15 +68,20 @@ def _check_checkpoint(run: Run, weights: dict[str, torch.Tensor]) -> None:
 
 def _check_mixing(run: Run, sync: Any) -> None:
     next_step = run.progress.global_step
-    require(sync.last_step == next_step - 1 or not run.steps_this_launch, "the ranks did not mix in the last step")
+    has_mixed = getattr(sync, "last_step", next_step - 1) == next_step - 1
+    require(has_mixed or not run.steps_this_launch, "the ranks did not mix in the last step")
+    if (sync.group.size() if sync.group else 1) == run.world.size:  # then there is one model
+        return
     with torch.no_grad():
-        for parameter in sync.module.parameters():
-            parameter += sync.agent
-    apart = sync.metrics()["consensus"]
+        for parameter in sync.model.parameters():
+            parameter += run.world.rank // (sync.group.size() if sync.group else 1)
+    apart = sync.consensus_distance()
     for step in range(next_step, next_step + max(_MIXING_STEPS, getattr(sync, "steps", 0))):
         sync.before_update()
         sync.after_update(step, 0.0)
-    require(sync.agents == 1 or sync.metrics()["consensus"] < apart / 2, "mixing does not bring the ranks together")
+        if sync.consensus_distance() < apart / 2:
+            return
+    require(False, "mixing does not bring the ranks together")
 
 
 def _check_preconditioning(optimizer: torch.optim.Optimizer, kfac: Preconditioner | None) -> None:

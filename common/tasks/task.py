@@ -12,7 +12,7 @@ from common.data.loader import Batch, Loader
 from common.optim.precision import Precision
 from common.run.loop import Run
 from common.run.means import validate
-from common.sync.all_reduce import Sync, copy_with, mean_over_ranks
+from common.sync.base import Sync, copy_with, mean_over_ranks
 from common.tasks import selftest
 
 

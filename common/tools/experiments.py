@@ -9,9 +9,19 @@ from typing import Any
 
 from common.base.errors import UserError, first_few
 from common.cli.idle import as_typed
-from common.cli.optimizers import chosen_optimizer
+from common.cli.optimizers import OPTIMIZERS, chosen_optimizer
+from common.cli.own_methods import is_own
 from common.cli.sync import SYNCS
-from common.tools.runs import CIRCUMSTANCES, Conditions, RunRecord, as_text, conditions_of, differing, setting
+from common.tools.runs import (
+    CIRCUMSTANCES,
+    KEYWORD_PREFIXES,
+    Conditions,
+    RunRecord,
+    as_text,
+    conditions_of,
+    differing,
+    setting,
+)
 
 _METHODS_OFF = {"low_rank": False, "optimizer": "sgd", "sync": "allreduce", "recipe": "standard", "script": None}
 _FIRST = ("script", "dataset", "data", "arch", "recipe", "low_rank", "optimizer", "sync", "overlap")
@@ -95,6 +105,7 @@ def remarks_on(experiment: Experiment) -> str:
         f"{lacking:,} image(s) left out": lacking,
         f"scored on {copies:,} copies of training images": copies,
         f"{', '.join(idle)} never acted": idle,
+        "its sync counted no bytes, and may never have acted": any(run.counted_no_bytes for run in seeds),
         "changed midway": any(run.changes or run.code_changes for run in seeds),
     }
     return "; ".join(remark for remark, holds in remarks.items() if holds)
@@ -151,7 +162,7 @@ def _rename(experiments: list[Experiment], names: Mapping[Path, str]) -> None:
 
 def name_experiments(experiments: Sequence[Conditions]) -> tuple[list[str], list[str]]:
     """A name for each, and notes on what the names leave unsaid."""
-    experiments = _with_short_paths(experiments)
+    experiments = _with_short_methods(_with_short_paths(experiments))
     varying = sorted(differing(experiments), key=lambda name: _FIRST.index(name) if name in _FIRST else len(_FIRST))
     parts: list[dict[str, str]] = [{} for _ in experiments]
     usual = []
@@ -184,6 +195,8 @@ def name_experiments(experiments: Sequence[Conditions]) -> tuple[list[str], list
 
 def _unsaid(name: str, values: list[Any]) -> list[Any]:
     """The values that no name mentions: a switch's default, or else what most rows have."""
+    if name.startswith(KEYWORD_PREFIXES):  # a row without the keyword has its default, so each row names its own
+        return []
     if name != "low_rank" and all(isinstance(value, bool) for value in values):
         return [name in _ON_BY_DEFAULT]
     most = [value for value in values if values.count(value) > len(values) / 2][:1]
@@ -198,6 +211,10 @@ def _words(name: str, value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     text, flag = " ".join(map(as_text, value)) if isinstance(value, list) else as_text(value), name.replace("_", " ")
+    if name.startswith(KEYWORD_PREFIXES):
+        return f"{flag.partition('.')[2]} {text}"
+    if name in ("optimizer", "sync") and is_own(text):
+        return text.removeprefix(":")
     if (name, text) in _WORDS:
         return _WORDS[name, text]
     if value is True:
@@ -209,6 +226,19 @@ def _words(name: str, value: Any) -> str:
     if name in ("ranks", "epochs") and value == 1:
         return f"1 {name[:-1]}"
     return text if name in _NAMED_BY_VALUE else _PHRASES[name].format(text) if name in _PHRASES else f"{flag} {text}"
+
+
+def _with_short_methods(experiments: list[Conditions]) -> list[Conditions]:
+    """A user's own optimizer or sync as :NAME, unless another one or one of ours has that name."""
+    ours = {word.lower() for table in (OPTIMIZERS, SYNCS) for key in table for word in (key, table[key].title)}
+    for kind in ("optimizer", "sync"):
+        specs = {one[kind] for one in experiments if is_own(str(one.get(kind)))}
+        names = [spec.rpartition(":")[2] for spec in specs]
+        short = {spec: f":{name}" for spec, name in zip(specs, names, strict=True) if names.count(name) == 1}
+        for one in experiments:
+            if (name := short.get(one.get(kind))) and name[1:].lower() not in ours:
+                one[kind] = name
+    return experiments
 
 
 def _with_short_paths(experiments: Sequence[Conditions]) -> list[Conditions]:

@@ -145,6 +145,7 @@ def _choose_files(script: Path, more: Sequence[str], *, lean: bool) -> tuple[set
     used |= {node.id for node in ast.walk(_parsed(script)) if isinstance(node, ast.Name)}
     of_cli = [node for node in _imports(_CLI, True) if not lean or used & {alias.name for alias in node.names}]
     roots = [*_files_of([*_imports(script, True), *of_cli]), *_REPORT]
+    roots += [COMMON / "sync/gossip.py"] * (script.stem == "train_gossip")  # its default --sync
     reachable = _reached(roots, within_functions=True)
     files = _reached([*roots, *{_GENERATED_DATA} & reachable], within_functions=not lean)
     lazy = {node for file in reachable for node in {*_imports(file, True)} - {*_imports(file, False)}}

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 from common.base.errors import UserError, first_few
 from common.cli.idle import idle_methods
 from common.cli.optimizers import flags_of_other_optimizers
+from common.cli.own_methods import is_own
 from common.cli.recipe import IMAGE_DATASETS, STANDARD, flags_of_other_datasets
 from common.cli.sync import flags_of_other_syncs
 from common.run.folder import RunFolder
@@ -53,6 +55,7 @@ _OF_ONE_SCRIPT = {
 _OF_LOW_RANK = ("factorize", "rank_factor", "full_rank_warmup", "fr_warmup_epoch", "re_warmup")
 _SCRIPTS = ("train_imagenet", "train_lowrank", "train_gossip", "trainer_multi")
 # fmt: on
+KEYWORD_PREFIXES = ("optimizer.", "sync.")
 _DATASETS = (*IMAGE_DATASETS, "ptb", "an4")
 
 
@@ -121,6 +124,12 @@ class RunRecord:
         return idle_methods(flags | known, max(config["world_size"], 2 if had_peers else 1), steps)
 
     @property
+    def counted_no_bytes(self) -> bool:
+        """Of a user's own sync, which then may never have acted."""
+        has_peers = is_own(str(self.config["flags"].get("sync"))) and self.config["world_size"] > 1
+        return has_peers and self.is_finished and {line.get("bytes_sent") for line in self.events("train")} == {None}
+
+    @property
     def changes(self) -> str:
         return "; ".join(self.config.get("changes") or [])
 
@@ -131,6 +140,24 @@ class RunRecord:
     @property
     def code_changes(self) -> str:
         return "; ".join(self.config.get("code_changes") or [])
+
+    @cached_property
+    def own_script(self) -> str | None:
+        """The name of a script that is not one of the four. A copy often keeps their name in its parser."""
+        script, digest = self.config["script"], self.config.get("code", {}).get("the script")
+        if script not in _SCRIPTS:
+            return script
+        kept = sorted((self.path / "source" / digest).glob("*.py")) if digest else []
+        if not kept or any(file.stem == script for file in kept):
+            return None
+        return next((file for file in kept if f'"{script}"'.encode() in file.read_bytes()), kept[0]).stem
+
+    @cached_property
+    def own_files(self) -> dict[str, str]:
+        """The digests of the script and of the user's other files. An older run has one for all of them."""
+        files = dict(self.config.get("code_files", {}))
+        script = files.pop(self.config.get("script_file"), None) or self.config.get("code", {}).get("the script")
+        return files | ({self.own_script or self.config["script"]: script} if script else {})
 
     @property
     def classes(self) -> str:
@@ -232,6 +259,10 @@ def conditions_of(runs: Sequence["RunRecord"]) -> list[Conditions]:
     all_flags = [_flags(run) for run in runs]
     chosen = {*CIRCUMSTANCES, *(name for run in runs for name in run.config["training_flags"])}
     for name in {name for flags in all_flags for name in flags}:
+        if name.startswith(KEYWORD_PREFIXES):  # any value is a choice, since the default is unknown
+            for flags in (flags for flags in all_flags if setting(flags, name) is None and name in flags):
+                flags[name] = as_text(flags[name]) or "empty"
+            continue
         having = [flags for flags in all_flags if name in flags]
         if len(having) < len(runs) and name not in chosen and all(flags[name] == having[0][name] for flags in having):
             for flags in having:  # a flag at its default, which the other scripts lack
@@ -284,6 +315,11 @@ def _flags(run: "RunRecord") -> Conditions:
     for name in ("init_from", "val_labels", "train_labels"):
         if flags.get(name):
             flags[name] = _absolute(config, flags[name])
+    for kind in ("optimizer", "sync"):
+        if is_own(str(flags.get(kind))):
+            flags[kind] = os.path.normpath(flags[kind])
+        # Each keyword is a condition by itself.
+        flags |= {f"{kind}.{key}": value for key, value in (flags.pop(f"{kind}_args", None) or {}).items()}
     flags |= {"low_rank": bool(low_rank.get("layers")), "ranks": config["world_size"]}
     if config.get("best_by"):
         flags["best_by"] = f"{'highest' if run.sign > 0 else 'lowest'} {run.metric}"
@@ -312,7 +348,8 @@ def _flags(run: "RunRecord") -> Conditions:
     methods = (flags[name] if name in ("optimizer", "sync") else name.replace("_", " ") for name in idle)
     flags["never_acted"] = ", ".join(f"{method} never acted" for method in methods)
     if "optimizer" in idle:
-        flags["optimizer"] = "adamw" if flags["optimizer"] == "muon" else "sgd"
+        flags["optimizer"] = "adamw" if flags["optimizer"] in ("muon", "soap") else "sgd"
+        flags["lr"] = flags.get("adamw_lr") or flags["lr"]
     if "sync" in idle:
         is_all_reduce = flags["sync"] == "powersgd" or flags["ranks"] == flags.get("nprocs_per_node")
         flags["sync"] = "allreduce" if is_all_reduce else "no sync"
@@ -355,24 +392,17 @@ def _left_out(run: "RunRecord", runs: Sequence["RunRecord"]) -> Conditions:
 
 
 def _code(run: "RunRecord", runs: Sequence["RunRecord"]) -> Conditions:
-    """The four scripts count as one, unless the runs show that one was edited or copied."""
-    config, own = run.config, _own_script(run)
-    code = config.get("code") or {"revision": config.get("git_revision")}
-    namesakes = [other for other in runs if other.config["script"] == config["script"] and not _own_script(other)]
-    if not own and len({other.config.get("code", {}).get("the script") for other in namesakes} - {None}) <= 1:
-        code = {part: digest for part, digest in code.items() if part != "the script"}
-    return {"script": own, "code": _digest(code), "code_changes": run.code_changes or None}
+    """A file counts only where the runs show two versions of it.
 
-
-def _own_script(run: "RunRecord") -> str | None:
-    """The name of a script that is not one of the four. A copy often keeps their name in its parser."""
-    script, digest = run.config["script"], run.config.get("code", {}).get("the script")
-    if script not in _SCRIPTS:
-        return script
-    kept = sorted((run.path / "source" / digest).glob("*.py")) if digest else []
-    if not kept or any(file.stem == script for file in kept):
-        return None
-    return next((file for file in kept if f'"{script}"'.encode() in file.read_bytes()), kept[0]).stem
+    So the four scripts are as one, and the file of a user's own method does not set its runs apart once more.
+    """
+    shared = run.config.get("code", {}).get("common/") or run.config.get("git_revision")
+    edited = {
+        file: digest
+        for file, digest in run.own_files.items()
+        if any(other.own_files.get(file, digest) != digest for other in runs)
+    }
+    return {"script": run.own_script, "code": _digest([shared, edited]), "code_changes": run.code_changes or None}
 
 
 def _absolute(config: dict[str, Any], path: Any) -> Any:
