@@ -54,6 +54,7 @@ SEARCHES: dict[str, tuple[float, str, Sequence[float], float, str]] = {
     "SGD": (0.05, "--momentum", (0, 0.6, 0.8, 0.9, 0.95, 0.975, 0.99), 0.9, ""),
     "ADAM": (0.004, "--wd", _DECAYS, 0.01, ""),
     "MUON": (0.008, "--wd", _DECAYS, 0.01, ""),
+    "SOAP": (0.008, "--wd", _DECAYS, 0.01, ""),
     "KFAC": (
         0.025,
         "--damping",

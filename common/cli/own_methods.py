@@ -128,13 +128,13 @@ def build_own_optimizer(args: argparse.Namespace, model: nn.Module, groups: Grou
     optimizer = _call(spec, "optimizer", function, groups, **_rates(function, args), **args.optimizer_args)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise UserError(f"{spec} gives a {type(optimizer).__name__}. It must give a torch.optim.Optimizer.")
-    if not takes(optimizer.step):
-        raise UserError(f"The step of {spec} needs an argument, and the scripts give none. Edit the step of a copy.")
-    if hasattr(optimizer, "train") and hasattr(optimizer, "eval"):
-        raise UserError(
-            f"{spec} trains other weights than it validates, and the scripts call neither its train() nor its eval(). "
-            "Add those calls to a copy of a script."
-        )
+    needs = {
+        "an argument for its step, such as a closure": not takes(optimizer.step),
+        "the graph of the backward pass": getattr(optimizer, "is_second_order", False),  # as timm marks them
+        "calls of its train() and eval()": hasattr(optimizer, "train") and hasattr(optimizer, "eval"),
+    }
+    for need in filter(needs.get, needs):
+        raise UserError(f"{spec} needs {need}, which the scripts do not give. Build it in an edited copy of one.")
     if not all("lr" in group for group in optimizer.param_groups):
         raise UserError(f"{spec} has no `lr` in its param_groups, where the schedule sets it. Put it in its defaults.")
     if len({group["lr"] for group in optimizer.param_groups}) < len(rates):
