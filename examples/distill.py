@@ -106,7 +106,7 @@ def main() -> None:
     args = parser.parse()
     parser.refuse_if_given(["mixup_alpha", "cutmix_alpha", "ema_decay"], "here", "add it to this script's step")
     if cli.is_second_order(args):
-        parser.error(f"this script's step has no place for {args.optimizer}: use sgd, adamw or muon")
+        parser.error(f"this script's step has no place for {args.optimizer}: use sgd, adamw, muon or soap")
     with start_run(cli.checked_settings(parser, args, args.arch)) as run, ExitStack() as stack:
         precision = cli.build_precision(args, run)
         data = stack.enter_context(cli.open_data(args, run, args.arch, precision, views=2, indices=True))

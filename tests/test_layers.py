@@ -111,3 +111,4 @@ def test_the_main_script_imports_no_method_or_loader_unasked():
     imported = set(Job(print_what_the_main_script_imports).succeed().split())
     assert "loop" in imported
     assert not imported & {"kfac", "mlbfgs", "gossip", "lowrank", "dali", "resident", "speech", "text", "synthetic"}
+    assert not imported & {"muon", "soap"}

@@ -98,6 +98,18 @@ def test_the_tutorial(few_images, tmp_path):
     assert all(first_losses[2, seed] < first_losses[0, seed] for seed in range(3))
 
 
+def test_from_a_method_in_a_file_to_a_row(few_images, tmp_path):
+    for name in ("examples", "DIR"):
+        (tmp_path / name).symlink_to(few_images if name == "DIR" else ROOT / name)
+    for kind, block in blocks("docs/your-method.md", "sh|python"):
+        if kind == "python":
+            (tmp_path / block.splitlines()[0].removeprefix("# ")).write_text(block)
+        for command in commands(block, tmp_path) if kind == "sh" else ():
+            output = run_small(command, tmp_path)
+    for row in ("AdamW", "SignSGD", "Periodic", "HalfPrecision"):
+        assert re.search(rf"^\W*[\w, ]*{row}.* 1 ", output, re.MULTILINE), output
+
+
 def test_the_interface_pages_script(tmp_path):
     ((_, code),) = blocks("docs/interface.md", "python")
     given = """import torch
@@ -124,7 +136,7 @@ def test_links(page):
     [
         "--optimizer kfac --kfac-update-freq 3 --sync gossip --overlap",
         "--optimizer slim --update-freq 3 --sync powersgd",
-        "--optimizer muon --sync diloco --local-steps 4",
+        f"--optimizer soap --soap-every 4 --sync {ROOT}/examples/top_k.py:TopK --sync-args share=0.2",
     ],
 )
 def test_any_script_can_have_every_optimizer_and_sync(tmp_path, flags):

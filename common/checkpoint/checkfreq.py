@@ -28,6 +28,7 @@ from common.checkpoint.state import (
     FIRST_SETTINGS,
     Stateful,
     changed_only_by_updates,
+    has_torchs_form,
     map_tensors,
     non_finite_tensors,
     require_equal_on_all_ranks,
@@ -259,7 +260,8 @@ class Checkpointer:
         self._comparing = self._compare_ranks(shared) if compare_ranks else 0.0
         for states in (shared, own):
             for name in states.keys() & self._first_settings.keys():
-                states[name] = {**states[name], FIRST_SETTINGS: self._first_settings[name]}
+                if has_torchs_form(states[name]):
+                    states[name] = {**states[name], FIRST_SETTINGS: self._first_settings[name]}
         header = {
             **header,
             "launch": self._launch,

@@ -102,10 +102,15 @@ def settings_of(optimizer: torch.optim.Optimizer) -> list[dict[str, str]]:
     return [{name: repr(group.get(name)) for name in optimizer.defaults} for group in optimizer.param_groups]
 
 
+def has_torchs_form(state: Any) -> bool:
+    """An optimizer with a state_dict of its own may give anything."""
+    return isinstance(state, dict) and {"state", "param_groups"} <= state.keys()
+
+
 def load_into(owner: Stateful, state: Any, source: object) -> None:
     if isinstance(owner, nn.Module):
         _require_same_shapes(owner.state_dict(), state, source)
-    if isinstance(owner, torch.optim.Optimizer):
+    if isinstance(owner, torch.optim.Optimizer) and has_torchs_form(state):
         _load_optimizer(owner, state, source)
     else:
         owner.load_state_dict(state)
@@ -132,7 +137,14 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any], sou
     for place, (group, saved, now) in enumerate(zip(groups, saved_groups, settings_of(optimizer), strict=True)):
         changed = {name for name, value in now.items() if value != first.get(place, {}).get(name)}
         saved.update({name: group[name] for name in changed & group.keys() - {"lr"}})
+    own_state = optimizer.state
     optimizer.load_state_dict({key: value for key, value in state.items() if key != FIRST_SETTINGS})
+    if type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:
+        # torch makes new dicts, which would cut an optimizer off from those that it wraps and shares them with.
+        for own, loaded in zip([own_state, *groups], [optimizer.state, *optimizer.param_groups], strict=True):
+            own.clear()
+            own.update(loaded)
+        optimizer.state, optimizer.param_groups = own_state, groups
     # Fused kernels assume a parameter's layout in its state, and channels-last may have been switched.
     is_fused = optimizer.defaults.get("fused") or optimizer.defaults.get("foreach")
     for group, saved in zip(optimizer.param_groups, saved_groups, strict=True):

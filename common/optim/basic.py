@@ -1,4 +1,4 @@
-"""torch's fused optimizers, safe under loss scaling, SGD with normalised gradients, and a model's moving average."""
+"""torch's fused SGD, safe under loss scaling, SGD with normalised gradients, and a model's moving average."""
 
 from collections import defaultdict
 from typing import Any, Protocol

@@ -9,7 +9,7 @@ DOCUMENTED = {
     "run": "start_run Run validate",
     "run.means": "mean_metrics",
     "tasks": "score_models",
-    "sync": "data_parallel",
+    "sync": "data_parallel Sync",
     "sync.gossip": "Gossip",
     "checkpoint": "Values",
     "base.seeding": "sample_draws",

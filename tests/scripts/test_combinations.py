@@ -31,6 +31,8 @@ CHOICES = {
         "sgd": "--optimizer sgd --lr 0.1",
         "adamw": "--optimizer AdamW --lr 0.01",
         "muon": "--optimizer muon --lr 0.01",
+        "soap": "--optimizer soap --lr 0.01 --soap-every 2 --adamw-lr 0.02",
+        "lion": f"--optimizer {ROOT}/examples/lion.py:Lion --lr 0.005",
         "kfac": "--optimizer kfac --lr 0.1 --kfac-cov-update-freq 2 --kfac-update-freq 3 --kfac-comm-method mem-opt",
         "slim": "--optimizer SLIM --lr 0.1 --update-freq 1 --hist-sz 2 --grad-clip 1",
         "slimblock": "--optimizer slimblock --lr 0.1 --update-freq 1 --hist-sz 2",
@@ -45,6 +47,8 @@ CHOICES = {
         "local": "--sync local",
         "slowmo": "--sync slowmo --local-steps 3 --overlap",
         "diloco": "--sync diloco --local-steps 3",
+        "topk": f"--sync {ROOT}/examples/top_k.py:TopK --sync-args share=0.3",
+        "rounds": f"--sync {ROOT}/examples/top_k.py:TopKRounds --sync-args share=0.5 steps=3",
     },
     "recipe": {"plain": "", "rich": f"{RICH} --lr-schedule cosine --train-sizes 0 12 1 16"},
     "conventions": {"own": "", "standard": "--recipe standard"},
@@ -106,6 +110,7 @@ def test_every_pair_of_choices_resumes_bit_equal(few_images, tmp_path, case):
         "allreduce",
         "half",
         "powersgd",
+        "topk",
     }.isdisjoint(case)
 
 

@@ -106,7 +106,7 @@ def test_inputs_need_not_be_images_and_a_module_may_be_named(tmp_path, launch, m
         (["-a", "nowhere.py:Net"], "no Python file"),
         (["-a", "no.such.module:Net"], "no module no.such.module"),
         (["-a", OWN], "names no function"),
-        (["-a", f"{OWN}:net"], "has no net. Give --arch one of its functions: Net,"),
+        (["-a", f"{OWN}:net"], "has no net. Give --arch one of its functions or classes: Net,"),
         (["-a", f"{OWN}:built"], "already built"),
         (["-a", f"{OWN}:no_classes"], "must take the number of classes"),
         (["-a", f"{OWN}:no_module"], "returns a dict"),
