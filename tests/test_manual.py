@@ -136,7 +136,7 @@ def test_links(page):
     [
         "--optimizer kfac --kfac-update-freq 3 --sync gossip --overlap",
         "--optimizer slim --update-freq 3 --sync powersgd",
-        f"--optimizer soap --soap-every 4 --sync {ROOT}/examples/top_k.py:TopK --sync-args share=0.2",
+        f"--optimizer soap --lr 0.01 --sync {ROOT}/examples/top_k.py:TopK --sync-args share=0.2",
     ],
 )
 def test_any_script_can_have_every_optimizer_and_sync(tmp_path, flags):
