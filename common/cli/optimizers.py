@@ -130,7 +130,7 @@ OPTIMIZERS = {
 def add_optimizer_flags(parser: Parser) -> None:
     """All that `build_optimizers` needs, beside `add_run_flags`."""
     parser.checks.append(_check_flags)
-    parser.defaults = [partial(_defaults, parser), *parser.defaults, partial(own_default_rate, parser)]
+    parser.defaults = [partial(_defaults, parser), *parser.defaults, partial(_own_rate, parser)]
     add = parser.group("optimizer", rare=True).add_argument
     add("--optimizer", type=_plain_name, default="sgd", metavar="NAME",
         help=f"{', '.join(OPTIMIZERS)}, or your own as FILE.py:NAME; slim and slimblock are mL-BFGS")
@@ -220,10 +220,18 @@ def flags_of_other_optimizers(optimizer: str) -> set[str]:
 
 
 def _defaults(parser: Parser, given: argparse.Namespace) -> dict[str, Any]:
-    """A rate that the script has made its default is meant for its default optimizer."""
-    is_the_scripts = parser.get_default("lr") != SGD_LR and given.optimizer == parser.get_default("optimizer")
     choice = chosen_optimizer(given.optimizer)
-    return {**choice.defaults} | ({"lr": choice.lr} if choice.lr and not is_the_scripts else {})
+    return {**choice.defaults} | ({"lr": choice.lr} if choice.lr and not _script_has_a_rate(parser, given) else {})
+
+
+def _own_rate(parser: Parser, given: argparse.Namespace) -> dict[str, float]:
+    """It wins over a data set's, which is for SGD."""
+    return {} if _script_has_a_rate(parser, given) else own_default_rate(parser, given)
+
+
+def _script_has_a_rate(parser: Parser, given: argparse.Namespace) -> bool:
+    """A rate that the script has made its default is meant for its default optimizer."""
+    return parser.get_default("lr") != SGD_LR and given.optimizer == parser.get_default("optimizer")
 
 
 def _check_flags(parser: Parser, args: argparse.Namespace) -> None:

@@ -56,14 +56,16 @@ CHOICES = {
     "data": {"folders": "--dataset imagenet", "resident": "--dataset cifar10"},
 }
 REFUSED = {"powersgd", "fp16"}
+ALIKE_TO_OPTIMIZERS = {"half": "allreduce", "overlap": "gossip", "local": "diloco", "slowmo": "diloco"}
 
 
 def pairs_in(case):
-    return set(combinations(enumerate(case), 2))
+    pairs = combinations(zip(CHOICES, case, strict=True), 2)
+    return {(a, ALIKE_TO_OPTIMIZERS.get(b, b) if a[0] == "optimizer" else b) for a, (_, b) in pairs}
 
 
 def covering_every_pair():
-    """Few runs, among which any two values of two choices meet."""
+    """Few runs, among which any two values of two choices meet, and each optimizer meets each kind of sync."""
     candidates, best = [case for case in product(*CHOICES.values()) if not {*case} >= REFUSED], None
     pairs = {case: pairs_in(case) for case in candidates}
     for seed in range(2):

@@ -148,9 +148,19 @@ def test_second_order_resumes_bit_equal_on_three_ranks_across_a_phase(images, tm
     assert [line["global_step"] for line in events(tmp_path / "run", "val")] == [6, 10]
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(
+    ("optimizer", "precision", "device"),
+    [
+        *((optimizer, "bf16", "cpu") for optimizer in OPTIMIZERS),
+        ("SGD", "fp16", "cpu"),  # the pairs of choices have the others in fp32 and fp16
+        ("SLIM", "fp32", "cpu"),
+        *(
+            pytest.param(optimizer, precision, "cuda", marks=pytest.mark.cuda)
+            for optimizer in OPTIMIZERS
+            for precision in ("fp32", "bf16", "fp16")
+        ),
+    ],
+)
 def test_every_optimizer_learns_and_resumes_across_a_phase(data, tmp_path, optimizer, precision, device):
     flags = ["--data", data["cifar10"], "--model", "tiny", "--optimizer", optimizer.lower(), "--precision", precision]
     flags += [
