@@ -73,6 +73,7 @@ class TopKRounds(SparseSync):
         self.steps = steps
         self.anchors = {name: parameter.detach().clone() for name, parameter in self.trained.items()}
         self.outer = torch.optim.SGD(self.anchors.values(), outer_lr, outer_momentum, nesterov=outer_momentum > 0)
+        self.shared_state = {"outer": self.outer}  # equal on all ranks, so it outlasts a change of their number
 
     @torch.no_grad()
     def after_update(self, global_step: int, lr: float) -> None:

@@ -38,7 +38,10 @@ def import_named(spec: str, flag: str) -> tuple[Callable[..., Any], ModuleType]:
     if not (source and name):
         raise UserError(f"{flag} {spec} names no function. Write FILE.py:NAME or package.module:NAME.")
     is_file = source.endswith(".py") or "/" in source
-    module = _import_file(Path(source).expanduser(), flag) if is_file else _import_module(source, flag)
+    try:
+        module = _import_file(Path(source).expanduser(), flag) if is_file else _import_module(source, flag)
+    except SyntaxError as error:
+        raise UserError(f"Line {error.lineno} of {error.filename} is not valid Python: {error.msg}. Mend it.") from None
     if not hasattr(module, name):
         own = [key for key, value in vars(module).items() if callable(value) and inspect.getmodule(value) is module]
         raise UserError(
@@ -76,7 +79,11 @@ def _import_file(path: Path, flag: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]  # as `import` does
+        raise
     return module
 
 

@@ -35,6 +35,11 @@ class Attributes:
         self._constants = {name: value for name, value in vars(owner).items() if _is_plain(value)}
 
     def state_dict(self) -> dict[str, Saved]:
+        if self._is_strict and (names := self._names_on_parameters()):
+            raise UserError(
+                f"A tensor is kept on a parameter, as parameter.{min(names)}, which no checkpoint holds. "
+                "Keep it in an optimizer's self.state[parameter], or in a dict of the sync."
+            )
         values = {name: value for name, value in vars(self._owner).items() if name not in self._skip}
         # A constant is not saved, so that an edit of it counts.
         unchanged = {name for name, first in self._constants.items() if values.get(name) is first}
@@ -44,6 +49,10 @@ class Attributes:
         for name, saved in state.items():
             if saved[0] != "unsaved":
                 setattr(self._owner, name, self._restored(saved, getattr(self._owner, name, None), name))
+
+    def _names_on_parameters(self) -> set[str]:
+        parameters = (each for each in self._elsewhere if isinstance(each, torch.nn.Parameter))
+        return {name for each in parameters for name, value in vars(each).items() if torch.is_tensor(value)}
 
     def _saved(self, value: Any, attribute: str) -> Saved:
         if type(value) is int and value in self._places:  # as in `errors[id(parameter)]`

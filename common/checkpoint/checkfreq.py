@@ -241,6 +241,8 @@ class Checkpointer:
         self.wait_for_snapshot()
         (self.per_rank if per_rank else self.shared).update(objects)
         for name, owner in objects.items():
+            if not hasattr(owner, "state_dict"):
+                raise UserError(f"{name} has no state_dict to save. Wrap it: common.checkpoint.Values({name}=…).")
             map_tensors(owner.state_dict(), lambda _, tensor: tensor, name)  # fail now, not at the first save
             self._first_settings.pop(name, None)
             if isinstance(owner, torch.optim.Optimizer):

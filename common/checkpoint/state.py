@@ -141,7 +141,8 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any], sou
     optimizer.load_state_dict({key: value for key, value in state.items() if key != FIRST_SETTINGS})
     if type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:
         # torch makes new dicts, which would cut an optimizer off from those that it wraps and shares them with.
-        for own, loaded in zip([own_state, *groups], [optimizer.state, *optimizer.param_groups], strict=True):
+        dicts: list[dict[Any, Any]] = [own_state, *groups]
+        for own, loaded in zip(dicts, [optimizer.state, *optimizer.param_groups], strict=True):
             own.clear()
             own.update(loaded)
         optimizer.state, optimizer.param_groups = own_state, groups
@@ -183,9 +184,9 @@ def require_equal_on_all_ranks(objects: dict[str, Stateful], states: dict[str, A
     differing = sorted({where for places in world.gather(found) for where in places})
     if apart := [where for where in differing if where.partition("/")[0] in ("model", "optimizer")]:
         raise UserError(
-            f"The ranks should train one model, but {first_few(apart, 3)} differs between them. A sync that lets them "
-            "differ must say `is_replicated = False`. Otherwise the step must give all ranks the same gradients and "
-            "the same update, so neither may use torch's global generator, which differs by rank."
+            f"The ranks should train one model, but they differ in {first_few(apart, 2)}. A sync must leave the same "
+            "gradients on all ranks, in place, and an optimizer must not draw from torch's global generator, which "
+            "differs by rank. If your sync is meant to let them differ, give its class `is_replicated = False`."
         )
     if differing:
         raise UserError(

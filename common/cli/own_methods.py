@@ -8,7 +8,9 @@ import re
 import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from numbers import Real
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -47,7 +49,7 @@ class Keywords(argparse.Action):
         for word in words:
             key, equals, text = word.partition("=")
             if not (equals and key.replace("-", "_").isidentifier()):
-                raise argparse.ArgumentError(self, f"expected KEY=VALUE without spaces, not {word!r}")
+                raise argparse.ArgumentError(self, f"expected KEY=VALUE, as in betas=0.9,0.99, not {word!r}")
             try:
                 keywords[key.replace("-", "_")] = parse_value(text)
             except ValueError:
@@ -87,7 +89,7 @@ def check_choice(parser: Parser, args: argparse.Namespace, kind: str, built_in: 
         parser.refuse_if_given([f"{kind}_args"], f"with {flag} {spec}", f"it is for {flag} FILE.py:NAME")
     elif is_named_by_command(parser, args, kind):
         try:
-            function, module = import_named(spec, flag)
+            function, module = _imported(spec, kind)
             keywords = getattr(args, f"{kind}_args")
             if kind == "optimizer":
                 _require_signature(spec, kind, function, 1, _rates(function, args), keywords)
@@ -108,7 +110,7 @@ def own_default_rate(parser: Parser, given: argparse.Namespace) -> dict[str, flo
     if not (is_own(given.optimizer) and is_named_by_command(parser, given, "optimizer")):
         return {}
     try:
-        parameters = inspect.signature(import_named(given.optimizer, "--optimizer")[0]).parameters
+        parameters = inspect.signature(_imported(given.optimizer, "optimizer")[0]).parameters
     except UserError as error:
         parser.error(str(error))
     if "lr" in parser.given or vars(given).get("test"):
@@ -124,8 +126,16 @@ def build_own_optimizer(args: argparse.Namespace, model: nn.Module, groups: Grou
     for group in groups:  # as rates, which an optimizer that splits its groups may go on from
         group |= {"lr": args.lr * group.pop("lr_factor")} if "lr_factor" in group else {}
     rates = {group.get("lr") for group in groups}
-    function = import_named(spec, "--optimizer")[0]
+    function = _imported(spec, "optimizer")[0]
     optimizer = _call(spec, "optimizer", function, groups, **_rates(function, args), **args.optimizer_args)
+    _require_usable_optimizer(spec, optimizer, model)
+    if len({group["lr"] for group in optimizer.param_groups}) < len(rates):
+        raise UserError(f"{spec} drops the `lr` of its groups, so --backbone-lr-factor would do nothing. Keep it.")
+    _watch_wrapped_rates(spec, optimizer, names)
+    return optimizer
+
+
+def _require_usable_optimizer(spec: str, optimizer: Any, model: nn.Module) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise UserError(f"{spec} gives a {type(optimizer).__name__}. It must give a torch.optim.Optimizer.")
     needs = {
@@ -135,11 +145,42 @@ def build_own_optimizer(args: argparse.Namespace, model: nn.Module, groups: Grou
     }
     for need in filter(needs.get, needs):
         raise UserError(f"{spec} needs {need}, which the scripts do not give. Build it in an edited copy of one.")
-    if not all("lr" in group for group in optimizer.param_groups):
-        raise UserError(f"{spec} has no `lr` in its param_groups, where the schedule sets it. Put it in its defaults.")
-    if len({group["lr"] for group in optimizer.param_groups}) < len(rates):
-        raise UserError(f"{spec} drops the `lr` of its groups, so --backbone-lr-factor would do nothing. Keep it.")
-    return optimizer
+    if not all("lr" in group for group in optimizer.param_groups) or (".py:" in spec and "lr" in vars(optimizer)):
+        raise UserError(
+            f"{spec} would miss the schedule, which sets `lr` in its param_groups. Put `lr` in its defaults, and read "
+            'group["lr"] in its step. A rate that is meant to stay needs another name than self.lr.'
+        )
+    held = _parameters_of(optimizer)
+    if left_out := [name for name, p in model.named_parameters() if p.requires_grad and p not in held]:
+        raise UserError(
+            f"{spec} has no group for {first_few(left_out, 3)}, which would never learn. Add one, or give --freeze."
+        )
+
+
+def _watch_wrapped_rates(spec: str, optimizer: torch.optim.Optimizer, trained: Collection[nn.Parameter]) -> None:
+    """An optimizer within another gets the schedule only through shared groups, or if the step passes it on."""
+    values = [*vars(optimizer).values()]
+    for value in values[:]:
+        values += value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    wrapped = [each for each in values if isinstance(each, torch.optim.Optimizer)]
+    shared = {*map(id, optimizer.param_groups)}
+    groups = [g for each in wrapped if _parameters_of(each) & {*trained} for g in each.param_groups]
+    apart = [(group, float(group["lr"])) for group in groups if id(group) not in shared]
+    first = float(optimizer.param_groups[0]["lr"])
+
+    def check(*_: object) -> None:
+        if optimizer.param_groups[0]["lr"] != first and any(group["lr"] == rate for group, rate in apart):
+            raise UserError(
+                f"The schedule does not reach an optimizer within {spec}. Share their groups, as in "
+                "super().__init__(first.param_groups + second.param_groups, {}), or pass `lr` on in each step."
+            )
+
+    if apart:
+        optimizer.register_step_post_hook(check)
+
+
+def _parameters_of(optimizer: torch.optim.Optimizer) -> set[torch.Tensor]:
+    return {parameter for group in optimizer.param_groups for parameter in group["params"]}
 
 
 def attributes_of_optimizer(spec: str, optimizer: torch.optim.Optimizer, world: World) -> dict[str, Attributes]:
@@ -156,8 +197,8 @@ def build_own_sync(args: argparse.Namespace, model: nn.Module, run: Run, wrap: C
     # This restores a checkpoint's weights now, so that state which starts afresh on other ranks starts from them.
     run.register(model=model)
     world.copy_from_main(model.state_dict().values())
-    sync = _call(spec, "sync", import_named(spec, "--sync")[0], model, world, **args.sync_args)
-    _require_usable(spec, sync, model)
+    sync = _call(spec, "sync", _imported(spec, "sync")[0], model, world, **args.sync_args)
+    _require_usable_sync(spec, sync, model)
     # A hook that sends nothing leaves the rest of DDP: rank 0's buffers, and the same parameters with a gradient.
     needs_ddp = sync.is_replicated and sync.module is model
     sync.module = wrap(sync.module, world=world if needs_ddp else World(device=world.device), hook=noop_hook)
@@ -170,7 +211,7 @@ def build_own_sync(args: argparse.Namespace, model: nn.Module, run: Run, wrap: C
     return sync
 
 
-def _require_usable(spec: str, sync: Any, model: nn.Module) -> None:
+def _require_usable_sync(spec: str, sync: Any, model: nn.Module) -> None:
     if not isinstance(sync, Sync):
         raise UserError(f"{spec} gives a {type(sync).__name__}. It must give a subclass of common.sync.Sync.")
     if not hasattr(sync, "rank_state"):
@@ -178,6 +219,8 @@ def _require_usable(spec: str, sync: Any, model: nn.Module) -> None:
     for hook, arguments in _HOOKS.items():
         if not takes(getattr(sync, hook), *arguments.split()):
             raise UserError(f"{spec} must define `{hook}({', '.join(['self', *filter(None, [arguments])])})`.")
+    for name in (name for name in dir(sync) if name.startswith(("before_", "after_")) and name not in _HOOKS):
+        raise UserError(f"Nothing calls {name} of {spec}. Name it one of {', '.join(_HOOKS)}, or else _{name}.")
     if sync.module is model and not any(map(sync.defines, ("backward", *[*_HOOKS][1:]))):
         raise UserError(
             f"{spec} would leave the ranks' weights apart, since it exchanges nothing. "
@@ -187,6 +230,14 @@ def _require_usable(spec: str, sync: Any, model: nn.Module) -> None:
         raise UserError(
             f"{spec} has only one of state_dict and load_state_dict, so it could not resume. Add the other."
         )
+
+
+def _imported(spec: str, kind: str) -> tuple[Callable[..., Any], ModuleType]:
+    function, module = import_named(spec, f"--{kind}")
+    other, base = ("sync", Sync) if kind == "optimizer" else ("optimizer", torch.optim.Optimizer)
+    if inspect.isclass(function) and issubclass(function, base):
+        raise UserError(f"{spec} is no {kind}. Give it as --{other}.")
+    return function, module
 
 
 def _rates(function: Callable[..., Any], args: argparse.Namespace) -> dict[str, float]:
@@ -211,6 +262,9 @@ def _require_signature(
     for key in (key for key in keywords if not _accepts(function, key)):
         known = [name for name in [*signature.parameters][count:] if name not in ours]
         raise UserError(f"{spec} takes no keyword {key}. {_choices(key, known, flag)}")
+    for key, value in keywords.items():  # such as the word `no`, which Python takes for true
+        if isinstance(value, str) and isinstance(usual := getattr(signature.parameters.get(key), "default", ""), Real):
+            raise UserError(f"{key}={value} is text. Give it {'true or false' if type(usual) is bool else 'a number'}.")
     if "weight_decay" in ours and _accepts(function, "lr") and not _accepts(function, "weight_decay"):
         raise UserError(f"{spec} takes no weight_decay. Add that keyword to it, or give --weight-decay 0.")
     try:

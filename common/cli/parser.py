@@ -163,7 +163,7 @@ class Parser(argparse.ArgumentParser):
         }
 
     def error(self, message: str) -> NoReturn:
-        exit_before_joining(f"{message.rstrip('.')}. See {self.prog} --help-all.", status=2)
+        exit_before_joining(f"{message.rstrip('.')}{'.' * (message[-1] != '?')} See {self.prog} --help-all.", status=2)
 
     def named_paths(self, args: argparse.Namespace) -> dict[str, Path]:
         """Those of the defining flags. Plain text counts if it looks like a file's name, unlike `gossip`."""

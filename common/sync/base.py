@@ -98,7 +98,7 @@ class Sync:
 
     def metrics(self) -> dict[str, float]:
         """Its own part of a validation's line."""
-        return {} if self.is_replicated else {"consensus": self.consensus_distance()}
+        return {}
 
     def consensus_distance(self) -> float:
         """The root mean square, over the ranks, of the Euclidean distance from their weights to the mean."""

@@ -90,7 +90,9 @@ def score_models(
     if sync and not sync.is_replicated:
         model = copy_with(model, sync.average())
         average = copy_with(ema.module, mean_over_ranks(ema.module.state_dict())) if ema else None
-    metrics = score(model)
+    metrics = dict(score(model))
     if average is not None:
         metrics |= {f"ema_{name}": value for name, value in score(average).items() if name != "samples"}
+    if sync and not sync.is_replicated:
+        metrics["consensus"] = sync.consensus_distance()
     return metrics | (sync.metrics() if sync else {})

@@ -189,7 +189,9 @@ def name_experiments(experiments: Sequence[Conditions]) -> tuple[list[str], list
     hidden = [name for name in varying if name in CIRCUMSTANCES and not any(name in words for words in parts)]
     if hidden := [name.replace("_", " ") for name in hidden if name != "low_rank_layers"]:
         notes.append(f"The rows also differ in: {', '.join(hidden)}.")
-    alone = str(experiments[0].get("script") or experiments[0].get("arch") or "run")
+    first = experiments[0]
+    own = [_words(kind, first[kind]) for kind in ("optimizer", "sync") if is_own(str(first.get(kind)))]
+    alone = ", ".join([str(first.get("script") or first.get("arch") or "run"), *own])
     return [", ".join(words.values()) or ("baseline" if varying else alone) for words in parts], notes
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from common.base.errors import UserError, first_few
 from common.cli.idle import idle_methods
-from common.cli.optimizers import flags_of_other_optimizers
+from common.cli.optimizers import chosen_optimizer, flags_of_other_optimizers
 from common.cli.own_methods import is_own
 from common.cli.recipe import IMAGE_DATASETS, STANDARD, flags_of_other_datasets
 from common.cli.sync import flags_of_other_syncs
@@ -126,8 +126,8 @@ class RunRecord:
     @property
     def counted_no_bytes(self) -> bool:
         """Of a user's own sync, which then may never have acted."""
-        has_peers = is_own(str(self.config["flags"].get("sync"))) and self.config["world_size"] > 1
-        return has_peers and self.is_finished and {line.get("bytes_sent") for line in self.events("train")} == {None}
+        counts = {line.get("bytes_sent") for line in self.events("train")}
+        return is_own(str(self.config["flags"].get("sync"))) and self.is_finished and counts == {None}
 
     @property
     def changes(self) -> str:
@@ -317,9 +317,14 @@ def _flags(run: "RunRecord") -> Conditions:
             flags[name] = _absolute(config, flags[name])
     for kind in ("optimizer", "sync"):
         if is_own(str(flags.get(kind))):
-            flags[kind] = os.path.normpath(flags[kind])
+            flags[kind] = os.path.basename(flags[kind])  # the code's digest tells two such files apart
         # Each keyword is a condition by itself.
         flags |= {f"{kind}.{key}": value for key, value in (flags.pop(f"{kind}_args", None) or {}).items()}
+    for name, default in chosen_optimizer(str(flags.get("optimizer"))).defaults.items():
+        if (value := flags.pop(name, default)) != default:  # it compares only with this optimizer's other runs
+            flags[f"optimizer.{name}"] = value
+    if flags.get("adamw_lr") and flags["adamw_lr"] == flags["lr"]:
+        flags["adamw_lr"] = None
     flags |= {"low_rank": bool(low_rank.get("layers")), "ranks": config["world_size"]}
     if config.get("best_by"):
         flags["best_by"] = f"{'highest' if run.sign > 0 else 'lowest'} {run.metric}"
@@ -354,7 +359,7 @@ def _flags(run: "RunRecord") -> Conditions:
         is_all_reduce = flags["sync"] == "powersgd" or flags["ranks"] == flags.get("nprocs_per_node")
         flags["sync"] = "allreduce" if is_all_reduce else "no sync"
     flags["changes"] = run.changes
-    unused = _unused(flags, {} if idle else config["training_flags"])
+    unused = _unused(flags, {} if idle or is_own(str(flags.get("optimizer"))) else config["training_flags"])
     unused |= {*config.get("dropped_flags", ()), *idle.keys() - {"optimizer", "sync"}}
     return {name: value for name, value in flags.items() if name not in unused}
 

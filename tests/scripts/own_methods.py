@@ -34,6 +34,29 @@ class Untidy(torch.optim.Optimizer):
         self.inner.step()
 
 
+class Unshared(torch.optim.Optimizer):
+    def __init__(self, groups, lr=0.1, weight_decay=0.0, passes_on=False):
+        super().__init__(groups, {"lr": lr})
+        self.parts, self.passes_on = [torch.optim.SGD(group["params"], lr) for group in groups], passes_on
+
+    def step(self):
+        for part, group in zip(self.parts, self.param_groups, strict=True):
+            part.param_groups[0].update({"lr": group["lr"]} if self.passes_on else {})
+            part.step()
+
+
+class OwnRate(torch.optim.SGD):
+    def __init__(self, groups, lr=0.1, weight_decay=0.0):
+        super().__init__(groups)
+        self.lr = lr
+
+
+class OnParameters(torch.optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.last = parameter.grad
+
+
 class Noisy(torch.optim.SGD):
     def step(self):
         for parameter in self.param_groups[0]["params"]:
@@ -57,6 +80,17 @@ class Periodic(Sync):
         for parameter in self.model.parameters() if global_step % 3 == 2 else ():
             dist.all_reduce(parameter.data)
             parameter.data /= self.world.size
+
+
+class Reporting(Periodic):
+    def metrics(self):
+        return {"rounds": 1}
+
+
+class SharedTensor(Periodic):
+    def __init__(self, model, world):
+        super().__init__(model, world)
+        self.shared_state = {"momentum": torch.zeros(1)}
 
 
 class Forgetful(Sync):
@@ -128,6 +162,10 @@ class Unsavable(Periodic):
 
 def number(*given, lr=0.1, weight_decay=0):
     return 1
+
+
+def only_matrices(groups, lr=0.1, weight_decay=0):
+    return torch.optim.SGD([parameter for parameter in groups[0]["params"] if parameter.ndim > 1], lr)
 
 
 def flattening(groups, lr=0.1, weight_decay=0):

@@ -94,7 +94,16 @@ def test_the_order_and_spelling_of_keywords_make_no_other_run_and_the_rate_is_th
         (f"--sync {OWN}:NoWorld", "cannot be called as NAME(model, world, **keywords)"),
         (f"--sync {OWN}:NoSuper", "super().__init__(model, world)"),
         (f"--sync {OWN}:ShortHook", "after_update(self, global_step, lr)"),
-        (f"--sync {OWN}:Misspelt", "would leave the ranks' weights apart"),
+        (f"--sync {OWN}:Misspelt", "Nothing calls after_step"),
+        ("--sync common.sync:Sync", "would leave the ranks' weights apart"),
+        (f"--sync {OWN}:SharedTensor", "momentum has no state_dict"),
+        (f"--sync {LION}:Lion", "Give it as --optimizer"),
+        (f"--optimizer {TOP_K}:TopK", "Give it as --sync"),
+        (f"--optimizer {OWN}:Unshared", "The schedule does not reach"),
+        (f"--optimizer {OWN}:OwnRate", "would miss the schedule"),
+        (f"--optimizer {OWN}:OnParameters", "parameter.last"),
+        (f"--optimizer {OWN}:only_matrices", "would never learn"),
+        ("--optimizer torch.optim:SGD --optimizer-args nesterov=no", "true or false"),
         (f"--sync {OWN}:Unsavable", "Unsavable.draws holds a Random"),
         (f"--sync {OWN}:Returning", "in place"),
         (f"--sync {OWN}:Replacing", "in place"),
@@ -104,6 +113,18 @@ def test_the_order_and_spelling_of_keywords_make_no_other_run_and_the_rate_is_th
 def test_one_message_names_the_mistake(flags, words, few_images, tmp_path, launch):
     message = launch(*imagenet_flags(few_images, tmp_path, *SHORT, *flags.split()), fails=True)
     assert words in message and message.count("error: ") == 1
+
+
+def test_a_syntax_error_gets_one_message(tmp_path, launch):
+    (tmp_path / "broken.py").write_text("\nclass Lion(:\n")
+    assert "Line 2 of" in launch("--test", "--optimizer", f"{tmp_path}/broken.py:Lion", fails=True)
+
+
+def test_a_wrapper_may_pass_the_rate_on_by_itself(few_images, tmp_path, launch):
+    own = ["--optimizer", f"{OWN}:Unshared", "--optimizer-args", "passes_on=true"]
+    for name, flags in {"own": own, "sgd": ["--optimizer", "torch.optim:SGD", "--lr", 0.1, "--wd", 0]}.items():
+        launch(*imagenet_flags(few_images, tmp_path / name, *SHORT, *flags, "--lr-schedule", "cosine"))
+    assert_same_weights(tmp_path / "own", tmp_path / "sgd")
 
 
 @pytest.mark.parametrize("flags", [f"--sync {OWN}:Drifting", f"--optimizer {OWN}:Noisy --lr 0.1"])
@@ -141,7 +162,7 @@ def test_a_stop_ends_bit_equal_on_3_ranks(flags, few_images, tmp_path):
     [
         ("", f"--sync {OWN}:OwnDdp"),
         ("--accum-steps 2 --clip-grad-norm 0.5", f"--sync {TOP_K}:TopK --sync-args share=1"),
-        ("--sync local", f"--sync {OWN}:Periodic"),
+        ("--sync local", f"--sync {OWN}:Reporting"),
         ("--sync diloco --local-steps 3", f"--sync {TOP_K}:TopKRounds --sync-args share=1 steps=3"),
     ],
     ids=["ddp", "topk", "periodic", "diloco"],
@@ -186,6 +207,9 @@ def test_on_other_ranks_a_syncs_state_starts_from_the_checkpoints_model(job, tmp
     anchors = torch.load(after.with_suffix(".rank1.pt"))["state"]["sync"]["anchors"][1]
     model = torch.load(before)["state"]["model"]
     assert anchors and all(torch.equal(anchor, model[name]) for (_, name), (_, anchor) in anchors)
+    outer = [torch.load(checkpoint)["state"]["outer"]["state"] for checkpoint in (before, after)]
+    assert outer[0]
+    torch.testing.assert_close(*outer, rtol=0, atol=0)
 
 
 @needs_timm

@@ -1,6 +1,7 @@
 import csv
 import html
 import json
+import os
 import re
 import shutil
 import statistics
@@ -414,3 +415,15 @@ def test_the_usual_value_of_a_flag_that_some_rows_lack():
     )
     assert names[0] == "1 epoch"
     assert "width 8 where that applies" in notes[0]
+
+
+def test_own_methods_and_soaps_betas_name_their_rows():
+    lion = Path(__file__).parents[2] / "examples/lion.py"
+    write_run("lion", f"train_imagenet --optimizer {lion}:Lion --lr 0.003")
+    write_run("seed", f"train_imagenet --optimizer {os.path.relpath(lion)}:Lion --lr 0.003 --seed 1")
+    assert experiments() == {"resnet18, Lion": ["lion", "seed"]}
+    write_run("adamw", "train_imagenet --optimizer adamw --lr 0.003")
+    write_run("soap", "train_imagenet --optimizer soap")
+    write_run("tuned", "train_imagenet --optimizer soap --betas 0.9 0.999")
+    write_run("plain", "train_imagenet --optimizer torch.optim:RMSprop --lr 0.003 --optimizer-args centered=false")
+    assert {*experiments()} == {"Lion", "AdamW", "SOAP", "SOAP, betas 0.9 0.999", "RMSprop, centered false"}
