@@ -141,8 +141,8 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any], sou
     optimizer.load_state_dict({key: value for key, value in state.items() if key != FIRST_SETTINGS})
     if type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:
         # torch makes new dicts, which would cut an optimizer off from those that it wraps and shares them with.
-        dicts: list[dict[Any, Any]] = [own_state, *groups]
-        for own, loaded in zip(dicts, [optimizer.state, *optimizer.param_groups], strict=True):
+        pairs: list[Any] = [(own_state, optimizer.state), *zip(groups, optimizer.param_groups, strict=True)]
+        for own, loaded in pairs:
             own.clear()
             own.update(loaded)
         optimizer.state, optimizer.param_groups = own_state, groups

@@ -61,6 +61,7 @@ def _muon(args: argparse.Namespace, model: nn.Module, groups: Groups, ranks: Ran
     from common.optim.muon import Muon
 
     options = {"momentum": args.muon_momentum, "betas": tuple(args.betas), "eps": args.eps}
+    options["bf16"] = vars(args).get("precision") == "bf16"
     return Muon(_with_adamw_part(args, model, groups), args.lr, args.weight_decay, **options)
 
 

@@ -5,7 +5,8 @@
 It is one optimizer, so loss scaling, clipping and checkpoints need nothing more. This file needs only torch.
 """
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,18 +15,20 @@ from torch.optim.adamw import adamw
 
 Group = dict[str, Any]
 _QUINTIC = (3.4445, -4.7750, 2.0315)
+_STACK_ELEMENTS = 2**25  # bounds the memory that the iterations take
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def orthogonalised(matrix: torch.Tensor, iterations: int = 5) -> torch.Tensor:
-    """With its singular values pushed to about 1 by Newton-Schulz iterations. `matrix` is not changed."""
-    if len(matrix) > matrix.shape[1]:
-        return orthogonalised(matrix.T, iterations).T
-    x, (a, b, c) = matrix / matrix.norm().clamp(min=1e-7), _QUINTIC
+    """A copy with its singular values pushed to about 1 by Newton-Schulz iterations. It takes a stack of them too."""
+    if matrix.shape[-2] > matrix.shape[-1]:
+        return orthogonalised(matrix.mT, iterations).mT
+    x, (a, b, c) = matrix.reshape(-1, *matrix.shape[-2:]), _QUINTIC
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     for _ in range(iterations):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.reshape(matrix.shape)
 
 
 def split_for_muon(model: nn.Module, groups: Iterable[Group] | None = None, heads: Iterable[str] = ()) -> list[Group]:
@@ -51,7 +54,8 @@ def split_for_muon(model: nn.Module, groups: Iterable[Group] | None = None, head
 class Muon(torch.optim.Optimizer):
     """`like_adamw` scales an update to the size of AdamW's, so that one rate and one decay serve all parameters.
 
-    `momentum` is that of the hidden weights. `betas` and `eps` are AdamW's.
+    `momentum` is that of the hidden weights. `betas` and `eps` are AdamW's. The iterations are in bf16 on CUDA,
+    and with `bf16` on the CPU too.
     """
 
     def __init__(
@@ -65,10 +69,12 @@ class Muon(torch.optim.Optimizer):
         like_adamw: bool = True,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
+        bf16: bool = False,
     ) -> None:
-        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "iterations": iterations}
+        defaults: Group = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "iterations": iterations}
+        defaults |= {"like_adamw": like_adamw, "betas": betas, "eps": eps, "bf16": bf16}
         # By `fused`, torch restores AdamW's step counts to the parameters' device.
-        super().__init__(groups, defaults | {"like_adamw": like_adamw, "betas": betas, "eps": eps, "fused": True})
+        super().__init__(groups, defaults | {"fused": True})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -78,12 +84,16 @@ class Muon(torch.optim.Optimizer):
 
     def step_matrices(self, group: Group, parameters: list[Any]) -> None:
         lr, momentum = group["lr"], group["momentum"]
-        for parameter, buffer in zip(parameters, self.buffers(parameters, "momentum_buffer"), strict=True):
-            buffer.lerp_(parameter.grad, 1 - momentum)
-            matrix = parameter.grad.lerp(buffer, momentum).reshape(len(parameter), -1)  # no view, for channels-last
-            update = orthogonalised(matrix.bfloat16() if matrix.is_cuda else matrix, group["iterations"])
-            factor = 0.2 * max(matrix.shape) ** 0.5 if group["like_adamw"] else 1
-            parameter.mul_(1 - lr * group["weight_decay"]).add_(update.reshape(parameter.shape), alpha=-lr * factor)
+        for alike in _stacks(parameters):
+            gradients, buffers = [p.grad for p in alike], self.buffers(alike, "momentum_buffer")
+            torch._foreach_lerp_(buffers, gradients, 1 - momentum)
+            stack = torch.stack(torch._foreach_lerp(gradients, buffers, momentum)).flatten(2)
+            in_bf16 = stack.is_cuda or self.defaults["bf16"]
+            updates = orthogonalised(stack.bfloat16() if in_bf16 else stack, group["iterations"])
+            updates = updates.to(stack.dtype, memory_format=torch.contiguous_format).reshape(-1, *alike[0].shape)
+            factor = 0.2 * max(stack.shape[1:]) ** 0.5 if group["like_adamw"] else 1
+            torch._foreach_mul_(alike, 1 - lr * group["weight_decay"])
+            torch._foreach_add_(alike, updates.unbind(), alpha=-lr * factor)
 
     def step_others(self, group: Group, parameters: list[Any]) -> None:
         moments = [self.buffers(parameters, name) for name in ("exp_avg", "exp_avg_sq")]
@@ -101,3 +111,13 @@ class Muon(torch.optim.Optimizer):
             if name not in self.state[parameter]:
                 self.state[parameter][name] = torch.zeros_like(parameter)
         return [self.state[parameter][name] for parameter in parameters]
+
+
+def _stacks(parameters: list[Any]) -> Iterator[list[Any]]:
+    """Those of one shape are iterated together, which takes far fewer kernels."""
+    by_shape = defaultdict(list)
+    for parameter in parameters:
+        by_shape[parameter.shape, parameter.dtype, parameter.device].append(parameter)
+    for alike in by_shape.values():
+        count = max(1, _STACK_ELEMENTS // alike[0].numel())
+        yield from (alike[first : first + count] for first in range(0, len(alike), count))
