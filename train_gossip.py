@@ -54,7 +54,7 @@ def build_parser() -> cli.Parser:
         help="pairs of an epoch and a factor for the rate")
 
     # SGD at 0.1 for a batch of 256, momentum 0.9, and decay 1e-4 on all parameters.
-    cli.add_shared_flags(parser, papers=["sgp"])
+    cli.add_shared_flags(parser, papers=["sgp"], schedules=["wsd"])
     parser.set_defaults(sync="gossip", seed=47, warmup_epochs=0)
     sgp.add_flags(parser)
     return parser

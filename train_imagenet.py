@@ -36,7 +36,7 @@ def build_parser() -> cli.Parser:
     add("-a", "--arch", default="resnet18", metavar="NAME", help="a built-in model, timm/NAME or FILE.py:NAME")
 
     # The recipe, the optimizer and the sync: SGD at 0.1 for a batch of 256, momentum 0.9, decay 1e-4, and DDP.
-    cli.add_shared_flags(parser)
+    cli.add_shared_flags(parser, schedules=["wsd"])
     checkfreq.add_flags(parser)
     return parser
 # fmt: on
@@ -44,6 +44,8 @@ def build_parser() -> cli.Parser:
 
 def learning_rate(peak_lr: float, step: Step, recipe: Recipe) -> float:
     """A warm-up, and then a tenth at epochs 30, 60, 80, 90, 120 and so on, or else a cosine to 0."""
+    if recipe.wsd:  # warmup-stable-decay, in place of both
+        return peak_lr * recipe.wsd(step)
     warmup = warmup_fraction(step.epoch, step.index, step.per_epoch, recipe.warmup_epochs)
     if recipe.cosine_epochs is None:
         return peak_lr * warmup * step_decay(step.epoch, [80, *range(30, step.epoch + 1, 30)])

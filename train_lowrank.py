@@ -64,7 +64,7 @@ def build_parser() -> cli.Parser:
         help="factor for the rate at each epoch of --lr-decay-period")
 
     # SGD at 0.1 whatever the batch, momentum 0.9, decay 1e-4 but not on norms and biases, and the smoothing above.
-    cli.add_shared_flags(parser, papers=["pufferfish"])
+    cli.add_shared_flags(parser, papers=["pufferfish"], schedules=["wsd"])
     parser.set_defaults(no_norm_bias_decay=True, label_smoothing=None, warmup_epochs=0)
     lowrank.add_flags(parser)
     return parser

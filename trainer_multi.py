@@ -1,7 +1,8 @@
 """Train on images, text or speech, by the recipes of MG-WFBP (Shi, Chu and Li,
 INFOCOM 2019) and mL-BFGS (Niu, Fabian, Lee, Soltanolkotabi and Avestimehr,
-TMLR 2023). Repeat a command to continue it.
+TMLR 2023), or train a GPT. Repeat a command to continue it.
 
+    python trainer_multi.py --dataset text --data DIR --optimizer muon
     python trainer_multi.py --dataset ptb --data DIR --lr 22 -b 20
 """
 
@@ -36,6 +37,9 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "cifar10":  {"warmup_epochs": 5, "decay_steps": [81, 122, 155]},
     "cifar100": {"warmup_epochs": 5, "decay_steps": [81, 122, 155]},
     "imagenet": {"warmup_epochs": 5, "decay_steps": [30, 60, 80], "momentum": 0.875, "weight_decay": 2**-14},
+    "text":     {"lr_schedule": "wsd", "weight_decay": 0.1, "clip_grad_norm": 1.0, "lr": 0.003, "epochs": 1,
+                 "arch": "gpt", "hidden_size": 768, "hidden_layers": 12, "num_steps": 1024, "batch_size": 8,
+                 "precision": "auto"},  # with AdamW
     "ptb":      {"decay_steps": [24, 60, 80], "momentum": 0.0, "weight_decay": 0.0, "clip_grad_norm": 0.25,
                  "lr": 22.0, "arch": "lstm", "hidden_size": 1500, "hidden_layers": 2},
     "an4":      {"decay_period": 1, "lr_decay": 1 / 1.01, "clip_grad_norm": 400.0,
@@ -51,8 +55,9 @@ def build_parser() -> cli.Parser:
     add("--data", "--data-dir", type=cli.path, nargs="+", metavar="DIR",
         help="the data set's folder, or FILE.py:NAME for your own Datasets (default: ./data)")
     add("--epochs", "--max-epochs", "--max-epoch", type=cli.positive_int, default=200, metavar="N",
-        help="passes over the training set (default: %(default)s under mgwfbp)")
-    add("-b", "--batch-size", type=cli.positive_int, default=32, metavar="N", help="samples a step on each rank")
+        help="passes over the training set, or times --epoch-tokens (default: %(default)s under mgwfbp; 1 on text)")
+    add("-b", "--batch-size", type=cli.positive_int, default=32, metavar="N",
+        help="samples or windows a step on each rank (default: %(default)s; 8 on text)")
     add("-j", "--workers", type=cli.non_negative_int, default=4, metavar="N", help="loader workers on each rank")
     add("-p", "--print-freq", type=cli.positive_int, default=20, metavar="N", help="log every N steps")
 
@@ -60,10 +65,20 @@ def build_parser() -> cli.Parser:
     add("-a", "--arch", "--dnn", "--model", default="resnet50", metavar="NAME",
         help="a built-in model, timm/NAME or FILE.py:NAME (default: by --dataset)")
     add("--hidden-size", type=cli.positive_int, metavar="N", help="width of the text or speech model")
-    add("--hidden-layers", type=cli.positive_int, metavar="N", help="LSTM layers of the text or speech model")
+    add("--hidden-layers", type=cli.positive_int, metavar="N", help="layers of the text or speech model")
+
+    add = parser.group("the GPT of --dataset text", rare=True).add_argument
+    add("--num-steps", type=cli.positive_int, default=35, metavar="T",
+        help="tokens in a window (default: 1024; %(default)s on ptb)")
+    add("--head-size", type=cli.positive_int, default=128, metavar="N", help="width of an attention head")
+    add("--tokens", choices=("bytes", "words"), default="bytes", help="how .txt files are read")
+    add("--vocab-size", type=cli.positive_int, metavar="N", help="vocabulary of .bin files (default: 50304)")
+    add("--epoch-tokens", type=cli.positive_int, metavar="N", help="tokens between validations (default: one pass)")
+    add("--val-tokens", type=cli.positive_int, default=10_485_760, metavar="N", help="validate on the first N tokens")
+    add("--factorize", nargs="+", metavar="PATTERN", help="split these layers at the start, such as 'blocks.*'")
+    add("--rank-factor", type=cli.positive_float, default=4, metavar="F", help="a split layer keeps 1/F of its rank")
 
     add = parser.group("the mgwfbp and mlbfgs recipes; the script's DEFAULTS change some", rare=True).add_argument
-    add("--num-steps", type=cli.positive_int, default=35, metavar="N", help="tokens in a window of text")
     add("--init-bn0", action="store_true", help="start each ResNet block's last BatchNorm scale at 0")
     add("--phases", metavar="LIST", help="image size, batch size and rate by epoch, as Python or JSON")
     add("--nsteps-update", type=cli.positive_int, default=1, metavar="N", help="sum the gradients of N batches")
@@ -77,13 +92,14 @@ def build_parser() -> cli.Parser:
         help="a fixed loss scale for fp16 (default: dynamic; mlbfgs: 1024)")
 
     datasets, papers = [*MODELS], ["mgwfbp", "mlbfgs"]
-    cli.add_shared_flags(parser, papers=papers, datasets=datasets, schedules=["phases"])
+    cli.add_shared_flags(parser, papers=papers, datasets=datasets, schedules=["wsd", "phases"])
     parser.set_defaults(recipe=None, dataset=None, warmup_epochs=0, clip_grad_norm=0.0, damping=0.001)
     parser.describe_default("--recipe", "mgwfbp; mlbfgs with --phases")
-    parser.describe_default("--lr", "0.02 on mnist, 22 on ptb and 0.0002 on an4")
+    parser.describe_default("--lr", "0.02 on mnist, 22 on ptb and 0.0002 on an4; 0.003 for AdamW and Muon on text")
+    parser.describe_default("--optimizer", "sgd; adamw on text")
     parser.describe_default("--kl-clip", "0.001; 1 on ptb")
     parser.describe_default("--dataset", "imagenet; cifar10 under mlbfgs")
-    for flag in ("--warmup-epochs", "--momentum", "--weight-decay", "--clip-grad-norm"):
+    for flag in ("--warmup-epochs", "--momentum", "--weight-decay", "--clip-grad-norm", "--lr-schedule"):
         parser.describe_default(flag, "by --dataset")
     multi.add_flags(parser)
     return parser
@@ -102,8 +118,12 @@ def choose_defaults(given: argparse.Namespace) -> dict[str, Any]:
         chosen["lr"] = 2.0  # momentum or curvature lengthens the step
     if dataset == "ptb" and given.optimizer == "kfac":
         chosen["kl_clip"] = 1.0  # the bound that suits images would stall the text's large rate
-    if rate := chosen_optimizer(given.optimizer).lr:
+    if dataset == "text" and given.optimizer in ("adamw", "muon"):
+        chosen["betas"] = [0.9, 0.95]
+    elif rate := chosen_optimizer(given.optimizer).lr:
         chosen["lr"] = rate
+    elif dataset == "text":
+        chosen |= {"lr": 0.1, "weight_decay": 0.0}  # SGD's decay is part of the gradient, where 0.1 would drown it
     if recipe == "mlbfgs":
         chosen["normalize_grad"] = given.optimizer == "sgd"
         chosen["loss_scale"] = MLBFGS_LOSS_SCALE if given.precision == "fp16" else None
@@ -113,12 +133,14 @@ def choose_defaults(given: argparse.Namespace) -> dict[str, Any]:
 def learning_rate(args: argparse.Namespace, phases: Phases, step: Step, *, by_step: bool = False) -> float:
     if args.lr_schedule == "phases":
         return phases.rate(step.epoch + step.index / step.per_epoch, before_first=args.lr)
+    if args.lr_schedule == "wsd":
+        return args.lr * cli.wsd_fraction(args, step)
     warmup = warmup_fraction(step.epoch, step.index, step.per_epoch, args.warmup_epochs)
     if args.lr_schedule == "cosine":
         epochs_done = step.epoch + by_step * step.index / step.per_epoch
         return warmup * cosine(args.lr, min(args.lr, COSINE_FLOOR), epochs_done / args.epochs)
-    milestones = args.decay_steps or range(args.decay_period, step.epoch + 1, args.decay_period)
-    return warmup * args.lr * step_decay(step.epoch, milestones, args.lr_decay)
+    periodic = range(args.decay_period, step.epoch + 1, args.decay_period) if args.decay_period else ()
+    return warmup * args.lr * step_decay(step.epoch, args.decay_steps or periodic, args.lr_decay)
 
 
 def train_one_epoch(
@@ -207,7 +229,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             run.log("initial_val", validate())
         # The papers' cosine moves once an epoch, and so would hardly fall in a very short run.
         # A run that an earlier release began keeps its schedule.
-        by_step = args.epochs <= 3 and "cosine by epoch" not in run.former_rules
+        by_step = (args.epochs <= 3 or args.dataset == "text") and "cosine by epoch" not in run.former_rules
         papers = partial(learning_rate, args, phases, by_step=by_step)
         schedule = partial(cli.learning_rate, peak_lr, recipe=recipe) if is_standard else papers
         diagnose = is_mlbfgs or cli.is_second_order(args)

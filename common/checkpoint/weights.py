@@ -84,11 +84,11 @@ def load_weights(model: nn.Module, weights: Weights, source: object, *, require_
         details = "; ".join(f"{kind}: {first_few(names, 3)}" for kind, names in problems.items() if names)
         is_low_rank = any(name.endswith(".u.weight") for name in problems["unknown"])
         fix = (
-            "They are of low rank: use train_lowrank.py with their --factorize"
+            "They are of low rank: give their --factorize, for images in train_lowrank.py"
             if is_low_rank
             else "Name that model instead"
             if problems["missing"] or problems["unknown"]
-            else "Name that model instead, or give the --image-size that it was trained at"
+            else "Name that model instead, or give the --image-size or the other sizes that it was trained at"
         )
         raise UserError(f"{source} holds the weights of another model ({details}). {fix}.")
     their_head = [name for name in weights if name.startswith(heads)]

@@ -24,6 +24,7 @@ from common.cli.recipe import (
     follows_papers_schedule,
     learning_rate,
     scaled_rate,
+    wsd_fraction,
 )
 from common.cli.shared import add_shared_flags, checked_settings, finish_test
 from common.cli.sync import add_sync_flags, build_sync, register_training

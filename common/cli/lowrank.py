@@ -80,7 +80,7 @@ def parse(parser: Parser, argv: Sequence[str] | None) -> tuple[argparse.Namespac
     if not follows_papers_schedule(args):
         own = ["lr_warmup", "warmup_epoch", "multiplier", "lr_decay_period", "lr_decay_factor"]
         parser.refuse_if_given(
-            own, "with --recipe standard or --lr-schedule cosine", "use --warmup-epochs, --lr-schedule"
+            own, "with --recipe standard or another --lr-schedule than step", "use --warmup-epochs, --lr-schedule"
         )
     elif not args.lr_warmup:
         parser.drop_if_given(["warmup_epoch", "multiplier"], "without --lr-warmup True")

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,10 +11,10 @@ from common.base.launchers import detect_launch
 from common.cli.optimizers import chosen_optimizer
 from common.cli.parser import Parser, Spelling, non_negative_int, path, positive_int
 from common.cli.phases import Phases, parse_phases
-from common.cli.recipe import TEST_BATCH, defaults_under_test
+from common.cli.recipe import SEQUENCE_DATASETS, TEST_BATCH, defaults_under_test, flags_of_other_datasets
 from common.cli.shared import checked_settings
 from common.cli.sync import obstacle_to_plans
-from common.models.classifiers import check_model_fits
+from common.models.classifiers import check_model_fits, is_own_model
 from common.run.settings import RunSettings
 
 _UNDER_TEST: dict[str, dict[str, Any]] = {
@@ -21,6 +22,7 @@ _UNDER_TEST: dict[str, dict[str, Any]] = {
     "cifar10": {"arch": "tiny", "lr": 0.1},
     "cifar100": {"arch": "tiny", "lr": 0.1},
     "imagenet": {"arch": "tiny", "lr": 0.1, "image_size": 32},
+    "text": {"hidden_size": 32, "hidden_layers": 1, "head_size": 16, "num_steps": 16},
     "ptb": {"hidden_size": 32, "num_steps": 10, "lr": 2.0, "momentum": 0.9},
     "an4": {"hidden_size": 32, "hidden_layers": 1, "lr": 0.03, "clip_grad_norm": 2.0},
 }
@@ -28,6 +30,7 @@ _UNDER_TEST: dict[str, dict[str, Any]] = {
 
 # fmt: off
 def add_flags(parser: Parser) -> None:
+    parser.defaults.insert(0, partial(_adamw_for_text, parser))
     add = parser.group("flags of the originals", rare=True).add_argument
     add("--start-epoch", type=non_negative_int, default=0, metavar="N", help="the epoch at which the run starts")
     add("--fp16", action=Spelling, nargs=0, means=lambda _: {"precision": "fp16"},
@@ -51,9 +54,15 @@ def add_flags(parser: Parser) -> None:
 # fmt: on
 
 
+def _adamw_for_text(parser: Parser, given: argparse.Namespace) -> dict[str, str]:
+    if (given.dataset, given.optimizer) == ("text", "sgd") and "optimizer" not in parser.given:
+        given.optimizer = "adamw"  # for the defaults that follow from the optimizer
+    return {"optimizer": given.optimizer}
+
+
 def preset_for_test(given: argparse.Namespace, dataset: str) -> dict[str, Any]:
     chosen = {"epochs": 4, "warmup_epochs": 1, **_UNDER_TEST[dataset]}
-    chosen |= defaults_under_test(given, 16 if dataset == "an4" else TEST_BATCH)
+    chosen |= defaults_under_test(given, 16 if dataset in ("text", "an4") else TEST_BATCH)
     if (dataset, given.optimizer) == ("an4", "kfac"):
         chosen["skip_layers"] = ["Conv2d"]  # slow to decompose
     if given.optimizer == "slimblock":
@@ -66,7 +75,7 @@ def parse(parser: Parser, argv: Sequence[str] | None) -> tuple[argparse.Namespac
     if args.recipe == "standard":
         own = ["phases", "nsteps_update", "lr_decay", "decay_steps", "decay_period"]
         parser.refuse_if_given(own, "with --recipe standard", "use --train-sizes, --accum-steps, --lr-schedule")
-        if args.dataset in ("ptb", "an4"):
+        if args.dataset in SEQUENCE_DATASETS:
             parser.error(f"--recipe standard is for images: leave it out with --dataset {args.dataset}")
     if args.nsteps_update > 1:
         parser.refuse_if_given(["accum_steps"], "with --nsteps-update", "one averages and the other sums")
@@ -81,17 +90,38 @@ def parse(parser: Parser, argv: Sequence[str] | None) -> tuple[argparse.Namespac
         parser.error(str(error))
     if args.lr_schedule == "phases" and not phases.ramps:
         parser.error("--lr-schedule phases needs entries with 'lr' in --phases")
-    if phases.stages and args.dataset in ("ptb", "an4"):
+    if phases.stages and args.dataset in SEQUENCE_DATASETS:
         parser.error(f"the sizes in --phases are for images: leave them out, and give {args.dataset} a --batch-size")
     if {"logdir", "output_dir"} <= parser.given:
         parser.error("--logdir and --output-dir both name the run folder: give one")
     _drop_unused_flags(parser, args, phases)
     _warn_of_other_experiments(parser, args)
     changes = {"start_epoch": args.start_epoch, "backend": args.dist_backend, "accumulates": args.nsteps_update > 1}
+    if args.dataset == "text":
+        _check_gpt_flags(parser, args)
+        changes["faster_loading"] = "Try a copy of the data on a local disk."
+    else:
+        parser.refuse_if_given(["factorize"], f"with --dataset {args.dataset}", "images have train_lowrank.py")
     return args, phases, checked_settings(parser, args, args.arch, **changes)
 
 
+def _check_gpt_flags(parser: Parser, args: argparse.Namespace) -> None:
+    if is_own_model(args.arch):
+        parser.drop_if_given(["hidden_size", "hidden_layers", "head_size"], "on your own model", "size it in its file")
+    elif args.head_size % 8 or args.hidden_size % args.head_size:
+        parser.error(
+            f"--head-size is {args.head_size}: give a multiple of 8 that divides --hidden-size {args.hidden_size}"
+        )
+    if args.epoch_tokens and (rest := args.epoch_tokens % args.num_steps):
+        nearest = args.epoch_tokens - rest or args.num_steps
+        parser.error(f"--epoch-tokens must be a multiple of --num-steps {args.num_steps}, such as {nearest}")
+
+
 def _drop_unused_flags(parser: Parser, args: argparse.Namespace, phases: Phases) -> None:
+    of_others = flags_of_other_datasets(args.dataset, SEQUENCE_DATASETS)
+    parser.drop_if_given(of_others, f"on {args.dataset}", "leave it out, or give the --dataset that it is for")
+    if not vars(args).get("factorize"):
+        parser.drop_if_given(["rank_factor"], "in a run that factorises nothing", "add --factorize PATTERN")
     fix = None if args.recipe == "mlbfgs" else "leave it out"  # its published commands give such flags
     if args.lr_schedule != "step":
         parser.drop_if_given(["lr_decay", "decay_steps", "decay_period"], "without --lr-schedule step", fix)

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from common.cli.parser import Parser, fraction, non_negative_float, non_negative
 from common.data.loader import Loader
 from common.data.pipeline.crops import Augmentation
 from common.optim.basic import MovingAverage
-from common.optim.schedules import cosine, scale_to_batch, step_decay, warmup_fraction
+from common.optim.schedules import cosine, scale_to_batch, step_decay, warmup_fraction, warmup_stable_decay
 from common.run.loop import Run
 from common.run.progress import Step
 
@@ -38,7 +39,7 @@ STANDARD = {
     "precision": "auto",
 }
 TEST_BATCH = 64  # on all ranks together
-IMAGE_DATASETS = ("imagenet", "cifar10", "cifar100", "mnist")
+IMAGE_DATASETS, SEQUENCE_DATASETS = ("imagenet", "cifar10", "cifar100", "mnist"), ("text", "ptb", "an4")
 Schedule = Callable[[Step], float]
 _FOR_IMAGES = "classes pretrained sync_bn iters label_smoothing mixup_alpha cutmix_alpha train_sizes repeat_augment"
 _FOR_FOLDERS = "pretrained trivial_augment rand_augment random_erase"
@@ -49,8 +50,9 @@ _FLAGS_BY_DATASETS = {
         *("exif_rotate", "no_exif_rotate", "max_bad_share", "init_bn0"),
     ),
     ("imagenet", "cifar10", "cifar100", "mnist"): ("image_size", "channels_last", "mean", "std", "interpolation"),
-    ("ptb", "an4"): ("hidden_size", "hidden_layers"),
-    ("ptb",): ("num_steps",),
+    ("text", "ptb", "an4"): ("hidden_size", "hidden_layers"),
+    ("text", "ptb"): ("num_steps",),
+    ("text",): ("head_size", "tokens", "vocab_size", "epoch_tokens", "val_tokens"),
 }
 
 
@@ -92,6 +94,7 @@ class Recipe:
     accum_steps: int = 1
     ema: AveragedModel | None = None
     ema_steps: int = 1
+    wsd: Schedule | None = None  # warmup-stable-decay's share of the peak rate, in place of the other schedules
 
 
 # fmt: off
@@ -110,6 +113,9 @@ def add_recipe_flags(parser: Parser, papers: Sequence[str], datasets: Sequence[s
         help="how the rate falls: %(choices)s")
     add("--warmup-epochs", type=non_negative_int, default=WARMUP_EPOCHS, metavar="N",
         help="epochs in which the rate rises from 0; a --recipe may change the default")
+    if "wsd" in schedules:
+        add("--wsd", type=probability, nargs=2, default=[0.05, 0.7], metavar=("W", "D"),
+            help="warmup-stable-decay: the rate rises over the first W of the steps, and falls over the last D")
     add("--label-smoothing", type=probability, default=0.0, metavar="P",
         help="share of a label spread over all classes")
     add("--clip-grad-norm", type=non_negative_float, metavar="MAX",
@@ -143,6 +149,11 @@ def check_recipe_flags(parser: Parser, args: argparse.Namespace) -> None:
         parser.error(str(error))
     if args.lr_schedule == "cosine" and args.warmup_epochs >= args.epochs and not args.evaluate:
         _fit_warmup(parser, args)
+    if args.lr_schedule == "wsd":
+        parser.drop_if_given(["warmup_epochs"], "with --lr-schedule wsd", "give the warm-up's share as --wsd W D")
+        args.warmup_epochs = 0
+    else:
+        parser.drop_if_given(["wsd"], f"with --lr-schedule {args.lr_schedule}", "add --lr-schedule wsd")
 
     def in_use(names: str) -> list[str]:
         return [name for name in names.split() if getattr(args, name) != parser.get_default(name)]
@@ -179,7 +190,12 @@ def build_recipe(args: argparse.Namespace, model: nn.Module, classes: int) -> Re
         accum_steps=args.accum_steps,
         ema=build_ema(args, model),
         ema_steps=args.ema_steps,
+        wsd=partial(wsd_fraction, args) if args.lr_schedule == "wsd" else None,
     )
+
+
+def wsd_fraction(args: argparse.Namespace, step: Step) -> float:
+    return warmup_stable_decay(step.epoch * step.per_epoch + step.index, args.epochs * step.per_epoch, *args.wsd)
 
 
 def build_ema(args: argparse.Namespace, model: nn.Module) -> AveragedModel | None:
@@ -188,6 +204,8 @@ def build_ema(args: argparse.Namespace, model: nn.Module) -> AveragedModel | Non
 
 def learning_rate(peak_lr: float, step: Step, recipe: Recipe) -> float:
     """The standard schedules: a warm-up, and then a cosine to 0, or a tenth at epochs 30, 60, 80, 90, 120 and so on."""
+    if recipe.wsd:
+        return peak_lr * recipe.wsd(step)
     warmup = warmup_fraction(step.epoch, step.index, step.per_epoch, recipe.warmup_epochs)
     if recipe.cosine_epochs is None:
         return peak_lr * warmup * step_decay(step.epoch, [80, *range(30, step.epoch + 1, 30)])
@@ -219,5 +237,6 @@ def _alpha(text: str) -> float:
     return alpha
 
 
-def flags_of_other_datasets(dataset: str) -> list[str]:
-    return [name for datasets, names in _FLAGS_BY_DATASETS.items() if dataset not in datasets for name in names]
+def flags_of_other_datasets(dataset: str, others: Sequence[str] = IMAGE_DATASETS + SEQUENCE_DATASETS) -> list[str]:
+    groups = (names for owners, names in _FLAGS_BY_DATASETS.items() if dataset not in owners and {*owners} & {*others})
+    return [name for names in groups for name in names]

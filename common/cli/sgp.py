@@ -62,7 +62,7 @@ def parse(parser: Parser, argv: Sequence[str] | None) -> tuple[argparse.Namespac
     elif args.mixing_strategy == -1:
         parser.error("a --mixing-strategy of -1 goes only with --all-reduce True")
     if not follows_papers_schedule(args):
-        where = "with --recipe standard or --lr-schedule cosine"
+        where = "with --recipe standard or another --lr-schedule than step"
         parser.refuse_if_given(["warmup", "schedule"], where, "use --warmup-epochs, --lr-schedule")
     elif args.warmup and args.warmup_epochs:
         parser.error("--warmup and --warmup-epochs would warm up twice over: give one")

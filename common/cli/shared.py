@@ -179,7 +179,7 @@ def _share_global_batch(parser: Parser, args: argparse.Namespace) -> str:
 
 
 def _drop_unused_flags(parser: Parser, args: argparse.Namespace) -> None:
-    unused = {*flags_of_other_datasets(args.dataset)}
+    unused = {*flags_of_other_datasets(args.dataset, IMAGE_DATASETS)}
     parser.drop_if_given(unused & _HARMLESS, f"on {args.dataset}")
     parser.drop_if_given(unused - _HARMLESS, f"on {args.dataset}", "leave it out, or give the --dataset that it is for")
     if not args.evaluate:

@@ -77,7 +77,8 @@ def _powersgd(args: argparse.Namespace, model: nn.Module, run: Run, updates: int
         return AllReduce(model, wrap(model))
     if run.world.device.type == "cpu" and torch.cuda.is_available():
         raise UserError("torch's PowerSGD fails on the CPU while a GPU is visible. Set CUDA_VISIBLE_DEVICES=''.")
-    warmup = vars(args).get("warmup_epochs", 0)
+    is_wsd = vars(args).get("lr_schedule") == "wsd"
+    warmup = args.wsd[0] * args.epochs if is_wsd else vars(args).get("warmup_epochs", 0)
     usual = max(2, math.ceil(updates * max(args.epochs / 10, warmup if warmup < args.epochs else 0)))
     start = args.powersgd_start or run.settle("powersgd_start", usual)
     run.say(f"PowerSGD of rank {args.powersgd_rank} compresses from step {start:,} of {updates * args.epochs:,} on.")

@@ -26,8 +26,12 @@ def open_task(args: argparse.Namespace, run: Run, stages: Sequence[Stage], preci
     """With its model at its first weights."""
     default_path = Path() if args.recipe == "standard" else Path("data")
     with ExitStack() as stack:
-        if args.dataset in ("ptb", "an4"):
-            task = _sequence_task(args, run, data_paths(args, run, default_path))
+        if args.dataset == "text":
+            from common.cli.gpt import open_gpt
+
+            task: Task = open_gpt(args, run, _one_folder(args, run, default_path))
+        elif args.dataset in ("ptb", "an4"):
+            task = _recurrent_task(args, run, _one_folder(args, run, default_path))
             for loader in (task.train, *task.held_out.values()):
                 stack.enter_context(closing(loader))
             run.record(**model_size(task.model))
@@ -52,18 +56,22 @@ def evaluate_task(args: argparse.Namespace, run: Run, task: Task, precision: Pre
             run.log(split, metrics)
 
 
-def _sequence_task(args: argparse.Namespace, run: Run, paths: Sequence[Path]) -> Task:
-    if len(paths) > 1:
+def _one_folder(args: argparse.Namespace, run: Run, default_path: Path) -> Path:
+    if len(paths := data_paths(args, run, default_path)) > 1:
         raise UserError(f"--data-dir got {len(paths)} paths, and {args.dataset} takes one. Quote a path with spaces.")
+    return paths[0]
+
+
+def _recurrent_task(args: argparse.Namespace, run: Run, root: Path) -> Task:
     sizes = args.hidden_size, args.hidden_layers
     if args.dataset == "ptb":
         from common.tasks.text import TextTask
 
-        return TextTask(paths[0], args.batch_size, args.num_steps, *sizes, run.world)
+        return TextTask(root, args.batch_size, args.num_steps, *sizes, run.world)
     from common.tasks.speech import SpeechTask
 
     torch.backends.cudnn.benchmark = False  # it would tune again for nearly every batch's length
-    return SpeechTask(paths[0], args.batch_size, args.workers, *sizes, run.world, args.seed)
+    return SpeechTask(root, args.batch_size, args.workers, *sizes, run.world, args.seed)
 
 
 def _image_task(

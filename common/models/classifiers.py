@@ -40,6 +40,7 @@ MODELS = {
         *_SMALL_RESNETS,
         *TINY_MODELS,
     ],
+    "text": ["gpt"],
     "ptb": ["lstm"],
     "an4": ["lstman4"],
 }
@@ -56,10 +57,10 @@ def is_built_in(name: str) -> bool:
 
 
 def check_model_fits(name: str, dataset: str) -> None:
-    if not is_built_in(name) and dataset not in ("ptb", "an4"):
+    if (is_own_model(name) if dataset == "text" else not is_built_in(name)) and dataset not in ("ptb", "an4"):
         return
     if name not in MODELS[dataset] and not (dataset == "imagenet" and name in models.list_models(models)):
-        more = ", or any other classifier of torchvision" if dataset == "imagenet" else ""
+        more = {"imagenet": ", or any other classifier of torchvision", "text": ", or FILE.py:NAME"}.get(dataset, "")
         raise UserError(f"The model {name} does not fit {dataset}. Choose one of: {', '.join(MODELS[dataset])}{more}.")
 
 
@@ -264,13 +265,13 @@ def _timm() -> Any:
     return timm
 
 
-def build_own(build: Callable[..., nn.Module], name: str, classes: int) -> nn.Module:
-    if takes(build, num_classes=classes):
-        model = build(num_classes=classes)
+def build_own(build: Callable[..., nn.Module], name: str, classes: int, keyword: str = "num_classes") -> nn.Module:
+    if takes(build, **{keyword: classes}):
+        model = build(**{keyword: classes})
     elif takes(build, classes):
         model = build(classes)
     else:
-        raise UserError(f"{name} must take the number of classes, and need nothing else: def NAME(num_classes).")
+        raise UserError(f"{name} must take the number of its outputs, and need nothing else: def NAME({keyword}).")
     if not isinstance(model, nn.Module):
         raise UserError(f"{name} returns a {type(model).__name__}. Make it return a torch.nn.Module.")
     if not any(parameter.requires_grad for parameter in model.parameters()):

@@ -107,7 +107,9 @@ def factorize(model: nn.Module, plan: Mapping[str, Factors], *, decompose: bool 
         if decompose:
             left, singular, right = torch.linalg.svd(_matrix(layer.weight), full_matrices=False)
             root = singular[: factors.rank].sqrt()
-            pair.u.weight.copy_((root[:, None] * right[: factors.rank]).view(pair.u.weight.shape))
+            # Two factors of zeros would never move, so where a singular value is 0 the first stays as a fresh layer's.
+            first = torch.where(root[:, None] > 0, root[:, None] * right[: factors.rank], _matrix(pair.u.weight))
+            pair.u.weight.copy_(first.view(pair.u.weight.shape))
             pair.v.weight.copy_((left[:, : factors.rank] * root).view(pair.v.weight.shape))
             energies[name] = float((root.pow(4).sum() / singular.square().sum()).nan_to_num(1))
         pair.v.bias = layer.bias

@@ -214,7 +214,7 @@ class KFAC:
             layer.add_inputs(inputs[0].detach())
 
         def add_output_gradients(gradients: torch.Tensor) -> None:
-            scale = torch.full((), self.loss_weight, device=self._device)
+            scale = torch.full((), self.loss_weight or 1.0, device=self._device)
             with without_autocast:
                 layer.add_output_gradients(gradients.detach(), self._scaler.scale(scale) if self._scaler else scale)
 

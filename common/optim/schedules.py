@@ -29,6 +29,13 @@ def cosine(first: float, last: float, done: float) -> float:
     return last + (first - last) * (1 + math.cos(math.pi * min(max(done, 0), 1))) / 2
 
 
+def warmup_stable_decay(update: int, updates: int, warmup: float, decay: float) -> float:
+    """Linear up over the first `warmup` share of the updates, and down over the last `decay` (Hu et al., 2024)."""
+    rise = (update + 1) / (warmup * updates) if warmup else 1.0
+    fall = (updates - update) / (decay * updates) if decay else 1.0
+    return min(1.0, rise, fall)
+
+
 def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
     """The groups keep the ratios of their rates. `lr` is for those at the optimizer's default, or else the fastest."""
     groups = optimizer.param_groups

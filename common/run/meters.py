@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 LINE_KEYS = ("event", "epoch", "global_step", "elapsed")
 DIVERGED_AFTER_STEPS = 10
-_USUAL_FIGURES = ("loss", "lr", "samples_per_s", "data_wait_s", "bytes_sent")
+_USUAL_FIGURES = ("loss", "lr", "position", "samples_per_s", "data_wait_s", "bytes_sent")
 
 
 def require_tensorboard() -> None:
@@ -267,7 +267,7 @@ class RunLog:
                 self.meter.read(),
                 step,
                 self._progress.global_step,
-                as_numbers({"lr": lr, **(figures or {})}),
+                as_numbers({"lr": lr, "position": self._progress.position, **(figures or {})}),
             )
         if self._pending and self._pending[0].is_ready:
             self.flush()

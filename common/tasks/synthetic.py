@@ -87,6 +87,14 @@ def write_cifar(name: str, root: Path) -> None:
     (folder / kind.meta["filename"]).write_bytes(pickle.dumps({kind.meta["key"]: names}))
 
 
+def write_text(root: Path) -> None:
+    """A line repeats one letter with spaces between, so only attention can tell what follows a space."""
+    random = np.random.RandomState(0)
+    for split, count in (("train", 160), ("valid", 24), ("test", 24)):
+        lines = (" ".join("abcdefgh"[letter] * 24) for letter in random.permutation(count) % 8)
+        (root / f"{split}.txt").write_text("".join(f"{line}\n" for line in lines))
+
+
 def write_ptb(root: Path) -> None:
     """Sentences that count up from a random word."""
     random = np.random.RandomState(0)
@@ -120,6 +128,7 @@ WRITERS: dict[str, Callable[[Path], None]] = {
     "cifar10": partial(write_cifar, "cifar10"),
     "cifar100": partial(write_cifar, "cifar100"),
     "imagenet": write_image_folders,
+    "text": write_text,
     "ptb": write_ptb,
     "an4": write_an4,
 }

@@ -11,7 +11,7 @@ from matplotlib import font_manager, rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from common.base.console import printable
 from common.tools.experiments import seeds_of
@@ -19,6 +19,7 @@ from common.tools.runs import RunRecord, number
 from common.tools.table import MARK, code_point, time_unit
 
 _WIDTH, _PANEL_HEIGHT, _LEGEND_LINE = 7.0, 2.3, 0.19  # inches; the width is that of a page's text
+_TRAINING_POINTS = 50
 _LEGEND_CHARACTERS = 100  # in a line across the figure
 # Okabe and Ito's, which stay apart for the colour-blind. The dashes and markers do so in grey.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -53,7 +54,7 @@ def save_figure(
 
 
 def build_figure(groups: Mapping[str, Sequence[RunRecord]], metrics: Sequence[str], target: float | None) -> Figure:
-    """Each metric that picks a best.pt against epoch and time, then the training loss and the other `metrics`."""
+    """Each metric that picks a best.pt against epochs or tokens and time, then the training loss and `metrics`."""
     seeds = {name: seeds_of(runs) for name, runs in groups.items()}
     runs = [run for some in seeds.values() for run in some]
     scores = [*dict.fromkeys(run.metric for run in runs if run.metric)]
@@ -61,6 +62,7 @@ def build_figure(groups: Mapping[str, Sequence[RunRecord]], metrics: Sequence[st
     panels = [Panel(name, by_time) for name in scores for by_time in (False, True)]
     panels += [Panel(None), *[Panel(None, True)] * (len(others) % 2 == 0), *others]
     unit, seconds = time_unit(max((line["elapsed"] for run in runs for line in run.lines), default=0))
+    by_tokens = all("epoch_tokens" in run.config for run in runs)
 
     styles = [_style(index) for index in range(len(seeds))]
     legend = [(_label(name, some), style) for (name, some), style in zip(seeds.items(), styles, strict=True)]
@@ -69,34 +71,43 @@ def build_figure(groups: Mapping[str, Sequence[RunRecord]], metrics: Sequence[st
     figure = Figure((_WIDTH, _PANEL_HEIGHT * len(panels) / 2), layout="constrained")
     for axes, panel in zip(figure.subplots(len(panels) // 2, 2, squeeze=False).flat, panels, strict=True):
         for some, style in zip(seeds.values(), styles, strict=True):
-            _plot(axes, some, panel, seconds, style)
+            per_epoch = some[0].config["epoch_tokens"] if by_tokens else 1
+            _plot(axes, some, panel, 1 / seconds if panel.by_time else per_epoch, style)
         if target is not None and panel.metric in scores:
             axes.axhline(target, zorder=1, **_TARGET)
         title = "training loss" if panel.metric is None else f"validation {panel.metric}"
-        axes.set(xlabel=f"time ({unit})" if panel.by_time else "epoch", ylabel=_text(title, 30))
-        axes.xaxis.set_major_locator(MaxNLocator(7, integer=not panel.by_time, steps=[1, 2, 5, 10], min_n_ticks=1))
+        axes.set(
+            xlabel=f"time ({unit})" if panel.by_time else "tokens" if by_tokens else "epoch", ylabel=_text(title, 30)
+        )
+        is_whole = not panel.by_time and axes.get_xlim()[1] > 3
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=is_whole, steps=[1, 2, 5, 10], min_n_ticks=1))
+        if by_tokens and not panel.by_time:
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.25, linewidth=0.5)
     _add_legend(figure, legend)
     return figure
 
 
-def _plot(axes: Axes, runs: Sequence[RunRecord], panel: Panel, seconds: int, style: dict[str, Any]) -> None:
-    """The mean of the seeds at each epoch that all have, with a band of one standard deviation."""
+def _plot(axes: Axes, runs: Sequence[RunRecord], panel: Panel, scale: float, style: dict[str, Any]) -> None:
+    """The mean of the seeds at each point that all have, in a band of one deviation. `scale` is for the x values."""
     key = panel.metric or "loss"
-    logs = [run.events("val") if panel.metric else run.losses_by_epoch() for run in runs]
-    by_epoch = [{line["epoch"]: line for line in log if key in line} for log in logs]
-    if not (epochs := sorted(set.intersection(*map(set, by_epoch)))):
+    logs = [
+        {line["epoch"]: {**line, "epochs": line["epoch"] + 1} for line in run.events("val") if key in line}
+        if panel.metric
+        else run.training_losses(_TRAINING_POINTS)
+        for run in runs
+    ]
+    if not (points := sorted(set.intersection(*map(set, logs)))):
         return
-    values, times = (
-        np.array([[number(one[e], name) for e in epochs] for one in by_epoch]) for name in (key, "elapsed")
-    )
-    x, mean = times.mean(0) / seconds if panel.by_time else np.array(epochs) + 1, values.mean(0)
-    axes.plot(x, mean, markevery=slice(None, None, -math.ceil(len(epochs) / 10)), **style)
+    along = "elapsed" if panel.by_time else "epochs"
+    values, places = (np.array([[number(log[p], name) for p in points] for log in logs]) for name in (key, along))
+    x, mean = places.mean(0) * scale, values.mean(0)
+    axes.plot(x, mean, markevery=slice(None, None, -math.ceil(len(points) / 10)), **style)
     if len(runs) > 1:
         spread = values.std(0, ddof=1)
         axes.fill_between(x, mean - spread, mean + spread, color=style["color"], alpha=0.18, linewidth=0)
     if switches := [line for run in runs for line in run.events("switch")]:
-        at = np.mean([line["elapsed"] / seconds if panel.by_time else line["epoch"] for line in switches])
+        at = scale * np.mean([line["elapsed" if panel.by_time else "epoch"] for line in switches])
         axes.axvline(float(at), color=style["color"], **_SWITCH)
 
 

@@ -37,6 +37,7 @@ _FLAG_VALUES = {
     "labels": "tables",
     "tars": "shards",
     "text": "ptb",
+    "gpt": "text",
     "speech": "an4",
 }
 _PARTS = ("__init__", "tar_files")  # which come with others
@@ -155,7 +156,7 @@ def _choose_files(script: Path, more: Sequence[str], *, lean: bool) -> tuple[set
         if stem not in optional:
             choices = ", ".join(sorted(stem for stem, file in optional.items() if file not in files))
             raise UserError(f"--with {name} is no optional part. Give, with spaces between them, some of: {choices}.")
-        files |= _reached([optional[stem]], within_functions=not lean)
+        files |= _reached([optional[stem], optional.get(name.lower(), optional[stem])], within_functions=not lean)
     lacking = {stem: sorted(_reached([file], within_functions=False) - files) for stem, file in optional.items()}
     return files, {stem: missing for stem, missing in lacking.items() if missing}
 

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +17,7 @@ from common.base.errors import UserError, first_few
 from common.cli.idle import idle_methods
 from common.cli.optimizers import chosen_optimizer, flags_of_other_optimizers
 from common.cli.own_methods import is_own
-from common.cli.recipe import IMAGE_DATASETS, STANDARD, flags_of_other_datasets
+from common.cli.recipe import IMAGE_DATASETS, SEQUENCE_DATASETS, STANDARD, flags_of_other_datasets
 from common.cli.sync import flags_of_other_syncs
 from common.run.folder import RunFolder
 from common.run.meters import read_metrics
@@ -56,7 +57,7 @@ _OF_LOW_RANK = ("factorize", "rank_factor", "full_rank_warmup", "fr_warmup_epoch
 _SCRIPTS = ("train_imagenet", "train_lowrank", "train_gossip", "trainer_multi")
 # fmt: on
 KEYWORD_PREFIXES = ("optimizer.", "sync.")
-_DATASETS = (*IMAGE_DATASETS, "ptb", "an4")
+_DATASETS = IMAGE_DATASETS + SEQUENCE_DATASETS
 
 
 @dataclass(frozen=True)
@@ -217,13 +218,20 @@ class RunRecord:
             **sizes,
         }
 
-    def losses_by_epoch(self) -> list[dict[str, float]]:
-        """The mean of each epoch's training lines, at the time of its last."""
-        epochs: dict[int, list[dict[str, Any]]] = {}
-        for line in self.events("train"):
-            if line["loss"] is not None:
-                epochs.setdefault(line["epoch"], []).append(line)
-        return [{**lines[-1], "loss": fmean(line["loss"] for line in lines)} for lines in epochs.values()]
+    def training_losses(self, points: int) -> dict[int, Line]:
+        """The mean of the training lines in each of so many parts of the run, and at least in each epoch.
+
+        It stands at the part's last line, whose `epochs` says how far the run has come.
+        """
+        lines, epoch_tokens = self.events("train"), self.config.get("epoch_tokens")
+        ends = {line["epoch"]: line["global_step"] for line in lines}
+        per_epoch, parts = math.ceil(points / self.config["flags"].get("epochs", points)), defaultdict(list)
+        for line in (line for line in lines if line["loss"] is not None):
+            epoch, begun = line["epoch"], ends.get(line["epoch"] - 1, 0)
+            steps = (line["global_step"] - begun) / max(1, ends[epoch] - begun)
+            share = line["position"] / epoch_tokens if epoch_tokens and "position" in line else steps
+            parts[epoch * per_epoch + math.ceil(share * per_epoch)].append({**line, "epochs": epoch + share})
+        return {part: {**some[-1], "loss": fmean(line["loss"] for line in some)} for part, some in parts.items()}
 
 
 def number(line: Line, name: str) -> float:
@@ -375,7 +383,8 @@ def _unused(flags: Conditions, changed: Conditions) -> set[str]:
             names += without_effect.split() + schedule.split() * (flags.get("recipe") == "standard")
     names += of_other_syncs if "mixing_strategy" in flags else ()  # which accepts gossip's flags under all-reduce
     names += ["batch_size"] if flags.get("global_batch") else ()
-    names += _OF_LOW_RANK if "vanilla_arch" in flags and not flags["low_rank"] else ()
+    names += _OF_LOW_RANK if flags.keys() & {"vanilla_arch", "epoch_tokens"} and not flags["low_rank"] else ()
+    names += ["warmup_epochs" if flags["lr_schedule"] == "wsd" else "wsd"] if {"lr_schedule", "wsd"} <= {*flags} else ()
     return {*names, *_WITHOUT_EFFECT}
 
 

@@ -179,7 +179,7 @@ def _score(value: float, mean: float) -> str:
     size = abs(mean) or 1
     if not 0.001 <= size < 1e6:
         return f"{value:.2e}"
-    return f"{value:.{2 if size >= 1 else 4 if size >= 0.01 else 5}f}"
+    return f"{value:.{2 if size >= 10 else 3 if size >= 1 else 4 if size >= 0.01 else 5}f}"
 
 
 def _count(value: float, _mean: float) -> str:
