@@ -18,6 +18,7 @@ import torch
 from PIL import Image
 
 from benchmarks.harness import default_device, print_hardware
+from common.base.hardware import has_bf16
 from common.tasks.synthetic import write_mnist
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -40,6 +41,7 @@ def checks(scratch: Path, is_rehearsal: bool, has_dali: bool) -> dict[str, list[
     photos, threads = ["--data", scratch / "photos"], min(8, os.cpu_count() or 1)
     workers = ["-n", 4] if find_spec("xdist") and not is_rehearsal else []
     step = ["--steps", 2, "--rounds", 1] if is_rehearsal else ["--steps", 40, "--batch-size", 128]
+    full_gpt = ["--default-size", "--steps", 10, "--rounds", 3, *["--precision", "bf16"] * has_bf16(default_device())]
     pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-m"]
     return {
         "CUDA tests": [*pytest, "cuda and not whole_gpu and not two_gpus", *workers],
@@ -49,6 +51,7 @@ def checks(scratch: Path, is_rehearsal: bool, has_dali: bool) -> dict[str, list[
         "ResNet-50's step": ["benchmarks/train_step.py", "--only", "model", *photos, *step, *["--dali"] * has_dali],
         "loaders": ["benchmarks/loader.py", *photos, "--threads", threads, "--rounds", 1 if is_rehearsal else 3],
         "checkpoint stall": ["benchmarks/checkpoint.py", "--only", "stall"],
+        "GPT's step": ["benchmarks/gpt.py", *(step if is_rehearsal else full_gpt)],
         "mL-BFGS step": ["benchmarks/mlbfgs_step.py"],
         "small images": ["benchmarks/small_images.py", "--data", scratch],
     }
@@ -95,7 +98,9 @@ def main() -> None:
             started = time.monotonic()
             verdict, output = run_check(arguments, deadline - started - LEAST_SECONDS * (len(planned) - number))
             lines = output.splitlines()
-            rates = [line for line in lines[:-1] if line.endswith("images/s") or line.startswith("The JPEG")]
+            rates = [
+                line for line in lines[:-1] if line.endswith(("images/s", "tokens/s")) or line.startswith("The JPEG")
+            ]
             shown = "\n    ".join([*lines[-1:], *rates] if verdict == "ok" else lines[-30:])
             print(f"{name:17} {verdict} in {time.monotonic() - started:.0f} s: {shown}", flush=True)
             verdicts.append(verdict)

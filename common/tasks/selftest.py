@@ -40,6 +40,7 @@ def require(holds: bool, otherwise: str) -> None:
 
 def check_methods(run: Run, sync: Sync, optimizer: torch.optim.Optimizer, kfac: Preconditioner | None) -> None:
     """Call it last: it probes the sync and the optimizer, which spoils the weights in memory."""
+    run.wait_for_snapshot()
     saved = sync.average()
     if run.world.is_main:
         _check_checkpoint(run, saved)
