@@ -33,12 +33,14 @@ def test_singular_values_end_near_1_and_a_zero_gradient_only_decays():
     torch.testing.assert_close(weight.detach(), torch.full((3, 4), 0.95))
 
 
-def test_it_follows_torchs_muon_and_adamw():
+@pytest.mark.parametrize("bf16", [False, True])
+def test_it_follows_torchs_muon_and_adamw(bf16, monkeypatch):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(8, 24), nn.Linear(24, 40), nn.Linear(40, 16), nn.Linear(16, 3))
+    monkeypatch.setattr("common.optim.muon._STACK_ELEMENTS", 2 * 24 * 40)  # so three alike make two stacks
+    model = nn.Sequential(*map(nn.Linear, [8, 24, 40, 24, 24, 16], [24, 40, 16, 40, 40, 3]))
     twin, options = copy.deepcopy(model), {"lr": 0.01, "weight_decay": 0.1}
-    hidden = {"1.weight", "2.weight"}
-    ours = Muon(split_for_muon(model), **options)
+    hidden = {f"{layer}.weight" for layer in range(1, 5)}
+    ours = Muon(split_for_muon(model), bf16=bf16, **options)
     theirs = [
         torch.optim.Muon([twin.get_parameter(name) for name in hidden], adjust_lr_fn="match_rms_adamw", **options),
         torch.optim.AdamW([p for name, p in twin.named_parameters() if name not in hidden], **options),
@@ -46,7 +48,7 @@ def test_it_follows_torchs_muon_and_adamw():
     for _ in range(10):
         twin.load_state_dict(before := copy.deepcopy(model.state_dict()))
         for own, other in zip(model.parameters(), twin.parameters(), strict=True):
-            own.grad = torch.randn_like(own)
+            own.grad = torch.randn_like(own) * 10 ** torch.randn(())
             other.grad = own.grad.clone()
         for optimizer in (ours, *theirs):
             optimizer.step()

@@ -133,9 +133,13 @@ def test_ranks_that_drift_apart_get_no_score(flags, job, tmp_path):
     assert not events(tmp_path / "run", "val") and not (tmp_path / "run/weights.pt").exists()
 
 
-def test_the_self_test_sees_a_sync_that_does_not_mix():
-    flags = ["--test", "--device", "cpu", "-j", 0, "--image-size", 16, "--sync", f"{OWN}:OnCopies"]
-    assert "The test failed" in only_error(Job("train_imagenet.py", flags, 2))
+def test_the_self_test_sees_whether_a_sync_mixes():
+    flags = ["--test", "--device", "cpu", "-j", 0, "--image-size", 16, "--sync"]
+    assert "The test failed" in only_error(Job("train_imagenet.py", [*flags, f"{OWN}:OnCopies"], 2))
+    rounds = ["--test", "--dataset", "text", "--sync", f"{TOP_K}:TopKRounds", "--sync-args", "share=0.5", "steps=3"]
+    assert (
+        "The test passed" in Job("trainer_multi.py", [*rounds, "--optimizer", "muon", "--device", "cpu"], 2).succeed()
+    )
 
 
 @pytest.mark.parametrize(
