@@ -1,4 +1,4 @@
-"""The GPT's tokens a second against a bare loop, and its time to a loss against a textbook GPT-2."""
+"""The GPT's speed against a bare loop and with each optimizer, and its time to a loss against a textbook GPT-2."""
 
 import sys
 from pathlib import Path
@@ -10,7 +10,7 @@ import logging
 import math
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from statistics import median
 from typing import NamedTuple
@@ -72,20 +72,24 @@ def step(model: nn.Module, optimizer: torch.optim.Optimizer, precision: Precisio
 
 
 def loop_speed(options: argparse.Namespace) -> dict[str, float]:
-    """With AdamW, whose short step shows a loop's overhead most."""
+    """The bare loop has AdamW, whose short step shows a loop's overhead most."""
     size, tokens = ("", 8 * 1024 * options.steps) if options.default_size else (SMALL, BATCH * WINDOW * options.steps)
-    with training(options, f"{size} --epoch-tokens {tokens} --epochs {options.rounds + 1}") as ours:
-        batch = next(ours.task.train.epoch(0))
+    flags = f"{size} --epoch-tokens {tokens} --epochs {options.rounds + 1} --optimizer"
+    with ExitStack() as stack:
+        ours = {name: stack.enter_context(training(options, f"{flags} {name}")) for name in ("adamw", "muon", "soap")}
+        _, task, optimizer, precision, _ = ours["adamw"]
+        batch = next(task.train.epoch(0))
 
         def bare() -> None:
             for _ in range(options.steps):
-                step(ours.task.model, ours.optimizer, ours.precision, *batch)
+                step(task.model, optimizer, precision, *batch)
 
-        loops = {"ours": partial(seconds, ours.epoch), "bare": partial(seconds, bare)}
+        loops = {"bare": partial(seconds, bare)} | {name: partial(seconds, ours[name].epoch) for name in ours}
         times = interleaved_medians(loops, options.rounds)
     for name, took in times.items():
-        print(f"{name}: {tokens / took:,.0f} tokens/s", flush=True)
-    return {"speed_vs_bare_loop": times["bare"] / times["ours"]}
+        print(f"{name}: {tokens / took:,.0f} tokens/s, {1e3 * took / options.steps:.1f} ms a step", flush=True)
+    costs = {f"{name}_step_vs_adamw": times[name] / times["adamw"] for name in ("muon", "soap")}
+    return {"speed_vs_bare_loop": times["bare"] / times["adamw"], **costs}
 
 
 class TextbookBlock(nn.Module):
@@ -175,8 +179,8 @@ def main() -> None:
     add("--flags", default="--optimizer muon --lr 0.008 --epoch-tokens 230400", help="ours, for the time to that loss")
     add("--precision", choices=("fp32", "bf16"), default="fp32", help="of all loops")
     add("--default-size", action="store_true", help="time the loop on the model of 162M parameters")
-    add("--steps", type=int, default=20, help="in a round of the loop's speed")
-    add("--rounds", type=int, default=40)
+    add("--steps", type=int, default=10, help="in a round of the loop's speed; SOAP refreshes every 10")
+    add("--rounds", type=int, default=100)
     options = parser.parse_args()
     logging.disable(logging.INFO)
     print_hardware(default_device())
