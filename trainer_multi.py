@@ -97,6 +97,7 @@ def build_parser() -> cli.Parser:
     parser.describe_default("--recipe", "mgwfbp; mlbfgs with --phases")
     parser.describe_default("--lr", "0.02 on mnist, 22 on ptb and 0.0002 on an4; 0.003 for AdamW and Muon on text")
     parser.describe_default("--optimizer", "sgd; adamw on text")
+    parser.describe_default("--betas", "0.9 0.95 for AdamW and Muon on text")
     parser.describe_default("--kl-clip", "0.001; 1 on ptb")
     parser.describe_default("--dataset", "imagenet; cifar10 under mlbfgs")
     for flag in ("--warmup-epochs", "--momentum", "--weight-decay", "--clip-grad-norm", "--lr-schedule"):

@@ -23,6 +23,7 @@ from common.models.lowrank_models import Architecture
 from common.models.size import count_parameters, model_size
 from common.models.transformer import GPT
 from common.run.loop import Run
+from common.run.settings import require_same_labels
 from common.tasks.next_token import NextTokenTask, require_causal_logits
 
 GPT2_VOCABULARY = 50_304  # its 50,257 tokens, rounded up to a multiple of 64
@@ -46,6 +47,7 @@ def open_gpt(args: argparse.Namespace, run: Run, root: Path) -> NextTokenTask:
     run.start_over_unless_on(data, details)
 
     example = torch.from_numpy(windows.read(np.arange(1))[:, :-1]).to(world.device)
+    _require_same_meaning(args, run, details)
     model = _build_model(args, run, vocab_size, example)
     run.record(**model_size(model))
     run.keep_best("loss", "min")
@@ -95,7 +97,6 @@ def _build_model(args: argparse.Namespace, run: Run, vocab_size: int, example: t
         model = build_own(named_callable(args.arch, "--arch"), args.arch, vocab_size, "vocab_size")
         require_causal_logits(model.to(example.device), args.arch, example, vocab_size)
     else:
-        _require_same_heads(args, run)
         model = GPT(vocab_size, args.hidden_size, args.hidden_layers, args.head_size).to(example.device)
     if args.freeze:
         freeze(model, args.freeze)
@@ -125,8 +126,14 @@ def _build_model(args: argparse.Namespace, run: Run, vocab_size: int, example: t
     return model
 
 
-def _require_same_heads(args: argparse.Namespace, run: Run) -> None:
-    """Weights have the same shapes at any size of head, and would load."""
+def _require_same_meaning(args: argparse.Namespace, run: Run, details: dict[str, Any]) -> None:
+    """Weights would load at any size of head, and for any words that are as many."""
     config = run.earlier or run.world.from_main(lambda: config_of_weights(args.init_from) if args.init_from else {})
-    if (size := config.get("flags", {}).get("head_size", args.head_size)) != args.head_size:
-        raise UserError(f"These weights were trained with --head-size {size}, and mean nothing at another. Give that.")
+    if "token_kind" not in config:
+        return
+    if not run.is_resumed:
+        require_same_labels(config, details, "The run of these weights")
+    sizes = {name: config["flags"][name] for name in ("hidden_size", "hidden_layers", "head_size")}
+    if config["flags"]["arch"] == args.arch == "gpt" and any(vars(args)[name] != sizes[name] for name in sizes):
+        flags = " ".join(f"--{name.replace('_', '-')} {size}" for name, size in sizes.items())
+        raise UserError(f"These weights were trained with {flags}, and mean nothing at other sizes. Give those.")

@@ -22,7 +22,7 @@ Defaults = Callable[[argparse.Namespace], Mapping[str, Any]]
 _COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?:^|\s)#.*""")  # shlex would also cut `run#2` short
 # A script's other groups follow these, unless they are `rare`.
 EVERYDAY = {
-    "data": "--data --dataset --val-split --image-size --dali --workers",
+    "data": "--data --dataset --val-split --image-size --dali --workers --num-steps --epoch-tokens",
     "model": "--arch --pretrained --init-from",
     "training": "--recipe --epochs --batch-size --optimizer --lr --weight-decay --lr-schedule --warmup-epochs --seed",
     "speed": "--precision --compile --sync --overlap --comm-dtype",

@@ -60,7 +60,9 @@ def add_shared_flags(
     add_launch_flags(parser)
     _add_image_flags(parser)
     if papers:
-        parser.describe_default("--precision", "fp32; auto under --recipe standard")
+        parser.describe_default(
+            "--precision", "fp32; auto under --recipe standard" + " and on text" * ("text" in datasets)
+        )
     else:
         parser.set_defaults(precision="auto")
 

@@ -150,6 +150,7 @@ def check_data(
     if is_other_data(restored, earlier, details, fingerprint):
         is_same_list = restored.shared["training"]["data"] == fingerprint
         other = "other images under these names" if is_same_list else "another list of files or labels"
+        other = "other text" if details.keys() & {"token_kind", "vocabulary"} else other
         raise UserError(
             f"{restored.path} was trained on {other}. Restore the data as it was, or start a new run from its weights: "
             f"--init-from {restored.path} with another --output-dir."

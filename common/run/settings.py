@@ -178,10 +178,11 @@ def is_same(old: Any, new: Any) -> bool:
 def require_same_labels(config: Config, details: Config, source: object) -> None:
     for key in _LABELS:
         if key in config and key in details and list(config[key]) != list(details[key]):
+            transfer = "" if key == "vocabulary" else ", or start a new run from its weights with --init-from"
             raise UserError(
                 f"{source} was trained with other {key} ({len(config[key]):,}: {first_few(config[key])}) than this "
                 f"data has ({len(details[key]):,}: {first_few(details[key])}). Give it the data that it was trained "
-                "on, or start a new run from its weights with --init-from."
+                f"on{transfer}."
             )
 
 

@@ -141,6 +141,12 @@ def warnings_of(experiment: Experiment, target: float | None) -> list[str]:
     return warnings
 
 
+def warnings_between(runs: Sequence[RunRecord]) -> list[str]:
+    of_gpts = [(run.config, run.events("val")) for run in runs if "token_kind" in run.config]
+    scored = {(config["vocab_size"], lines[-1]["samples"]) for config, lines in of_gpts if lines}
+    return ["The runs were not all scored on the same tokens, so their losses do not compare."] * (len(scored) > 1)
+
+
 def _rename(experiments: list[Experiment], names: Mapping[Path, str]) -> None:
     given: dict[int, str] = {}
     for folder, name in names.items():

@@ -19,7 +19,7 @@ from common.base.errors import UserError, first_few
 from common.base.signals import running_tool
 from common.cli.parser import path
 from common.tools import table
-from common.tools.experiments import Experiment, find_experiments, remarks_on, seeds_of, warnings_of
+from common.tools.experiments import Experiment, find_experiments, remarks_on, seeds_of, warnings_between, warnings_of
 from common.tools.runs import RunRecord, number, read_runs
 from common.tools.table import FIGURES, TABLES, Row, require_replaceable
 
@@ -73,7 +73,7 @@ def _report(args: argparse.Namespace) -> None:
     results = [_result(one, some) for one, some in zip(experiments, rows, strict=True)]
     notes = ["± is the standard deviation over n seeds."] * any(row["n"] > 1 for row in results) + notes
     notes.append("last is the last validation. best was chosen on the split that it reports, so it is too optimistic.")
-    warnings = [warning for one in experiments for warning in warnings_of(one, args.target)]
+    warnings = [warning for one in experiments for warning in warnings_of(one, args.target)] + warnings_between(runs)
     print(table.as_plain_text(table.paper_columns(results, metrics) + table.speed_columns(results)))
     for line in (*notes, *(f"warning: {warning}" for warning in warnings)):
         print(printable(line))

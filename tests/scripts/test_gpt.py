@@ -14,7 +14,7 @@ import trainer_multi
 from common.models.lowrank import merge_factors
 from common.models.transformer import GPT
 from common.tools import report
-from common.tools.experiments import find_experiments
+from common.tools.experiments import find_experiments, warnings_between
 from common.tools.runs import read_runs
 from tests.data.test_tokens import with_header
 from tests.helpers import events, only_error, parse_args, weights
@@ -148,7 +148,18 @@ def test_low_rank_from_scratch_and_after_full_rank(train, tmp_path):
     train("again", "-e", "--init-from", tmp_path / "low")
     assert events(tmp_path / "again", "val")[0]["loss"] == events(tmp_path / "low", "val")[0]["loss"]
     assert "give their --factorize" in train("other", "--init-from", tmp_path / "low", fails=True)
-    assert "--head-size 8" in train("other", "--init-from", tmp_path / "full", "--head-size", 16, fails=True)
+    message = train("other", "--init-from", tmp_path / "full", "--head-size", 16, fails=True)
+    assert "--hidden-size 16 --hidden-layers 1 --head-size 8" in message
+
+
+def test_weights_are_not_taken_for_as_many_other_words(train, tmp_path):
+    for name, content in (("train.txt", TRAIN), ("valid.txt", VALID)):
+        (tmp_path / name).write_bytes(content.replace(b"fox", b"wolf"))
+    train("run", "--tokens", "words")
+    for flags in ([], ["-e"]):
+        flags += ["--tokens", "words", "--data", tmp_path, "--init-from", tmp_path / "run"]
+        message = train("other", *flags, fails=True)
+        assert "other vocabulary" in message and "--init-from" not in message
 
 
 @pytest.mark.parametrize(
@@ -238,7 +249,9 @@ def test_the_report_has_curves_against_tokens_even_for_one_epoch(train, tmp_path
     losses = np.mean([[line["loss"] for line in run.events("train")] for run in runs[:2]], 0)
     assert training.lines[0].get_xydata() == pytest.approx(np.c_[[256, 512, 768, 800], losses])
     report.main([str(tmp_path / "runs"), "--out", str(tmp_path / "report"), "--target", "5"])
-    assert "last loss" in (tmp_path / "report.md").read_text()
+    assert "last loss" in (table := (tmp_path / "report.md").read_text()) and "do not compare" not in table
+    train("runs/e", "--val-tokens", 16)
+    assert "do not compare" in warnings_between(read_runs([tmp_path / "runs"]))[0]
 
 
 @pytest.mark.skipif("TEST_SHAKESPEARE" not in os.environ, reason="see docs/development.md for TEST_SHAKESPEARE")
