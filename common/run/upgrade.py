@@ -31,6 +31,15 @@ _OUR_SCRIPTS = ("train_imagenet", "train_lowrank", "train_gossip", "trainer_mult
 _RULES_BEFORE_VERSION_3 = [
     "rate of the whole batch", "plain average", "cosine by epoch", "320 for 299", "one head", "lenient readers",
 ]  # fmt: skip
+# By a flag that older runs have, those that version 4 put beside it, at the values that those runs had in effect.
+_NEW_IN_VERSION_4: dict[str, dict[str, Any]] = {
+    "kl_clip": {"optimizer_args": {}, "betas": [0.9, 0.999], "eps": 1e-8, "adamw_lr": None, "muon_momentum": 0.95,
+                "soap_every": 10, "soap_max_side": 10_000},
+    "local_steps": {"sync_args": {}},
+    "lr_schedule": {"wsd": [0.05, 0.7]},
+    "nsteps_update": {"head_size": 128, "tokens": "bytes", "vocab_size": None, "epoch_tokens": None,
+                      "val_tokens": 10_485_760, "factorize": None, "rank_factor": 4},
+}  # fmt: skip
 
 
 def upgraded(config: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -82,6 +91,8 @@ def _from_version_3(config: dict[str, Any]) -> dict[str, Any]:
     flags = config["flags"]
     if config["script_file"] in (f"{name}.py" for name in _OUR_SCRIPTS):
         del config["code_files"][config["script_file"]]  # the release has changed it, and not the user
+    for marker in _NEW_IN_VERSION_4.keys() & flags.keys():
+        flags.update(deepcopy(_NEW_IN_VERSION_4[marker]) | flags)
     config["asked"] = {name: bool(flags.get(name)) for name in ("fresh", "evaluate", "output_dir")}
     model = {"name": "arch", "dataset": "dataset", "outputs": "classes", "keeps_rotation": "no_exif_rotate"}
     config["built_from"] = {key: flags[name] for key, name in model.items() if flags.get(name)}

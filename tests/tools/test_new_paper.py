@@ -11,7 +11,8 @@ from common.tools import new_paper
 from tests.helpers import QUICK_START, file_contents
 from tests.testbed.jobs import ROOT, Job
 
-SOURCES = sorted([*ROOT.glob("train*.py"), *ROOT.glob("examples/*.py")])
+EXAMPLES = [ROOT / f"examples/{name}.py" for name in ("distill", "fast_cifar", "minimal")]
+SOURCES = [*EXAMPLES, *sorted(ROOT.glob("train*.py"))]
 
 
 @pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.stem)
