@@ -107,7 +107,7 @@ def test_every_pair_of_choices_resumes_bit_equal(few_images, tmp_path, case):
     stop = 4 if sum(map(len, case)) % 2 else 7
     assert_resumes_bit_equal(script, flags, 4 if "groups" in case else 3, tmp_path, [stop], in_two_launches=True)
     losses = [line["loss"] for line in events(tmp_path / "run", "train")]
-    assert min(losses[4:]) < losses[0]
+    assert sum(losses[4:]) < sum(losses[:4])
     assert (events(tmp_path / "run", "val")[-1].get("consensus", 0) > 0) == {
         "allreduce",
         "half",

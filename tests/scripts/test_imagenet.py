@@ -99,7 +99,7 @@ def test_the_run_folder(images, tmp_path):
     config = json.loads((tmp_path / "config.json").read_text())
     assert (config["classes"][7], config["preprocessing"]["size"], config["world_size"]) == ("hue7", 32, 1)
     keys = {
-        "train": {"loss", "lr", "samples_per_s", "data_wait_s", "bytes_sent"},
+        "train": {"loss", "lr", "position", "samples_per_s", "data_wait_s", "bytes_sent"},
         "val": {"samples", "loss", "top1", "top5"},
         "checkpoint": {"stall_s", "write_s", "interval"},
     }

@@ -108,7 +108,7 @@ def test_inputs_need_not_be_images_and_a_module_may_be_named(tmp_path, launch, m
         (["-a", OWN], "names no function"),
         (["-a", f"{OWN}:net"], "has no net. Give --arch one of its functions or classes: Net,"),
         (["-a", f"{OWN}:built"], "already built"),
-        (["-a", f"{OWN}:no_classes"], "must take the number of classes"),
+        (["-a", f"{OWN}:no_classes"], "must take the number of its outputs"),
         (["-a", f"{OWN}:no_module"], "returns a dict"),
         (["-a", f"{OWN}:ten_outputs"], "returns shape [2, 10] for 2 samples"),
         (["-a", f"{OWN}:TwoOutputs"], "returns a tuple for 2 samples in training"),
