@@ -55,7 +55,7 @@ def build_parser() -> cli.Parser:
     add("--data", "--data-dir", type=cli.path, nargs="+", metavar="DIR",
         help="the data set's folder, or FILE.py:NAME for your own Datasets (default: ./data)")
     add("--epochs", "--max-epochs", "--max-epoch", type=cli.positive_int, default=200, metavar="N",
-        help="passes over the training set, or times --epoch-tokens (default: %(default)s under mgwfbp; 1 on text)")
+        help="passes, or times --epoch-tokens (default: %(default)s under mgwfbp; 1 on text)")
     add("-b", "--batch-size", type=cli.positive_int, default=32, metavar="N",
         help="samples or windows a step on each rank (default: %(default)s; 8 on text)")
     add("-j", "--workers", type=cli.non_negative_int, default=4, metavar="N", help="loader workers on each rank")
@@ -95,12 +95,11 @@ def build_parser() -> cli.Parser:
     cli.add_shared_flags(parser, papers=papers, datasets=datasets, schedules=["wsd", "phases"])
     parser.set_defaults(recipe=None, dataset=None, warmup_epochs=0, clip_grad_norm=0.0, damping=0.001)
     parser.describe_default("--recipe", "mgwfbp; mlbfgs with --phases")
-    parser.describe_default("--lr", "0.02 on mnist, 22 on ptb and 0.0002 on an4; 0.003 for AdamW and Muon on text")
     parser.describe_default("--optimizer", "sgd; adamw on text")
     parser.describe_default("--betas", "0.9 0.95 for AdamW and Muon on text")
     parser.describe_default("--kl-clip", "0.001; 1 on ptb")
     parser.describe_default("--dataset", "imagenet; cifar10 under mlbfgs")
-    for flag in ("--warmup-epochs", "--momentum", "--weight-decay", "--clip-grad-norm", "--lr-schedule"):
+    for flag in ("--lr", "--warmup-epochs", "--momentum", "--weight-decay", "--clip-grad-norm", "--lr-schedule"):
         parser.describe_default(flag, "by --dataset")
     multi.add_flags(parser)
     return parser

@@ -134,10 +134,10 @@ def add_optimizer_flags(parser: Parser) -> None:
     parser.defaults = [partial(_defaults, parser), *parser.defaults, partial(_own_rate, parser)]
     add = parser.group("optimizer", rare=True).add_argument
     add("--optimizer", type=_plain_name, default="sgd", metavar="NAME",
-        help=f"{', '.join(OPTIMIZERS)}, or your own as FILE.py:NAME; slim and slimblock are mL-BFGS")
+        help=f"{', '.join(OPTIMIZERS)} or FILE.py:NAME; slim is mL-BFGS")
     add("--optimizer-args", **KEYWORDS, help="keywords for your own optimizer, such as betas=0.9,0.99")
     add("--lr", "--learning-rate", type=non_negative_float, default=SGD_LR,
-        help="peak learning rate; the standard recipe scales it by global batch / 256 (default for SGD: %(default)s)")
+        help="peak rate (SGD: %(default)s); the standard recipe scales it by global batch / 256")
     add("--momentum", type=non_negative_float, default=0.9, metavar="M",
         help="momentum of SGD, K-FAC and mL-BFGS")
     add("--nesterov", **BOOL, default=False, help="use Nesterov's momentum in SGD")

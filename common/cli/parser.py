@@ -26,7 +26,7 @@ EVERYDAY = {
     "model": "--arch --pretrained --init-from",
     "training": "--recipe --epochs --batch-size --optimizer --lr --weight-decay --lr-schedule --warmup-epochs --seed",
     "speed": "--precision --compile --sync --overlap --comm-dtype",
-    "run": "--output-dir --fresh --deterministic --evaluate --test",
+    "run": "--output-dir --fresh --deterministic --print-freq --evaluate --test",
 }
 
 

@@ -103,9 +103,9 @@ def add_recipe_flags(parser: Parser, papers: Sequence[str], datasets: Sequence[s
     recipes = (*papers, "standard")
     add = parser.group("recipe; @recipes/NAME.args holds a whole one", rare=True).add_argument
     add("--recipe", choices=recipes, default=recipes[0], metavar="NAME",
-        help="the conventions for batch size, rate and defaults: %(choices)s")
+        help="conventions and defaults: %(choices)s")
     add("--dataset", choices=datasets, default="imagenet", metavar="NAME",
-        help="kind of data: %(choices)s; use imagenet for any folders of images")
+        help="%(choices)s; imagenet is any folders of images")
     add("--classes", type=positive_int, metavar="N", help="outputs of the head (default: one for each class)")
     add("--pretrained", action="store_true", help="start from torchvision's or timm's weights")
     add("--iters", type=int, default=-1, metavar="N", help="end each epoch after N steps; -1 is all")

@@ -60,9 +60,7 @@ def add_shared_flags(
     add_launch_flags(parser)
     _add_image_flags(parser)
     if papers:
-        parser.describe_default(
-            "--precision", "fp32; auto under --recipe standard" + " and on text" * ("text" in datasets)
-        )
+        parser.describe_default("--precision", "fp32; auto in the standard recipe" + " or text" * ("text" in datasets))
     else:
         parser.set_defaults(precision="auto")
 
