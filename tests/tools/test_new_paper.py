@@ -11,8 +11,9 @@ from common.tools import new_paper
 from tests.helpers import QUICK_START, file_contents
 from tests.testbed.jobs import ROOT, Job
 
-EXAMPLES = [ROOT / f"examples/{name}.py" for name in ("distill", "fast_cifar", "minimal")]
-SOURCES = [*EXAMPLES, *sorted(ROOT.glob("train*.py"))]
+SOURCES = sorted(
+    [*ROOT.glob("train*.py"), *(path for path in ROOT.glob("examples/*.py") if "start_run" in path.read_text())]
+)
 
 
 @pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.stem)
