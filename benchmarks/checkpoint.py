@@ -34,7 +34,8 @@ from benchmarks.harness import (
 )
 from common.base.distributed import World
 from common.base.files import durable_file
-from common.checkpoint.checkfreq import Checkpointer, SavePolicy
+from common.checkpoint.checkfreq import Checkpointer
+from common.checkpoint.pacing import SavePolicy
 from common.checkpoint.store import checkpoint_name
 from common.optim.precision import Precision
 from common.run.meters import read_metrics

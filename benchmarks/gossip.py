@@ -16,7 +16,7 @@ from torch import nn
 
 from benchmarks.harness import ResidentLoader, interleaved_medians, print_hardware, print_ratios, scratch_run, seconds
 from benchmarks.steps import NONE, Stepper, answer, ask_nodes, is_a_node
-from common.checkpoint.checkfreq import SavePolicy
+from common.checkpoint.pacing import SavePolicy
 from common.run.loop import Run
 from tests.testbed.network import UNSHAPED
 

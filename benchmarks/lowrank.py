@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.harness import interleaved_medians, memory_mb, print_hardware, print_ratios, scratch_run
 from benchmarks.steps import Stepper, answer, ask_nodes, is_a_node
-from common.checkpoint.checkfreq import SavePolicy
+from common.checkpoint.pacing import SavePolicy
 from common.models.classifiers import build_classifier
 from common.models.lowrank import factorize, plan_factorization
 from common.models.lowrank_models import NAMED_ARCHITECTURES

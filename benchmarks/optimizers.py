@@ -32,7 +32,7 @@ from benchmarks.harness import (
 )
 from benchmarks.mlbfgs_step import step_time
 from common.base.errors import UserError
-from common.checkpoint.checkfreq import SavePolicy
+from common.checkpoint.pacing import SavePolicy
 from common.checkpoint.state import map_tensors
 from common.cli import multi
 from common.cli.optimizers import build_optimizers

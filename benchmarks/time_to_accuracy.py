@@ -17,7 +17,7 @@ import torch
 
 from benchmarks.harness import interleaved_medians, print_hardware, print_ratios, scratch_run
 from benchmarks.steps import NONE, Stepper, answer, ask_nodes, is_a_node
-from common.checkpoint.checkfreq import SavePolicy
+from common.checkpoint.pacing import SavePolicy
 from common.models.classifiers import build_image_model
 from common.models.lowrank import factorize, plan_factorization
 from common.run.meters import read_metrics

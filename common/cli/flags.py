@@ -8,7 +8,7 @@ from typing import Any
 from common.base.distributed import PEER_TIMEOUT
 from common.base.errors import UserError
 from common.base.hardware import has_bf16
-from common.checkpoint.checkfreq import SavePolicy
+from common.checkpoint.pacing import SavePolicy
 from common.cli.parser import (
     Parser,
     fraction,

@@ -10,7 +10,8 @@ import torch
 from common.base.distributed import World
 from common.base.signals import Stop, StopRequests
 from common.checkpoint.agreement import Agreement
-from common.checkpoint.checkfreq import Checkpointer, Pacer, SavePolicy
+from common.checkpoint.checkfreq import Checkpointer
+from common.checkpoint.pacing import Pacer, SavePolicy
 from common.checkpoint.state import Stateful, load_into, require_equal_on_all_ranks
 from common.checkpoint.store import Restored, checkpoint_name
 from common.run.progress import Progress

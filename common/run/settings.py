@@ -17,7 +17,7 @@ from common.base.code import Code
 from common.base.distributed import PEER_TIMEOUT
 from common.base.errors import UserError, first_few
 from common.base.files import content_digest
-from common.checkpoint.checkfreq import SavePolicy
+from common.checkpoint.pacing import SavePolicy
 
 Config = Mapping[str, Any]
 _LABELS = ("classes", "vocabulary", "labels")  # what a model's outputs stand for

@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.checkpoint.checkfreq import IntervalTuner, SavePolicy, tuned_interval
+from common.checkpoint.checkfreq import IntervalTuner, tuned_interval
+from common.checkpoint.pacing import SavePolicy
 
 times = st.floats(1e-3, 1e2)
 

@@ -19,7 +19,7 @@ from common.models.zoo import deit_tiny
 from common.optim.muon import split_for_muon
 from common.run.loop import Run
 from common.run.meters import Reading
-from common.tools import predict, report
+from common.tools import predict, predictions, report
 from tests.helpers import events, only_error, parse_args, weights
 from tests.scripts.test_own import OWN, needs_timm
 from tests.testbed.jobs import ROOT, Job
@@ -228,11 +228,11 @@ def test_ctrl_c_in_predict_gives_no_traceback(monkeypatch, capsys):
 
 def test_many_classes_get_a_list_of_confusions_and_no_matrix(tmp_path):
     truth = np.arange(3000)
-    guessed = predict.Predictions(np.maximum(truth, 1)[:, None], np.ones((3000, 1)))
-    predict.write_accuracy(tmp_path / "out.csv", truth, guessed, [f"c{label}" for label in truth])
+    guessed = predictions.Predictions(np.maximum(truth, 1)[:, None], np.ones((3000, 1)))
+    predictions.write_accuracy(tmp_path / "out.csv", truth, guessed, [f"c{label}" for label in truth])
     lines = (tmp_path / "out.confusion.csv").read_text().splitlines()
     assert lines[:3] == ["true,predicted,images", "c0,c1,1", "c1,c1,1"] and len(lines) == 3001
-    predict.require_free(tmp_path / "out.csv")
+    predictions.require_free(tmp_path / "out.csv")
 
 
 def slow_down_rank_0(rank):
