@@ -219,6 +219,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         task.begin_epoch(run.progress.epoch)
         global_batch = task.train.sampler.global_batch * args.nsteps_update * recipe.accum_steps
         peak_lr = cli.scaled_rate(args, run, task.train) if is_standard else args.lr
+        run.record(has_test="test" in task.held_out)  # the run is unfinished until it has logged that score
         run.begin(task.details, data=task.fingerprint, global_batch=global_batch, peak_lr=peak_lr)
 
         def validate(split: str = "val") -> dict[str, float]:

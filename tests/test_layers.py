@@ -81,7 +81,7 @@ def test_only_scripts_and_cli_read_flags():
 
 def test_dependencies():
     allowed = {"common", "torch", "torchvision", "nvidia", "numpy", "PIL"}
-    allowed |= {"h5py", "matplotlib", "pyarrow", "safetensors", "scipy", "soundfile", "timm"}  # optional
+    allowed |= {"h5py", "matplotlib", "pyarrow", "safetensors", "scipy", "soundfile", "timm", "wandb"}  # optional
     for path in [*MODULES, *SCRIPTS]:
         assert packages(path) <= allowed, path
     for name in ("kfac", "mlbfgs", "muon"):
@@ -91,7 +91,7 @@ def test_dependencies():
 def test_a_command_logs_under_its_modules_name():
     """With `python -m`, its `__name__` is __main__, whose lines no console shows."""
     commands = [path for path in MODULES if '__name__ == "__main__"' in path.read_text()]
-    assert len(commands) == 5
+    assert len(commands) == 6
     assert not [path for path in commands if "getLogger(__name__)" in path.read_text()]
 
 

@@ -113,7 +113,7 @@ class Code:
 
     @property
     def file_digests(self) -> dict[str, str]:
-        return {name: _digest([content]) for name, content in self.files.items()}
+        return {name: file_digest(content) for name, content in self.files.items()}
 
     def edits_since(self, config: Mapping[str, Any], *, is_same_script: bool = True) -> list[str]:
         """The user's files that differ from a run's record. A module more or less shows in the one that imports it."""
@@ -212,6 +212,10 @@ def _path_of_import(name: str, path: Path) -> str:
         return path.name
     folders = name.split(".") if path.stem == "__init__" else name.split(".")[:-1]
     return "/".join([*folders, path.name])
+
+
+def file_digest(content: bytes) -> str:
+    return _digest([content])
 
 
 def _digest(contents: Iterable[bytes]) -> str:

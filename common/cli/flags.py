@@ -57,6 +57,7 @@ def add_launch_flags(parser: Parser) -> None:
         help="least time between checkpoints at the measured interval")
     add("--checkfreq", action="store_true", help="save as often as --chk-overhead allows, without --chk-min-seconds")
     add("--tensorboard", action="store_true", help="also write the figures as TensorBoard events")
+    add("--wandb", action="store_true", help="also log the figures and the flags to Weights & Biases")
 
     add = parser.group("hardware", may_change=True, rare=True).add_argument
     add("--device", choices=("auto", "cpu", "cuda"), default="auto",
@@ -118,6 +119,7 @@ def run_settings(parser: Parser, args: argparse.Namespace, model_name: str, **ch
         max_steps=args.max_steps,
         print_freq=args.print_freq,
         tensorboard=args.tensorboard,
+        wandb=args.wandb,
         faster_loading=faster_loading(args),
         saving=save_policy(args),
     )

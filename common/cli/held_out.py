@@ -125,6 +125,18 @@ class Ancestry:
                     f"their score would be too high. Give its --split-seed {ancestor.split[1]}."
                 )
 
+    def check_small_set(self, data: ImageData) -> None:
+        """MNIST's and CIFAR's own images have no names, so only the same --val-split is known to be unseen."""
+        for ancestor in self._ancestors:
+            is_same_set = data.split_of in (ancestor.config.get("split_of"), ancestor.config.get("train_fingerprint"))
+            if is_same_set and ancestor.split != (self._args.val_split, self._args.split_seed):
+                share, seed = ancestor.split
+                fix = f"Give its --val-split {share} --split-seed {seed}, or leave" if share else "Leave"
+                raise UserError(
+                    f"{ancestor.source} has trained on images that this --val-split holds out, so their score would "
+                    f"be too high. {fix} out --val-split, to score the test images."
+                )
+
     def record(self, data: ImageData) -> None:
         """Have the run keep their training images and its own, for the runs that start from it."""
         run, training, val = self._run, data.training_files, data.validation_files

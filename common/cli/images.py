@@ -70,6 +70,8 @@ def open_data(
     with opened(ancestry.unseen) as data:
         if own_data(args.data):
             ancestry.check_datasets(data)
+        if data.split_of:
+            ancestry.check_small_set(data)
         if not args.evaluate:
             ancestry.record(data)
         yield data

@@ -210,11 +210,11 @@ class Parser(argparse.ArgumentParser):
             if not word.startswith("@") or (flag and flag.nargs in (None, "+")):  # then it is that flag's value
                 words.append(self._respell(word))
                 continue
-            file = _find_args_file(word[1:])
+            file = find_args_file(word[1:])
             if file.resolve() in open_files:
                 self.error(f"{file} includes itself")
             try:
-                inner = _read_args_file(file)
+                inner = read_args_file(file)
             except (UserError, ValueError) as error:
                 self.error(f"{word}: {error}")
             words += self._spelled_out(inner, (*open_files, file.resolve()))
@@ -252,15 +252,19 @@ class _HelpAll(argparse.Action):
         parser.exit()
 
 
-def _find_args_file(name: str) -> Path:
+def find_args_file(name: str) -> Path:
     """`recipes/NAME.args` is one of ours, unless the working directory has that file."""
     file = Path(name).expanduser()
     ours = shipped_files() / file
     return ours if file.parent == Path("recipes") and not os.path.lexists(file) and ours.is_file() else file
 
 
-def _read_args_file(file: Path) -> list[str]:
-    return shlex.split("\n".join(_COMMENT.sub(r"\1", line).rstrip().removesuffix("\\") for _, line in read_lines(file)))
+def read_args_file(file: Path) -> list[str]:
+    return shlex.split("\n".join(without_comment(line).removesuffix("\\") for _, line in read_lines(file)))
+
+
+def without_comment(line: str) -> str:
+    return _COMMENT.sub(r"\1", line).rstrip()
 
 
 def _as_json(value: Any) -> Any:

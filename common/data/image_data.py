@@ -82,6 +82,7 @@ class ImageData:
     training_files: tuple[Any, ...] = ()  # the `ImageFolder`s of the training images, if they are files
     validation_files: Any = None  # as one `ImageFolder`
     content_samples: dict[str, list[str] | None] = field(default_factory=dict)  # digests of a few of each split's
+    split_of: str | None = None  # the fingerprint of MNIST's or CIFAR's own training images, under --val-split
 
     @property
     def train(self) -> Loader:
@@ -115,4 +116,5 @@ class ImageData:
             "val_fingerprint": self.val_fingerprint,
             "content_sample": self.content_samples.get("train"),
             "val_content_sample": self.content_samples.get("val"),
+            **({"split_of": self.split_of} if self.split_of else {}),
         }

@@ -12,6 +12,7 @@ import struct
 import zlib
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ from common.data.pipeline.crops import Preprocessing, stage_at
 from common.data.pipeline.feeder import BadFiles, Feeder
 from common.data.pipeline.native import decode_batch
 from common.data.sampler import Sampler
-from common.data.sources.folders import ImageFolder
+from common.data.sources.folders import ImageFolder, split_classes
 from common.data.sources.index import PACK_INFO, ImageSource, visible_names
 from common.data.sources.layout import is_pattern
 from common.data.sources.names import describe_classes, labels_by_name, split_word
@@ -59,11 +60,14 @@ class LabelledImages(NamedTuple):
     pixels: np.ndarray  # uint8: sample, channel, row, column
     labels: np.ndarray
 
+    def subset(self, samples: np.ndarray) -> "LabelledImages":
+        return LabelledImages(self.pixels[samples], self.labels[samples])
+
 
 class SmallSet(NamedTuple):
     classes: list[str]
     train: LabelledImages
-    val: LabelledImages
+    val: LabelledImages | None = None
 
 
 def holds_own_images(name: str, paths: Sequence[Path], how: Validation) -> bool:
@@ -72,7 +76,8 @@ def holds_own_images(name: str, paths: Sequence[Path], how: Validation) -> bool:
         return False
     is_named = any(each == PACK_INFO or split_word(each) for each in visible_names(paths[0]) if "batch" not in each)
     is_file = os.path.isfile(paths[0]) or is_pattern(paths[0])
-    return bool(len(paths) > 1 or how.is_chosen or how.train_labels or is_named or is_file)
+    is_split = how.split and not _OF_DOWNLOADS.issuperset(visible_names(paths[0]))
+    return bool(len(paths) > 1 or how.labels_file or how.train_labels or is_split or is_named or is_file)
 
 
 def home_of(name: str) -> Path:
@@ -81,14 +86,14 @@ def home_of(name: str) -> Path:
     return Path() if is_here else DOWNLOADS
 
 
-def read_mnist(root: Path, world: World) -> SmallSet:
+def read_mnist(root: Path, world: World, *, val: bool = True) -> SmallSet:
     """Or any set in its format, such as Fashion-MNIST."""
     if world.node_leader() == world.rank and not _idx_folder(root):
         wanted = ", ".join(f"{name}.gz" for pair in IDX_FILES.values() for name in pair)
         _download("mnist", root, f"put {wanted} from {datasets.MNIST.mirrors[0]} in {root.absolute()}")
     world.barrier()
     folder, splits = _idx_folder(root) or root, []
-    for names in IDX_FILES.values():
+    for names in [*IDX_FILES.values()][: 1 + val]:
         images_file, labels_file = (_idx_file(folder, name) or folder / name for name in names)
         pixels, labels = read_idx(images_file, dimensions=3), read_idx(labels_file, dimensions=1)
         if len(pixels) != len(labels):
@@ -119,7 +124,7 @@ def read_idx(path: Path, dimensions: int) -> np.ndarray:
     return np.frombuffer(content, np.uint8).reshape(shape)
 
 
-def read_cifar(name: str, root: Path, world: World) -> SmallSet:
+def read_cifar(name: str, root: Path, world: World, *, val: bool = True) -> SmallSet:
     kind = CIFAR[name]
     if world.node_leader() == world.rank and not _cifar_folder(name, root):
         _download(name, root, f"put {kind.url} in {root.absolute()}, or train/ and val/ folders of images")
@@ -128,7 +133,7 @@ def read_cifar(name: str, root: Path, world: World) -> SmallSet:
     (names,) = _read_pickle(folder / kind.meta["filename"], [kind.meta["key"]])
     classes = [label.decode() if isinstance(label, bytes) else str(label) for label in names]
     splits = []
-    for files in (kind.train_list, kind.test_list):
+    for files in (kind.train_list, kind.test_list)[: 1 + val]:
         batches = [_read_cifar_batch(folder / file, name, len(classes)) for file, _ in files]
         splits.append(LabelledImages(*map(np.concatenate, zip(*batches, strict=True))))
     return SmallSet(classes, *splits)
@@ -320,6 +325,13 @@ def open_small_images(
 ) -> ImageData:
     """`name` is mnist, cifar10 or cifar100. Unless it `augments`, CIFAR's training images come as they are."""
     classes, splits, locate, sources = _read(name, paths, preprocessing, options, world)
+    split_of = None
+    if "val" not in splits:
+        everything, how = splits["train"], options.validation
+        split_of, numbers = _fingerprint(everything), np.arange(len(everything.labels))
+        kept, held = split_classes(everything.labels, numbers, how.split or 0, how.split_seed, paths[0])
+        splits = {"train": everything.subset(kept), "val": everything.subset(held)}
+        locate = _among(kept, locate)
 
     def sampler(split: str, epoch: int) -> Sampler:
         size, batch_size = len(splits[split].labels), stage_at(options.stages, epoch).batch_size or options.batch_size
@@ -350,7 +362,7 @@ def open_small_images(
     sizes = (f"{len(train.labels):,} training and " if train else "") + f"{len(splits['val'].labels):,} validation"
     log.info(f"Data: {sizes} images in {len(classes)} classes, held on the device.")
     log.info(describe_classes(classes))
-    fingerprints = {split: hashlib.sha256(images.labels.data).hexdigest()[:16] for split, images in splits.items()}
+    fingerprints = {split: _fingerprint(images) for split, images in splits.items()}
     size = loaders["val"].size
     whole = replace(preprocessing, size=size, val_resize=size, crop_area=(1, 1), crop_ratio=(1, 1))
     if val := sources.get("val"):
@@ -362,7 +374,15 @@ def open_small_images(
     files = tuple(source for source in [sources.get("train")] if isinstance(source, ImageFolder))
     samples = world.from_main(lambda: {split: content_sample(source, split) for split, source in sources.items()})
     known = fingerprints["val"], locate, files, sources.get("val"), samples
-    return ImageData(classes, whole, fingerprints.get("train"), opened, begin_epoch, *known)
+    return ImageData(classes, whole, fingerprints.get("train"), opened, begin_epoch, *known, split_of)
+
+
+def _fingerprint(images: LabelledImages) -> str:
+    return hashlib.sha256(images.labels.data).hexdigest()[:16]
+
+
+def _among(samples: np.ndarray, locate: _Locate) -> _Locate:
+    return lambda index: locate(int(samples[index]))
 
 
 def _read(
@@ -378,16 +398,15 @@ def _read(
         decoded = {split: _decode(source, whole, options.max_bad_share, world) for split, source in sources.items()}
         locate = decoded["train" if train else "val"][1]
         return classes, {split: images for split, (images, _) in decoded.items()}, locate, sources
-    if len(paths) > 1 or options.validation.is_chosen:
-        raise UserError(
-            f"{name}'s files bring their own validation images. Give --data-dir one folder, without --val-split "
-            "or --val-labels."
-        )
-    found, *parts = read_mnist(paths[0], world) if name == "mnist" else read_cifar(name, paths[0], world)
+    if len(paths) > 1 or options.validation.labels_file:
+        raise UserError(f"{name}'s files bring their own validation images. Give one folder, without --val-labels.")
+    read = read_mnist if name == "mnist" else partial(read_cifar, name)
+    found, *parts = read(paths[0], world, val=not options.validation.split)  # a split leaves the test images unread
     classes = options.classes or found
     splits = {
         split: LabelledImages(images.pixels, labels_by_name(found, images.labels, classes, paths[0]))
         for split, images in zip(("train", "val"), parts, strict=True)
+        if images
     }
     return classes, splits, lambda index: f"{paths[0]}, training image {index}", {}
 
@@ -407,7 +426,7 @@ def _decode(
         log.warning(f"{len(unreadable)} of {count:,} images cannot be read, and are left out.")
     columns = zip(*(part for own in world.gather(parts) for part in own), strict=True)
     kept = np.delete(np.arange(count), list(feeder.bad_files.reasons))
-    return LabelledImages(*map(np.concatenate, columns)), lambda index: source.path(int(kept[index]))
+    return LabelledImages(*map(np.concatenate, columns)), _among(kept, source.path)
 
 
 def _resized(images: torch.Tensor, size: int, interpolation: str) -> torch.Tensor:

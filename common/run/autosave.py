@@ -12,7 +12,7 @@ from common.base.signals import Stop, StopRequests
 from common.checkpoint.agreement import Agreement
 from common.checkpoint.checkfreq import Checkpointer
 from common.checkpoint.pacing import Pacer, SavePolicy
-from common.checkpoint.state import Stateful, load_into, require_equal_on_all_ranks
+from common.checkpoint.state import Stateful, load_into, map_tensors, require_equal_on_all_ranks
 from common.checkpoint.store import Restored, checkpoint_name
 from common.run.progress import Progress
 
@@ -61,6 +61,16 @@ class Keeper:
                 load_into(owner, file["state"][name], self.restored.path)
             else:
                 log.warning(f"{self.restored.path.name} has no {name!r} for these ranks, so it starts afresh.")
+
+    def optimizer_bytes(self) -> int:
+        """Of this rank's optimizers and preconditioners."""
+        sizes = []
+        for name, owner in {**self.checkpointer.shared, **self.checkpointer.per_rank}.items():
+            if hasattr(owner, "memory_bytes"):
+                sizes.append(owner.memory_bytes())
+            elif isinstance(owner, torch.optim.Optimizer) or name == "optimizer_attributes":
+                map_tensors(owner.state_dict(), lambda _, t: sizes.append(t.numel() * t.element_size()), f"/{name}")
+        return sum(sizes)
 
     def require_one_model(self) -> None:
         if self._world.size > 1 and isinstance(model := self.checkpointer.shared.get("model"), torch.nn.Module):

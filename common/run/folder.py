@@ -98,6 +98,8 @@ class RunFolder:
         self.source = path / "source"
         self.buckets = path / "buckets.json"
         self.trained_on = path / "trained-on.npz"
+        self.wandb_id = path / "wandb-id"
+        self.failure = path / ".failure"  # the error that ended the last launch
         self._lock: int | None = None
         self._other_files: list[str] = []  # that were here before the run
 
@@ -111,6 +113,15 @@ class RunFolder:
     def holds_training(self) -> bool:
         has_trained = any(line["event"] == "train" for line in read_metrics(self.metrics))
         return has_trained or bool(list_checkpoints(self.checkpoints)) or self.weights.exists()
+
+    def is_claimed(self) -> bool:
+        """By another process."""
+        try:
+            with (self.path / ".lock").open("rb") as lock:
+                os.lockf(lock.fileno(), os.F_TEST, 0)
+        except OSError as error:
+            return error.errno in (errno.EACCES, errno.EAGAIN) and error.filename is None
+        return False
 
     def claim(self, wait: float) -> None:
         """Create the folder and lock it. The system releases the lock however the process ends."""
@@ -169,7 +180,8 @@ class RunFolder:
 
     def _usual_files(self) -> list[Path]:
         records = (self.script_copy, self.source, self.launches, self.log, self.path / "tensorboard", self.best_before)
-        return [self.checkpoints, *self.results(), *records, self.buckets, self.trained_on, self.config]
+        others = (self.wandb_id, self.failure, self.buckets, self.trained_on)
+        return [self.checkpoints, *self.results(), *records, *others, self.config]
 
     def read_config(self) -> dict[str, Any] | None:
         return read_config(self.config)
@@ -322,6 +334,8 @@ class History:
                 with writing(folder.best):
                     shutil.copy(folder.best, self._superseded)
             self.supersede(folder.weights, folder.ema)
+        if not self.goes_on:  # wandb takes no step twice, so the new history becomes a new run there
+            self.supersede(folder.wandb_id)
         if not self._log_agrees:
             self.supersede(folder.metrics, *folder.agent_logs())
         elif not self.goes_on:  # the lines after the checkpoint are about to be dropped

@@ -10,7 +10,7 @@ import torch
 from common.base.distributed import World
 from common.base.errors import writing
 from common.base.files import sync
-from common.run.means import count_correct
+from common.run.means import find_hits
 from common.run.progress import Step
 
 HEADER = (
@@ -71,7 +71,7 @@ class AgentCsv:
         if step.epoch != self._epoch:
             self._epoch = step.epoch
             self._totals.zero_()
-        sums = torch.cat([loss.detach()[None] * len(labels), 100.0 * count_correct(logits.detach(), labels)])
+        sums = torch.cat([loss.detach()[None] * len(labels), 100.0 * find_hits(logits.detach(), labels).sum(0)])
         self._totals[:3] += sums
         self._totals[3] += len(labels)
         if step.updates and (step.index % self._print_freq == 0 or step.is_last):

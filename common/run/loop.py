@@ -300,13 +300,21 @@ class Run:
         progress, figures = self.progress, {**as_numbers(figures), **self._skipped.validation_metrics()}
         self._log.write("val", progress.epoch, progress.global_step, figures)
         where = "" if self.settings.evaluate else f" after epoch {progress.epoch + 1}"
-        log.info(f"Validation{where}: {format_figures(figures)}")
+        # With equal classes, the mean over them is top-1 again.
+        shown = {
+            name: value
+            for name, value in figures.items()
+            if "smallest_class" in figures or not name.endswith("mean_class_top1")
+        }
+        log.info(f"Validation{where}: {format_figures(shown)}")
 
     def end_epoch(self, validation: Mapping[str, float] | None = None) -> None:
         """Log the epoch's validation, if it had one, and save."""
         progress = self.progress
         self._keeper.require_one_model()  # or the score would be of no model that is saved
         self._log.warn_of_uncounted_bytes()
+        optimizer = {"peak_lr": progress.peak_lr, "state_bytes": self._keeper.optimizer_bytes()}
+        self._log.write("optimizer", progress.epoch, progress.global_step, optimizer)
         # Rank 0's, so that the ranks agree on the best even if a script's metrics differ between them.
         if validation := self.world.from_main(partial(as_numbers, validation or {})):
             self.log_validation(validation)
@@ -334,9 +342,18 @@ class Run:
                 "diverged", min(self.progress.epoch, self.settings.epochs - 1), self.progress.global_step, {}
             )
 
-    def close(self) -> None:
+    def log_failure(self, error: Exception) -> None:
+        """On the rank that has failed, since rank 0 may never learn why. A set-up that fails leaves no trace."""
+        if self._opening.is_open and not self.settings.evaluate:
+            words = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+            with suppress(OSError), self.folder.failure.open("x", errors="backslashreplace") as file:
+                file.write(words.partition("\n")[0])
+        self._log.close_mirror(is_final=isinstance(error, Diverged), has_failed=True)
+
+    def close(self, *, is_stopped: bool = False) -> None:
         self._keeper.close()
         self._log.close()
+        self._log.close_mirror(is_final=not is_stopped, has_failed=False)
 
     def _continue_from(self, restored: Restored, details: Mapping[str, Any], *, is_finished: bool) -> None:
         progress, world, settings = self.progress, self.world, self.settings

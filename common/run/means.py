@@ -1,8 +1,9 @@
 """Validation: a classifier's loss and accuracy, or the means of a script's own metrics."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -15,11 +16,11 @@ from common.optim.precision import Precision
 from common.run.loop import Run
 
 
-def count_correct(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    """The numbers of top-1 and top-5 hits. With five classes or fewer, every sample is a top-5 hit."""
+def find_hits(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """For each sample, whether it is a top-1 and a top-5 hit. With five classes or fewer, all are top-5 hits."""
     hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
     hits &= ~logits.isnan().any(dim=1, keepdim=True)
-    return torch.stack([hits[:, 0].sum(), hits.sum()])
+    return torch.stack([hits[:, 0], hits.any(dim=1)], dim=1)
 
 
 @contextmanager
@@ -35,22 +36,28 @@ def evaluating(model: nn.Module, world: World) -> Iterator[None]:
 def validate(model: nn.Module, batches: Iterable[Batch], world: World, precision: Precision) -> dict[str, float]:
     """Loss and accuracy over all ranks' `batches`. Pass the bare model: ranks may have unequal shares."""
     totals = torch.zeros(3, dtype=torch.float64, device=world.device)
-    count = 0
+    outcomes = []  # a label and its top-1 hit for each sample, which stay on the device until the end
     with evaluating(model, world):
         for images, labels in batches:
             with precision.autocast():
                 logits = model(images).float()
             totals[0] += nn.functional.cross_entropy(logits, labels, reduction="sum")
-            totals[1:] += count_correct(logits, labels)
-            count += len(labels)
-    loss, top1, top5, samples = world.sum(torch.cat([totals, totals.new_tensor([count])])).tolist()
-    if not samples:
+            hits = find_hits(logits, labels)
+            totals[1:] += hits.sum(0)
+            outcomes.append(torch.stack([labels, hits[:, 0].to(labels.dtype)], dim=1))
+    loss, top1, top5 = world.sum(totals).tolist()
+    own = Counter(map(tuple, torch.cat(outcomes).tolist() if outcomes else []))
+    counts = sum(world.gather(own), Counter())
+    sizes = {label: counts[label, 0] + counts[label, 1] for label, _ in counts}
+    if not (samples := sum(sizes.values())):
         raise UserError("No validation image can be read. Check them with `python -m common.tools.check_data DIR`.")
     return {
-        "samples": int(samples),
+        "samples": samples,
         "loss": loss / samples,
         "top1": 100 * top1 / samples,
         "top5": 100 * top5 / samples,
+        "mean_class_top1": fmean(100 * counts[label, 1] / size for label, size in sizes.items()),
+        **({"smallest_class": min(sizes.values())} if len({*sizes.values()}) > 1 else {}),
     }
 
 

@@ -1,4 +1,4 @@
-"""What a run reports as it goes: loss, speed and unreadable files, in metrics.jsonl, in TensorBoard and in words."""
+"""What a run reports as it goes: loss, speed and unreadable files, in metrics.jsonl, in dashboards and in words."""
 
 import json
 import logging
@@ -22,6 +22,7 @@ from common.base.files import durable_file
 from common.checkpoint.state import DIVERGED
 from common.data.loader import Loader
 from common.run.progress import Progress, Step
+from common.run.wandb_mirror import WandbMirror
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +31,9 @@ DIVERGED_AFTER_STEPS = 10
 _USUAL_FIGURES = ("loss", "lr", "position", "samples_per_s", "data_wait_s", "bytes_sent")
 
 
-def require_tensorboard() -> None:
-    if find_spec("tensorboard") is None:
-        raise UserError("--tensorboard needs a package that is not installed. Run: pip install tensorboard")
+def require_dashboard(package: str) -> None:
+    if find_spec(package) is None:
+        raise UserError(f"--{package} needs a package that is not installed. Run: pip install {package}")
 
 
 def as_numbers(figures: Mapping[str, Any]) -> dict[str, float]:
@@ -94,6 +95,7 @@ class MetricsLog:
             file.writelines(json.dumps(line).encode() + b"\n" for line in lines)
         with writing(path):
             self._file = path.open("ab", buffering=0)  # kept open: on a network disk, each opening is a round trip
+        self.mirror: WandbMirror | None = None
         self._board = None
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
@@ -107,6 +109,8 @@ class MetricsLog:
         with writing(self._path):
             while text:  # a disk that fills up takes a part, and only then fails
                 text = text[self._file.write(text) :]
+        if self.mirror:
+            self.mirror.add(line)
         if self._board:
             for name, value in figures.items():
                 self._board.add_scalar(f"{event}/{name}", value, global_step)
@@ -254,6 +258,8 @@ class RunLog:
         self, step: Step, loss: torch.Tensor, lr: float, *, ends_line: bool, figures: Mapping[str, Any] | None = None
     ) -> None:
         self.meter.add(loss, step.weight / step.part, step.samples, step.data_wait, step.updates)
+        if isinstance(lr, int | float):  # reading a tensor would make the host wait
+            self._progress.peak_lr = max(self._progress.peak_lr, float(lr))
         if figures:
             tensors = {name: value for name, value in figures.items() if isinstance(value, torch.Tensor)}
             self.meter.add_own(tensors)
@@ -327,6 +333,10 @@ class RunLog:
     def close(self) -> None:
         if self.metrics:
             self.metrics.close()
+
+    def close_mirror(self, *, is_final: bool, has_failed: bool) -> None:
+        if self.metrics and self.metrics.mirror:
+            self.metrics.mirror.close(is_final=is_final, has_failed=has_failed)
 
 
 class SkippedFiles:

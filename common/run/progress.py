@@ -40,6 +40,7 @@ class Progress:
     elapsed: float = 0.0  # seconds, over all launches
     samples_seen: int = 0
     train_seconds: float = 0.0
+    peak_lr: float = 0.0  # the highest that a step has had
     first_loss: float | None = None  # of the first batch, by which a finite loss is known to have blown up
     epoch_loss: float = 0.0  # the mean of the last epoch whose steps have ended, or of its part since a resume
     last_val: dict[str, float] | None = None

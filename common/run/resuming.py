@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from common.base.code import require_unedited
 from common.base.console import Console
 from common.base.distributed import World
-from common.base.errors import UserError, first_few
+from common.base.errors import UserError, first_few, writing
 from common.base.files import durable_file
 from common.base.launchers import Launch
 from common.checkpoint.store import (
@@ -27,7 +27,7 @@ from common.checkpoint.store import (
 )
 from common.run.config import config_near, config_of, describe_launch
 from common.run.folder import History, RunFolder, WeightFiles, requested_checkpoints
-from common.run.meters import LINE_KEYS, MetricsLog
+from common.run.meters import LINE_KEYS, MetricsLog, read_metrics
 from common.run.progress import Progress
 from common.run.settings import (
     Config,
@@ -44,6 +44,7 @@ from common.run.settings import (
     require_same_labels,
     with_flags,
 )
+from common.run.wandb_mirror import WandbMirror
 
 log = logging.getLogger(__name__)
 
@@ -240,6 +241,7 @@ class Opening:
     starts_over: bool
     console: Console
     record: str = ""  # of this launch, as JSON
+    is_open: bool = False
     files: dict[Path, Callable[[BinaryIO], object]] = field(default_factory=dict)  # that a run writes once
 
     def open(self, details: Mapping[str, Any], *, is_current: bool = True) -> MetricsLog | None:
@@ -256,7 +258,12 @@ class Opening:
             options = {"tensorboard": settings.tensorboard, "keep_all": settings.evaluate}
             metrics = MetricsLog(folder.metrics, progress.epoch, progress.global_step, **options)
             self.console.copy_to(folder.log)
+            with writing(folder.failure):
+                folder.failure.unlink(missing_ok=True)
+            if settings.wandb:
+                metrics.mirror = WandbMirror(folder.wandb_id, config, read_metrics(folder.metrics))
         self.world.barrier()  # other ranks may write logs of their own
+        self.is_open = True
         return metrics
 
     def reopen(

@@ -72,6 +72,7 @@ class RunSettings:
     max_steps: int | None = None
     print_freq: int = 10
     tensorboard: bool = False
+    wandb: bool = False
     profile: bool = False
     barrier: bool = False  # after each step
     saving: SavePolicy = field(default_factory=SavePolicy)

@@ -23,7 +23,7 @@ from common.base.signals import Stop, catch_stop_signals, end_process, requeue_s
 from common.run.config import config_near
 from common.run.folder import RunFolder, choose_folder
 from common.run.loop import Run, Stopped
-from common.run.meters import require_tensorboard
+from common.run.meters import require_dashboard
 from common.run.resuming import repeats_fresh, require_shared_history
 from common.run.settings import RunSettings, edits_since, other_flags, read_named_files
 
@@ -49,7 +49,9 @@ def start_run(settings: RunSettings) -> Iterator[Run]:
         device = choose_device(settings.device, launch, settings.gpu, cpu_if_crowded=settings.test)
         backend = choose_backend(settings.backend, device)
         if settings.tensorboard:
-            require_tensorboard()
+            require_dashboard("tensorboard")
+        if settings.wandb:
+            require_dashboard("wandb")
     except UserError as error:
         exit_before_joining(str(error))
     script = calling_script()
@@ -86,20 +88,22 @@ def start_run(settings: RunSettings) -> Iterator[Run]:
         seed_generators(settings.seed, device)  # equal on all ranks, for the model's initial weights
         if settings.profile and world.is_main:
             stack.enter_context(_profiled(folder.path / "trace.json"))
-        reason = Stop.NONE
+        reason, is_stopped = Stop.NONE, False
         try:
             try:
                 yield run
             except Stopped as stopped:
-                reason = stopped.reason
-            run.close()
-        except Diverged:
+                reason, is_stopped = stopped.reason, True
+            run.close(is_stopped=is_stopped)
+        except Diverged as error:
             run.log_divergence()
+            run.log_failure(error)
             if not world.is_main:  # the first failure ends all ranks, so let that be rank 0's, which keeps the log
                 time.sleep(_SECONDS_TO_LOG)
             raise
-        except (ValueError, RuntimeError) as error:
-            for words, message in _USER_MISTAKES.items():
+        except Exception as error:
+            run.log_failure(error)
+            for words, message in _USER_MISTAKES.items() if isinstance(error, ValueError | RuntimeError) else ():
                 if words in str(error):
                     raise UserError(message.format(str(error).partition(words)[0].strip())) from error
             raise

@@ -92,7 +92,8 @@ def score_models(
         average = copy_with(ema.module, mean_over_ranks(ema.module.state_dict())) if ema else None
     metrics = dict(score(model))
     if average is not None:
-        metrics |= {f"ema_{name}": value for name, value in score(average).items() if name != "samples"}
+        of_the_data = ("samples", "smallest_class")
+        metrics |= {f"ema_{name}": value for name, value in score(average).items() if name not in of_the_data}
     if sync and not sync.is_replicated:
         metrics["consensus"] = sync.consensus_distance()
     return metrics | (sync.metrics() if sync else {})

@@ -1,7 +1,8 @@
 """Runs as the seeds of experiments, each named for what sets it apart from the others."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,17 +13,19 @@ from common.cli.idle import as_typed
 from common.cli.optimizers import OPTIMIZERS, chosen_optimizer
 from common.cli.own_methods import is_own
 from common.cli.sync import SYNCS
-from common.tools.runs import (
+from common.tools.conditions import (
     CIRCUMSTANCES,
     KEYWORD_PREFIXES,
     Conditions,
-    RunRecord,
     as_text,
     conditions_of,
     differing,
+    identity,
     setting,
 )
+from common.tools.runs import RunRecord
 
+UNSAID = "Unless its name says otherwise, a row has:"
 _METHODS_OFF = {"low_rank": False, "optimizer": "sgd", "sync": "allreduce", "recipe": "standard", "script": None}
 _FIRST = ("script", "dataset", "data", "arch", "recipe", "low_rank", "optimizer", "sync", "overlap")
 _ON_BY_DEFAULT = ("push_sum", "full_rank_warmup", "end_epoch_validation")
@@ -49,6 +52,9 @@ class Experiment:
     name: str
     flags: str  # all that sets it apart, as `lr=0.1 sync=gossip`
     runs: list[RunRecord]
+    conditions: Conditions
+    method: str = ""  # the name that it shares with the rows that differ only in tuned flags
+    winner: str = ""  # the values that a sweep has chosen for it
 
 
 def find_experiments(
@@ -61,22 +67,39 @@ def find_experiments(
     if unknown := [name for name in ignored if name not in known]:
         choices = first_few([name for name in differing(all_conditions) if name != "seed"], 30) or "nothing"
         raise UserError(f"--ignore {unknown[0]} names nothing that these runs have. They differ in: {choices}.")
-    groups: list[tuple[Conditions, list[RunRecord]]] = []
+    groups: dict[Hashable, tuple[Conditions, list[RunRecord]]] = {}
     for run, one in zip(runs, all_conditions, strict=True):
         one = {name: value for name, value in one.items() if name not in ("seed", *ignored, *marks)}
-        if members := next((members for other, members in groups if not differing([one, other])), None):
-            members.append(run)
-        else:
-            groups.append((one, [run]))
+        groups.setdefault(identity(one), (one, []))[1].append(run)
 
-    distinct = [one for one, _ in groups]
+    distinct = [one for one, _ in groups.values()]
     found, notes = name_experiments(distinct)
     varying, experiments = differing(distinct), []
-    for name, (one, members) in zip(found, groups, strict=True):
+    for name, (one, members) in zip(found, groups.values(), strict=True):
         flags = " ".join(f"{flag}={as_text(one[flag])}" for flag in varying if flag in one)
-        experiments.append(Experiment(name, flags, members))
+        experiments.append(Experiment(name, flags, members, one))
     _rename(experiments, names)
     return experiments, notes + [f"Ignored, by request: {', '.join(ignored)}."] * bool(ignored)
+
+
+def find_baseline(experiments: Sequence[Experiment]) -> Experiment:
+    """The first with the fewest methods on, and then with the fewest flags off their defaults."""
+    varying = differing([one.conditions for one in experiments])
+
+    def novelty(one: Experiment) -> tuple[float, int]:
+        is_on = [setting(one.conditions, name) not in (None, off) for name, off in _METHODS_OFF.items()]
+        changed = one.runs[0].config["training_flags"].keys() & varying
+        return sum(is_on) - (one.conditions.get("optimizer") == "adamw") / 2, len(changed)
+
+    return min(experiments, key=novelty)
+
+
+def row_holding(folder: Path, experiments: Sequence[Experiment], flag: str) -> int:
+    below = folder.resolve()
+    rows = [n for n, one in enumerate(experiments) if any(r.path.resolve().is_relative_to(below) for r in one.runs)]
+    if len(rows) != 1:
+        raise UserError(f"{flag} {folder} holds runs of {len(rows)} rows. Give the folder of one of these runs.")
+    return rows[0]
 
 
 def seeds_of(runs: Sequence[RunRecord]) -> list[RunRecord]:
@@ -125,6 +148,8 @@ def warnings_of(experiment: Experiment, target: float | None) -> list[str]:
         if dropped := run.config.get("dropped_flags"):
             flags = (each if " " in each else f"--{each.replace('_', '-')}" for each in dropped)
             warnings.append(f"No effect in {run.path}: {', '.join(flags)}.")
+        if run.state == "failed":
+            warnings.append(f"{run.path} has failed: {run.failure}")
         if run.has_diverged:
             warnings.append(f"{run.path} has diverged, and has no score.")
         elif not any(run is seed for seed in seeds):
@@ -150,13 +175,10 @@ def warnings_between(runs: Sequence[RunRecord]) -> list[str]:
 def _rename(experiments: list[Experiment], names: Mapping[Path, str]) -> None:
     given: dict[int, str] = {}
     for folder, name in names.items():
-        below = folder.resolve()
-        rows = [n for n, one in enumerate(experiments) if any(r.path.resolve().is_relative_to(below) for r in one.runs)]
-        if len(rows) != 1:
-            raise UserError(f"--name {folder} holds runs of {len(rows)} rows. Give the folder of one of these runs.")
-        if not name.strip() or name in given.values() or rows[0] in given:
+        row = row_holding(folder, experiments, "--name")
+        if not name.strip() or name in given.values() or row in given:
             raise UserError(f'--name "{name}" is empty, or repeats a name or a row. Give each row one name of its own.')
-        given[rows[0]] = name
+        given[row] = name
     taken = set(given.values())
     for number, experiment in enumerate(experiments):
         name, copies = experiment.name, 1
@@ -185,13 +207,14 @@ def name_experiments(experiments: Sequence[Conditions]) -> tuple[list[str], list
 
     # Rows that would share a name get more words, until they do not.
     for name in sorted(varying, key=lambda name: name not in CIRCUMSTANCES):
-        said = [[*words.values()] for words in parts]
+        said, namesakes = [tuple(words.values()) for words in parts], defaultdict(list)
+        for one, so_far in zip(experiments, said, strict=True):
+            namesakes[so_far].append(setting(one, name))
         for one, words, so_far in zip(experiments, parts, said, strict=True):
-            namesakes = [other for other, theirs in zip(experiments, said, strict=True) if theirs == so_far]
-            if setting(one, name) is not None and any(setting(other, name) != one[name] for other in namesakes):
+            if setting(one, name) is not None and any(value != one[name] for value in namesakes[so_far]):
                 words[name] = _words(name, one[name])
 
-    notes = [f"Unless its name says otherwise, a row has: {', '.join(usual)}."] if usual else []
+    notes = [f"{UNSAID} {', '.join(usual)}."] if usual else []
     hidden = [name for name in varying if name in CIRCUMSTANCES and not any(name in words for words in parts)]
     if hidden := [name.replace("_", " ") for name in hidden if name != "low_rank_layers"]:
         notes.append(f"The rows also differ in: {', '.join(hidden)}.")

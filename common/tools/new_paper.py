@@ -1,4 +1,4 @@
-"""Copy a script, with the files that it can import and the report, into a new folder for a paper.
+"""Copy a script, with the files that it can import, the sweep and the report, into a new folder for a paper.
 
 python -m common.tools.new_paper DIR [--lean] [--with NAME...]
 """
@@ -25,7 +25,7 @@ _PATH_LINES = re.compile(r"import sys\nfrom pathlib import Path\n\nsys\.path\.ap
 _TAKEN = {"common", "torch", "torchvision", "numpy", "PIL", *sys.stdlib_module_names}  # a script would hide these
 _GITIGNORE = "/runs/\n__pycache__/\n.venv/\nslurm-*.out\n"
 _CLI, _GENERATED_DATA = COMMON / "cli/__init__.py", COMMON / "tasks/synthetic.py"
-_REPORT = [COMMON / "tools/report.py", COMMON / "tools/curves.py"]
+_TOOLS = [COMMON / f"tools/{name}.py" for name in ("report", "curves", "sweep")]
 _FOR_PROGRAMS = [
     COMMON / f"{name}.py" for name in ("models/trained", "tools/check_data", "tools/pack", "tools/predict")
 ]
@@ -51,6 +51,7 @@ pip install -r requirements.txt
 python {name}.py --help
 {commands}
 sbatch slurm/one_node.sbatch {name}.py  # with the same flags
+python -m common.tools.sweep PLAN  # tunes methods alike; its --help shows a plan
 python -m common.tools.report runs  # a table and a figure of all runs
 ```
 
@@ -145,7 +146,7 @@ def _choose_files(script: Path, more: Sequence[str], *, lean: bool) -> tuple[set
     used = {node.attr for node in ast.walk(_parsed(script)) if isinstance(node, ast.Attribute)}
     used |= {node.id for node in ast.walk(_parsed(script)) if isinstance(node, ast.Name)}
     of_cli = [node for node in _imports(_CLI, True) if not lean or used & {alias.name for alias in node.names}]
-    roots = [*_files_of([*_imports(script, True), *of_cli]), *_REPORT]
+    roots = [*_files_of([*_imports(script, True), *of_cli]), *_TOOLS]
     roots += [COMMON / "sync/gossip.py"] * (script.stem == "train_gossip")  # its default --sync
     reachable = _reached(roots, within_functions=True)
     files = _reached([*roots, *{_GENERATED_DATA} & reachable], within_functions=not lean)

@@ -47,6 +47,12 @@ def require_replaceable(files: Iterable[Path]) -> None:
         )
 
 
+def remove_own(files: Iterable[Path]) -> None:
+    for file in files:
+        if file.is_file() and _is_a_reports(file):
+            file.unlink()
+
+
 def _is_a_reports(file: Path) -> bool:
     content = file.read_bytes()
     if not content:
@@ -81,6 +87,10 @@ def paper_columns(rows: Sequence[Row], metrics: Sequence[str] = ()) -> list[Colu
     scores = {row["metric"] for row in rows} - {""}
     score = f" {min(scores)}" if len(scores) == 1 else ""
     columns = [Column("name", [row.get("name") or row["run"] for row in rows], True), _numbers("n", rows, "n", _whole)]
+    if any(row.get("winner") for row in rows):
+        columns.insert(1, Column("tuned to", [row["winner"] or "-" for row in rows], True))
+    if _has_unfinished(rows):
+        columns.append(_states(rows))
     if len({row["epochs"] for row in rows}) > 1 or any(row.get("unfinished") for row in rows):
         columns.append(
             Column(
@@ -91,8 +101,12 @@ def paper_columns(rows: Sequence[Row], metrics: Sequence[str] = ()) -> list[Colu
     if len(scores) > 1:
         columns.append(Column("metric", [row["metric"] or "-" for row in rows], True))
     columns += [_numbers(f"{key}{score}", rows, key, _score) for key in ("last", "best")]
+    columns += [_numbers(f"test{score}", rows, "test", _score)] * any(math.isfinite(row["test"]) for row in rows)
     columns += [_numbers(name, rows, f"val/{name}", _score) for name in metrics if {name} != scores]
+    columns += _if_any("peak lr", rows, "peak_lr", lambda value, _: f"{value:.4g}")
     columns += [_numbers("parameters", rows, "parameters", _count), _numbers("FLOPs", rows, "flops", _count)]
+    columns += _if_any("optimizer memory", rows, "optimizer_bytes", _bytes)
+    columns += _if_any("bytes sent", rows, "bytes_sent", _bytes)
 
     longest = max((row["seconds"] for row in rows if math.isfinite(row["seconds"])), default=0)
     unit, seconds = time_unit(longest)
@@ -114,6 +128,7 @@ def speed_columns(rows: Sequence[Row]) -> list[Column]:
         _numbers("samples/s", rows, "samples_per_s", _whole),
         _numbers("data wait", rows, "data_wait_percent", lambda value, _: f"{value:.1f}%"),
         _numbers("checkpoints", rows, "checkpoint_percent", lambda value, _: f"{value:.1f}%"),
+        *[_states(rows)] * (not _has_unfinished(rows)),  # which otherwise stands beside the name
         Column("run", [row["run"] for row in rows], True),
     ]
 
@@ -162,6 +177,19 @@ def _numbers(heading: str, rows: Sequence[Row], key: str, show: Callable[[float,
     return Column(heading, cells)
 
 
+def _if_any(heading: str, rows: Sequence[Row], key: str, show: Callable[[float, float], str]) -> list[Column]:
+    """No column, if all rows have 0 or nothing there."""
+    return [_numbers(heading, rows, key, show)] * any(abs(number(row, key)) > 0 for row in rows)
+
+
+def _states(rows: Sequence[Row]) -> Column:
+    return Column("state", [row["state"] for row in rows], True)
+
+
+def _has_unfinished(rows: Sequence[Row]) -> bool:
+    return any(row["state"] != "finished" for row in rows)
+
+
 def _missed(row: Row) -> str:
     """A mean of only the seeds that got there would flatter the row."""
     if row["reached_target"] == row["n"]:
@@ -187,6 +215,10 @@ def _count(value: float, _mean: float) -> str:
         if value >= 0.9995 * size:  # 999,700 rounds to 1.00M
             return f"{value / size:#.3g}".rstrip(".") + suffix
     return f"{value:.0f}"
+
+
+def _bytes(value: float, mean: float) -> str:
+    return re.sub("([kMGT]?)$", r" \1B", _count(value, mean), count=1)
 
 
 def markdown(text: str) -> str:

@@ -15,7 +15,7 @@ from torchvision.transforms import functional
 from common.base.distributed import World
 from common.base.errors import UserError
 from common.data import resident
-from common.data.image_data import LoaderOptions
+from common.data.image_data import LoaderOptions, Validation
 from common.data.pipeline.crops import Preprocessing
 from common.data.resident import (
     CIFAR_STATISTICS,
@@ -196,3 +196,24 @@ def test_nothing_is_downloaded_beside_other_files_or_into_a_mistyped_path(tmp_pa
     with pytest.raises(UserError, match=f"but other files: {file.partition('/')[0]}"):
         read(tmp_path, World())
     assert not Path("dat").exists()
+
+
+@pytest.mark.parametrize("name", ["mnist", "cifar10"])
+def test_a_split_of_the_sets_own_files_needs_no_test_images(tmp_path, name):
+    write_mnist(tmp_path) if name == "mnist" else write_cifar(name, tmp_path)
+    how = Preprocessing(32, 32, mean=(0,), std=(1,))
+
+    def samples(loader):
+        return {(image.numpy().tobytes(), int(label)) for image, label in zip(*whole_epoch(loader, 0), strict=True)}
+
+    def opened(seed, validation):
+        options = LoaderOptions(8, validation=validation)
+        return open_small_images(name, [tmp_path], how, options, World(), seed, augments=False)
+
+    everything = samples(opened(0, Validation()).train)
+    for file in (*tmp_path.rglob("t10k*"), *tmp_path.rglob("test_batch")):
+        file.write_bytes(b"damaged")
+    data, same, other = (opened(n, Validation(split=0.25, split_seed=seed)) for n, seed in enumerate((0, 0, 1)))
+    train, val = samples(data.train), samples(data.val)
+    assert not train & val and train | val == everything and len(val) == pytest.approx(len(everything) / 4, abs=10)
+    assert samples(same.val) == val != samples(other.val)

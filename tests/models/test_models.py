@@ -9,7 +9,7 @@ from common.models.classifiers import build_classifier, build_image_model, place
 from common.models.size import count_parameters
 from common.models.zoo import deit_tiny, fit_deit_weights
 from common.optim.basic import fused_sgd, parameter_groups
-from common.run.means import count_correct
+from common.run.means import find_hits
 from common.tasks.audio import output_frames
 from common.tasks.recurrent import DeepSpeech, LanguageModel
 
@@ -124,5 +124,5 @@ def test_nothing_in_the_model_is_left_on_the_cpu():
     logits, labels = model(torch.zeros(2, 3, 32, 32, device=meta)), torch.zeros(2, dtype=torch.int64, device=meta)
     nn.functional.cross_entropy(logits, labels).backward()
     momentum = [state["momentum_buffer"] for state in fused_sgd(parameter_groups(model), 0.1, 0.9, 0).state.values()]
-    tensors = [*momentum, *(parameter.grad for parameter in model.parameters()), count_correct(logits, labels)]
+    tensors = [*momentum, *(parameter.grad for parameter in model.parameters()), find_hits(logits, labels)]
     assert {tensor.device for tensor in tensors} == {meta}

@@ -13,7 +13,7 @@ import trainer_multi
 from common.data import trained_images
 from common.data.sources.folders import Folder
 from common.data.trained_images import TrainedImages
-from common.tasks.synthetic import WRITERS
+from common.tasks.synthetic import WRITERS, write_cifar
 from common.tools import pack, predict, report
 from tests.helpers import events, only_error
 from tests.tars import write_tar
@@ -180,3 +180,17 @@ def test_evaluate_scores_no_random_weights_but_those_that_a_model_loads_itself(r
         assert "random weights" in launch(*flags, "-a", model, fails=True)
     assert "Validation" in launch(*flags, "-a", "mine.py:loaded")
     assert "no moving average" in launch("-e", "--output-dir", run, "--ema-decay", 0.9, fails=True)
+
+
+def test_a_split_of_cifars_own_files_is_held_out_of_the_first_weights_too(tmp_path, monkeypatch, launch):
+    monkeypatch.chdir(tmp_path)
+    Path("data").mkdir()
+    write_cifar("cifar10", Path("data"))
+    flags, split = [*SMALL, "--dataset", "cifar10", "--data", "data"], ["--val-split", 0.25]
+    launch(*flags, "--output-dir", "whole")
+    assert "480 training and 160 validation" in launch(*flags, *split, "--output-dir", "split")
+    assert "Leave out --val-split" in launch(*flags, *split, "--init-from", "whole", fails=True)
+    assert "--split-seed 0" in launch(*flags, *split, "--split-seed", 1, "--init-from", "split", fails=True)
+    assert "samples 160" in launch(*flags, *split, "--init-from", "split")
+    assert "samples 160" in launch("-e", "--output-dir", "split")
+    assert "samples 100" in launch(*flags, "--init-from", "split")

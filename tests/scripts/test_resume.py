@@ -53,7 +53,7 @@ def signal_self(number, victim, method, call, rank):
     from common.run import means
     from common.run.loop import Run
 
-    owner, calls = {"end_step": Run, "count_correct": means}[method], iter(range(1, 10**6))
+    owner, calls = {"end_step": Run, "find_hits": means}[method], iter(range(1, 10**6))
     original = getattr(owner, method)
 
     def wrapper(*arguments):
@@ -76,7 +76,7 @@ def test_stop_signals_to_one_rank(images, tmp_path, unbroken):
 
 def test_a_stop_during_validation(images, tmp_path):
     flags = ["--deterministic", "-b", 8, "--iters", 3, "-j", 1]
-    stop = partial(signal_self, signal.SIGTERM, 1, "count_correct", 1)
+    stop = partial(signal_self, signal.SIGTERM, 1, "find_hits", 1)
     job = start(images, tmp_path / "run", *flags, ranks=2, prepare=stop)
     assert "saved at step 3." in job.stopped_by(signal.SIGTERM)
     assert not events(tmp_path / "run", "val")

@@ -1,6 +1,7 @@
 """The job files of slurm/, on a real Slurm."""
 
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import children, events, imagenet_flags, wait_for
+from tests.helpers import TINY, children, events, imagenet_flags, wait_for
 from tests.testbed.jobs import ROOT, free_port
 
 pytestmark = pytest.mark.slurm
@@ -37,13 +38,17 @@ def slurm():
             cluster.wait()
 
 
+def without_gpus(job_file, folder):
+    lines = (ROOT / job_file).read_text().splitlines(keepends=True)
+    (copy := folder / Path(job_file).name).write_text("".join(line for line in lines if "--gpus-per-node" not in line))
+    return copy
+
+
 def submit(slurm, job_file, ranks_per_node, log, flags):
-    without_gpus = log.with_name(job_file)
-    lines = (ROOT / "slurm" / job_file).read_text().splitlines(keepends=True)
-    without_gpus.write_text("".join(line for line in lines if "--gpus-per-node" not in line))
+    copy = without_gpus(f"slurm/{job_file}", log.parent)
     options = ["--parsable", "--cpus-per-task=2", f"--output={log}"]
     command = ["--local-addr=127.0.0.1", "train_imagenet.py", *flags]
-    job = slurm("sbatch", *options, without_gpus, *command, RANKS_PER_NODE=str(ranks_per_node))
+    job = slurm("sbatch", *options, copy, *command, RANKS_PER_NODE=str(ranks_per_node))
     wait_for(lambda: log.exists() and "Epoch 2/" in log.read_text(), explain=lambda: log.read_text())
     return job.strip()
 
@@ -92,6 +97,29 @@ def test_an_elastic_job_outlives_its_second_node(slurm, images, tmp_path):
     wait_for(lambda: "Finished in" in log.read_text(), 240, log.read_text)
     assert [line["world_size"] for line in events(folder, "resume")] == [1]
     assert "1 rank(s) take 64 each" in log.read_text() and "Restarts=0" in slurm("scontrol", "show", "job", job)
+
+
+def test_a_sweeps_array_task_at_its_time_limit_requeues_only_itself(slurm, images, tmp_path):
+    (data := tmp_path / "my $(photos)").symlink_to(images)
+    launcher = "torchrun --standalone --local-addr=127.0.0.1 --nproc_per_node=2"
+    flags = shlex.join(map(str, ["--data", data, *TINY, "-b", 32]))
+    (plan := tmp_path / "my.plan").write_text(
+        f"run: {launcher} train_imagenet.py {flags}\nshort: --epochs 1\nlong: --epochs 9999\n"
+    )
+    sweep = ["python", "-m", "common.tools.sweep", plan, "--seeds", 1, "--list"]
+    sbatch, array, job_file, lines = shlex.split(slurm(*sweep).splitlines()[-1])
+    options = ["--parsable", "--cpus-per-task=2", "--time=2", "--signal=USR1@70", f"--output={tmp_path}/%a.out"]
+    job = slurm(sbatch, array, *options, without_gpus(job_file, tmp_path), lines).strip()
+    log, folder = tmp_path / "2.out", tmp_path / "my/final/long/seed-1"
+    wait_for(lambda: events(folder, "resume"), 300, lambda: log.read_text())
+    assert f"Requeueing Slurm job {job}_2." in log.read_text() and "Stopped by SIGUSR1 and saved" in log.read_text()
+    assert "Restarts=1" in slurm("scontrol", "show", "job", f"{job}_2")
+    first = slurm("scontrol", "show", "job", f"{job}_1")
+    assert "JobState=COMPLETED" in first and "Restarts=0" in first
+    assert slurm(*sweep) == "1 run(s) are still running, and are not listed. Call again when they have ended.\n"
+    slurm("scancel", job)
+    wait_for(lambda: not slurm("squeue", "-h", "-j", job))
+    assert "--array=1-1" in slurm(*sweep)
 
 
 def read_or_empty(path):

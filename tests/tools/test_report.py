@@ -19,7 +19,8 @@ from common.run.config import describe_launch
 from common.tools import report, table
 from common.tools.experiments import find_experiments, name_experiments
 from common.tools.runs import read_runs
-from tests.helpers import events, parse_args, train
+from common.tools.tuning import find_tuning
+from tests.helpers import events, only_error, parse_args, start, train
 from tests.testbed.jobs import Job
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -207,7 +208,7 @@ def test_seeds_without_the_unfinished_and_the_repeated(tables, capsys):
 def test_low_rank_has_the_size_and_the_best_score_after_its_switch(tables, capsys):
     write_run("a", "train_lowrank --factorize fc", (50, 80, 70), more=[SWITCH], parameters=10**6, flops=None)
     write_run("b", scores=[10], parameters=10**6, flops=None)
-    low, full = tables("--target", 75).values()
+    full, low = tables("--target", 75).values()
     assert [low[name] for name in ("name", "best top1", "parameters", "FLOPs")] == [
         "low rank",
         "70.00",
@@ -244,7 +245,8 @@ def test_the_figure_has_the_mean_the_band_and_the_switch():
     for seed, scores in enumerate([(10, 20, 30), (12, 26, 30), (14, 32, 30), (99,)]):
         command = f"train_lowrank --factorize fc --seed {seed}"
         write_run(str(seed), command, scores, pace=9 + seed, more=[SWITCH] * (seed < 3))
-    figure = build_figure({"_ours": read_runs([Path("runs")])}, [], None)
+    ours, _ = find_experiments(read_runs([Path("runs")]), {Path("runs/0"): "_ours"}, ())
+    figure = build_figure(ours, [], None, ["epochs", "time"])
     (curve, switch), (timed, timed_switch) = (axes.lines for axes in figure.axes[:2])
     assert curve.get_xydata().tolist() == [[1, 12], [2, 26], [3, 30]] and list(timed.get_xdata()) == [10, 20, 30]
     band = {tuple(point) for point in figure.axes[0].collections[0].get_paths()[0].vertices}
@@ -305,7 +307,7 @@ def test_other_files_are_not_overwritten(suffix):
 def test_the_first_releases_runs_and_report(capsys):
     pytest.importorskip("matplotlib")
     report.main([str(FIXTURES / "abecfca/runs"), str(FIXTURES / "format1")])
-    assert ["sync=gossip" in row["flags"] for row in rows()[:2]] == [True, False]
+    assert ["sync=gossip" in row["flags"] for row in rows()[:2]] == [False, True]
     old = "run metric epochs best last seconds samples_per_s data_wait_percent checkpoint_percent flags best_std"
     assert list(rows()[0])[:13] == [*old.split(), "last_std", "classes"]
     assert [(row["last"], row["parameters"]) for row in rows()[2::2]] == [("100.0", "7588"), ("", "")]
@@ -427,3 +429,86 @@ def test_own_methods_and_soaps_betas_name_their_rows():
     write_run("tuned", "train_imagenet --optimizer soap --betas 0.9 0.999")
     write_run("plain", "train_imagenet --optimizer torch.optim:RMSprop --lr 0.003 --optimizer-args centered=false")
     assert {*experiments()} == {"Lion", "AdamW", "SOAP", "SOAP, betas 0.9 0.999", "RMSprop, centered false"}
+
+
+def test_the_baseline_comes_first(tables):
+    for name, flags in enumerate(["--optimizer muon", "--optimizer adamw --sync gossip", "--optimizer adamw"]):
+        write_run(str(name), f"train_imagenet {flags}")
+    assert [*tables()] == ["AdamW", "Muon", "AdamW, gossip"]
+    write_run("3", "train_imagenet --nesterov")
+    write_run("4")
+    assert [*tables()] == ["SGD", "Muon", "AdamW, gossip", "AdamW", "SGD, nesterov"]
+    assert next(iter(tables("--baseline", "runs/1"))) == "AdamW, gossip"
+
+
+def test_a_run_that_owes_its_test_score_is_unfinished(tables):
+    for seed, score in enumerate([40, 44, None]):
+        line = {"event": "test", "epoch": 3, "elapsed": 31, "top1": score}
+        write_run(str(seed), f"train_imagenet --seed {seed}", more=[line] * bool(score), has_test=True)
+    (row,) = tables().values()
+    assert (row["n"], row["test top1"], row["state"]) == ("2", "42.00 ± 2.83", "2 finished, 1 stopped")
+
+
+def test_each_methods_line_against_its_tuned_flags_in_its_one_colour(tables):
+    pytest.importorskip("matplotlib")
+    from common.tools.curves import build_figure, build_tuning_figure
+
+    diverged = [{"event": "diverged", "epoch": 2, "elapsed": 31}]
+    for optimizer, bonus in (("muon", 10), ("sgd", 0)):
+        for lr, wd, score in [(4, 1, 30), (1, 1, 20), (2, 1, 40), (2, 0.1, 50), (2, 10, 10), (8, 1, 0)]:
+            command = f"train_imagenet --optimizer {optimizer} --lr {lr} --wd {wd}"
+            write_run(f"{optimizer}{lr}-{wd}", command, [score + bonus] * 3, more=diverged * (lr == 8))
+    assert [*tables()][:2] == ["SGD, lr 1", "SGD, lr 2, weight decay 0.1"]
+    found, tuning = find_tuning(find_experiments(read_runs([Path("runs")]), {}, ())[0])
+    by_rate, by_decay = build_tuning_figure(found, tuning).axes
+    assert (by_rate.get_xlabel(), by_decay.get_xlabel()) == ("lr", "weight decay")
+    muon, sgd = (line for line in by_rate.lines if line.get_linestyle() == "-")
+    assert sgd.get_xydata().tolist() == [[1, 20], [2, 50], [4, 30]] and [*muon.get_ydata()] == [30, 60, 40]
+    assert [[*line.get_xdata()] for line in by_rate.lines if line.get_marker() == "x"] == [[8], [8]]
+    for panel in build_figure(found, [], None).axes[:3]:  # of each method, the best row
+        assert {line.get_color(): line.get_ydata()[-1] for line in panel.lines} == {
+            muon.get_color(): 60,
+            sgd.get_color(): 50,
+        }
+
+
+def test_real_runs_states_costs_and_axes(few_images, tables, capsys):
+    pytest.importorskip("matplotlib")
+    from common.tools.curves import build_figure
+
+    flags = ["--iters", 3, "-b", 8, "-p", 2, "--warmup-epochs", 0, "--lr-schedule", "cosine", "--lr", 0.16]
+    flags += ["--optimizer", "adamw"]
+    train(few_images, Path("runs/a").absolute(), *flags, ranks=2)
+    (row,) = tables().values()
+    parameters = int(float(rows()[0]["parameters"]))
+    assert row["peak lr"] == "0.01" and max(line["lr"] for line in events(Path("runs/a"), "train")) < 0.01
+    assert float(rows()[0]["bytes_sent"]) == 6 * 4 * parameters
+    assert float(rows()[0]["optimizer_bytes"]) == pytest.approx(2 * 4 * parameters, rel=0.01)
+    assert "state" not in row and "mean_class_top1" not in row and " finished " in capsys.readouterr().out
+    scores = build_figure(find_experiments(read_runs([Path("runs")]), {}, ())[0], [], None).axes[:4]
+    times = [line["elapsed"] for line in events(Path("runs/a"), "val")]
+    assert [[*panel.lines[0].get_xdata()] for panel in scores] == [
+        [3, 6],
+        [48, 96],
+        times,
+        [12 * parameters, 24 * parameters],
+    ]
+
+    failing = [few_images, Path("runs/b").absolute(), *flags, "--seed", 1]
+    assert "no luck" in only_error(start(*failing, ranks=2, prepare=fail_on_rank_1))
+    tables()
+    assert [row["state"] for row in rows()] == ["finished", "failed"]
+    assert "runs/b has failed: no luck" in capsys.readouterr().out
+    train(*failing, "--max-steps", 1, ranks=2)
+    assert tables()["tiny"]["state"] == "1 finished, 1 stopped"
+
+
+def fail_on_rank_1(rank):
+    from common.base.errors import UserError
+    from common.run.loop import Run
+
+    def fail(*_):
+        raise UserError("no luck")
+
+    if rank == 1:
+        Run.end_step = fail

@@ -189,16 +189,24 @@ def hold_out(
 
     They are the first by a hash of their names, so a file more or less moves at most one other across the split.
     """
-    labels, counts = folder.labels, np.bincount(folder.labels)
-    keys = np.arange(len(labels)) if by_position else _name_hashes(folder.index)
+    keys = np.arange(len(folder.labels)) if by_position else _name_hashes(folder.index)
+    kept, held = split_classes(folder.labels, keys, share, seed, folder.root)
+    folder = replace(folder, left_out=0)  # they are in neither
+    return folder.subset(kept), folder.subset(held)
+
+
+def split_classes(
+    labels: np.ndarray, keys: np.ndarray, share: float, seed: int, source: object
+) -> tuple[np.ndarray, np.ndarray]:
+    """The samples that are kept, and those that are held out, in an order that `seed` and their `keys` decide."""
+    counts = np.bincount(labels)
     by_class = np.lexsort((random_bits(derive(seed, Stream.SPLIT), keys), labels))
     place_in_class = np.arange(len(labels)) - (counts.cumsum() - counts)[labels[by_class]]
     wanted = np.minimum(np.maximum(np.rint(share * counts), 1), counts - 1)
     is_held = place_in_class < wanted[labels[by_class]]
     if not is_held.any():
-        raise UserError(f"--val-split needs a class with two images or more, and {folder.root} has none.")
-    folder = replace(folder, left_out=0)  # they are in neither
-    return folder.subset(np.sort(by_class[~is_held])), folder.subset(np.sort(by_class[is_held]))
+        raise UserError(f"--val-split needs a class with two images or more, and {source} has none.")
+    return np.sort(by_class[~is_held]), np.sort(by_class[is_held])
 
 
 def _name_hashes(index: FolderIndex) -> np.ndarray:
