@@ -206,7 +206,7 @@ class RunFolder:
                 file.write(json.dumps(config, indent=2).encode() + b"\n")
 
     def require_nothing_overwritten(self, settings: RunSettings) -> None:
-        if list_checkpoints(self.checkpoints) or not (results := self.results()):
+        if list_checkpoints(self.checkpoints, settings.saving.prefix) or not (results := self.results()):
             return
         events = {line["event"] for line in read_metrics(self.metrics)}
         has_weights = any(file.suffix == ".pt" for file in results)

@@ -153,5 +153,16 @@ class UserActions(RuleBasedStateMachine):
             assert read_runs([self.folder])[0].summary()["best"] == losses_in(self.folder / "best.pt")[-1]
 
 
+def test_a_kept_copy_of_a_checkpoint_lets_no_new_run_overwrite_the_results():
+    user = UserActions()
+    user.train(100, [])
+    user.copy_a_checkpoint("checkpoints/kept{}-epoch0009-step00000099.pt")
+    user.clean_up("checkpoints/epoch*")
+    before = user.contents()
+    user.train(100, [])
+    assert user.contents() == before
+    user.teardown()
+
+
 TestUserActions = UserActions.TestCase
 TestUserActions.settings = settings(max_examples=40, stateful_step_count=14)

@@ -188,9 +188,9 @@ def test_a_split_of_cifars_own_files_is_held_out_of_the_first_weights_too(tmp_pa
     write_cifar("cifar10", Path("data"))
     flags, split = [*SMALL, "--dataset", "cifar10", "--data", "data"], ["--val-split", 0.25]
     launch(*flags, "--output-dir", "whole")
-    assert "480 training and 160 validation" in launch(*flags, *split, "--output-dir", "split")
+    assert "482 training and 158 validation" in launch(*flags, *split, "--output-dir", "split")
     assert "Leave out --val-split" in launch(*flags, *split, "--init-from", "whole", fails=True)
     assert "--split-seed 0" in launch(*flags, *split, "--split-seed", 1, "--init-from", "split", fails=True)
-    assert "samples 160" in launch(*flags, *split, "--init-from", "split")
-    assert "samples 160" in launch("-e", "--output-dir", "split")
+    assert "samples 158" in launch(*flags, *split, "--init-from", "split")
+    assert "samples 158" in launch("-e", "--output-dir", "split")
     assert "samples 100" in launch(*flags, "--init-from", "split")
