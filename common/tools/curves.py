@@ -12,6 +12,7 @@ import numpy as np
 from matplotlib import font_manager, rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator
 
@@ -27,7 +28,7 @@ Point = dict[str, float]  # a `value`, and where it stands on each axis
 _WIDTH, _PANEL_HEIGHT, _LEGEND_LINE = 7.0, 1.9, 0.19  # inches; the width is that of a page's text
 _TRAINING_POINTS = 50
 _MOST_CURVES = 14
-_MOST_TICKS = 7
+_MOST_TICKS = 6
 _LEGEND_CHARACTERS = 100  # in a line across the figure
 # Okabe and Ito's, which stay apart for the colour-blind. The dashes and markers do so in grey.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -55,10 +56,10 @@ _STYLE: Any = {
 def save_figure(build: Callable[[], Figure], files: Sequence[Path]) -> None:
     with rc_context(_STYLE):
         figure = build()
+        ConstrainedLayoutEngine().execute(figure)  # once: a figure that has the engine is drawn twice for each file
         for file in files:
             metadata = {".png": {"Software": MARK}, ".pdf": {"Creator": MARK}}.get(file.suffix)
             figure.savefig(file, dpi=200, metadata=metadata)
-            figure.set_layout_engine("none")  # the first file's layout holds, and takes half of the time
 
 
 def build_figure(
@@ -75,7 +76,7 @@ def build_figure(
     counted = " or ".join(sorted({"tokens" if "epoch_tokens" in run.config else "samples" for run in runs}))
     titles = {"time": f"time ({unit})", "samples": counted, "bytes": "bytes sent"}
 
-    figure = Figure((_WIDTH, _PANEL_HEIGHT * len(rows) + 0.3), layout="constrained")
+    figure = Figure((_WIDTH, _PANEL_HEIGHT * len(rows) + 0.3))
     grid = figure.subplots(len(rows), len(columns), sharex="col", sharey="row", squeeze=False)
     for some, one in zip(seeds, drawn, strict=True):
         placed = [_placed_lines(run, seconds) for run in some]
@@ -92,7 +93,7 @@ def build_figure(
             panel.axhline(target, zorder=1, **_TARGET)
     for panel, along in zip(grid[-1], columns, strict=True):
         panel.set_xlabel(titles.get(along, along))
-        _mark_axis(panel, along, runs, ticks=max(3, 12 // max(2, len(columns))))
+        _mark_axis(panel, along, runs, ticks=max(4, 12 // max(2, len(columns))))
 
     legend = [(_label(one.name, some), styles[one.name]) for one, some in zip(drawn, seeds, strict=True)]
     legend += [("switch to low rank", {"color": "0.3", **_SWITCH})] * any(run.events("switch") for run in runs)
@@ -116,7 +117,7 @@ def build_tuning_figure(experiments: Sequence[Experiment], tuning: Tuning) -> Fi
 
     columns = min(2, max(1, len(lines)))
     rows = max(1, math.ceil(len(lines) / columns))
-    figure = Figure((_WIDTH, 1.4 * _PANEL_HEIGHT * rows), layout="constrained")
+    figure = Figure((_WIDTH, 1.4 * _PANEL_HEIGHT * rows))
     grid = figure.subplots(rows, columns, sharey=True, squeeze=False)
     for panel, (flag, of_methods) in zip(grid.flat, lines.items(), strict=False):
         for method, trials in of_methods.items():
@@ -129,8 +130,8 @@ def build_tuning_figure(experiments: Sequence[Experiment], tuning: Tuning) -> Fi
         panel.set_ylabel(_text(f"last validation {tuning.metric}", 30))
     _zoom_on_the_best(grid[0, 0], [tuning.trials[method] for method in methods], tuning.sign)
     legend = [(_text(method, _LEGEND_CHARACTERS - 15), styles[method]) for method in methods]
-    has_diverged = any(math.isnan(trial.score) for method in methods for trial in tuning.trials[method])
-    _add_legend(figure, legend + [("diverged", {"color": "0.3", **_DIVERGED})] * has_diverged)
+    has_diverged = any(line.get_marker() == _DIVERGED["marker"] for panel in grid.flat for line in panel.lines)
+    _add_legend(figure, legend + [("all diverged", {"color": "0.3", **_DIVERGED})] * has_diverged)
     return figure
 
 
@@ -235,7 +236,7 @@ def _plot_trials(panel: Axes, trials: Sequence[Trial], flag: str, sign: int, sty
     panel.plot(sorted(best), [best[value] for value in sorted(best)], **style)
     dots: Style = style | {"linestyle": "", "alpha": 0.3, "markeredgewidth": 0}
     panel.plot([trial.values[flag] for trial in scored], [trial.score for trial in scored], **dots)
-    diverged = [trial.values[flag] for trial in trials if math.isnan(trial.score)]
+    diverged = sorted({trial.values[flag] for trial in trials} - best.keys())
     on_the_worse_edge = {"transform": panel.get_xaxis_transform(), "clip_on": False, "color": style["color"]}
     if diverged:
         panel.plot(diverged, [int(sign < 0)] * len(diverged), **_DIVERGED, **on_the_worse_edge)

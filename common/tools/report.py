@@ -7,6 +7,7 @@ Runs that differ only in --seed become one row and one curve, named by what sets
 
 import argparse
 import csv
+import gc
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -232,3 +233,4 @@ def _csv_cell(value: Any, column: str) -> Any:
 
 if __name__ == "__main__":
     main()
+    gc.freeze()  # or the exit would spend a second on garbage

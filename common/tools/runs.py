@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -86,7 +87,7 @@ class RunRecord:
         has_our_methods = flags.keys() & {"kfac_update_freq", "powersgd_rank"}
         if not has_our_methods or flags.get("evaluate"):
             return {}
-        steps = max((line["global_step"] for line in self.lines), default=0) if self.is_finished else math.inf
+        steps = max(map(itemgetter("global_step"), self.lines), default=0) if self.is_finished else math.inf
         if flags.get("optimizer") in ("slim", "slimblock") and (switches := self.events("switch")):
             # mL-BFGS starts afresh there.
             steps = max(switches[0]["global_step"], steps - switches[0]["global_step"])
@@ -141,7 +142,7 @@ class RunRecord:
     def is_finished(self) -> bool:
         flags = self.config["flags"]
         # A validation has the number of its epoch, and the checkpoint after it that of the next.
-        ended = max((line["epoch"] + (line["event"] == "val") for line in self.lines), default=0)
+        ended = max((lines[-1]["epoch"] + (event == "val") for event, lines in self._by_event.items()), default=0)
         owes_test = self.config.get("has_test") and not self.events("test")
         return bool(flags.get("evaluate")) or (ended >= flags.get("epochs", 0) and not (self.has_diverged or owes_test))
 
@@ -166,9 +167,9 @@ class RunRecord:
         """NaN if it has diverged, or has none."""
         return math.nan if self.has_diverged else number((self.events("val") or [{}])[-1], self.metric)
 
-    @property
+    @cached_property
     def seconds(self) -> float:
-        return max((line["elapsed"] for line in self.lines), default=0)
+        return max(map(itemgetter("elapsed"), self.lines), default=0)
 
     @property
     def best_validation(self) -> Line:
