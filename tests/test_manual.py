@@ -4,6 +4,7 @@ import json
 import os
 import re
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -45,6 +46,8 @@ def run_small(command, folder):
     """On at most two ranks, for a few steps, and without downloading weights."""
     program, *words = command
     here = partial(enter, folder)
+    if words[:2] == ["-m", "common.tools.sweep"]:
+        return run_small_sweep(words[2], folder)
     if words[0] == "-m":
         return Job(run_module, words[1:], prepare=here).succeed()
     start = next(place for place, word in enumerate(words) if word.endswith(".py"))
@@ -54,6 +57,18 @@ def run_small(command, folder):
         flags += ["--width", 8, "-b", 64] if "fast_cifar" in script else ["--image-size", 32]
     path = folder / script if (folder / script).exists() else ROOT / script
     return Job(path, flags, 2 if program == "torchrun" else 1, prepare=here).succeed()
+
+
+def run_small_sweep(plan, folder):
+    """Through --list, so that its runs are forks."""
+    small = shlex.join(map(str, [*SMALL, "--iters", 2, "--image-size", 32]))
+    lines = (folder / plan).read_text().replace("\\\n", "").replace("--pretrained", "").splitlines()
+    (folder / plan).write_text("\n".join([f"{lines[0]} {small}", *lines[1:]]))
+    call = ["common.tools.sweep", plan, "--list", "--trials", "1", "--seeds", "2"]
+    while "sbatch" in (output := Job(run_module, call, prepare=partial(enter, folder)).succeed()):
+        for _, script, *flags in map(shlex.split, (folder / output.split()[-1]).read_text().splitlines()):
+            Job(folder / script, flags, prepare=partial(enter, folder)).succeed()
+    return output
 
 
 def apply_diff(change, script):
@@ -79,7 +94,9 @@ def test_the_tutorial(few_images, tmp_path):
     shutil.copytree(few_images / "val", tmp_path / "photos")
     shutil.copytree(next((few_images / "val").iterdir()), tmp_path / "new-photos")
     (folder := tmp_path / "checkout").mkdir()
-    for kind, block in blocks("docs/tutorial.md", "sh|diff"):
+    for kind, block in blocks("docs/tutorial.md", "sh|diff|text"):
+        if kind == "text":
+            (folder / "focal.plan").write_text(block.replace("~", str(tmp_path)))
         if kind == "diff":
             apply_diff(block, folder / "train_paper.py")
         for command in commands(block, tmp_path) if kind == "sh" else ():
@@ -90,12 +107,25 @@ def test_the_tutorial(few_images, tmp_path):
 
     labelled = (tmp_path / "checkout/labels.csv").read_text().splitlines()
     assert len(labelled) == 1 + len(list((tmp_path / "new-photos").iterdir()))
-    assert re.search(r"\| gamma 2(\.0)? +\| +3 \|", (folder / "results.md").read_text())
+    assert re.search(r"\| focal +\| +2 \|", (folder / "focal/report.md").read_text())
     first_losses = {}
-    for config in folder.glob("runs/*/*/config.json"):
+    for config in folder.glob("focal/final/*/*/config.json"):
         flags = json.loads(config.read_text())["flags"]
         first_losses[flags["gamma"], flags["seed"]] = events(config.parent, "train")[0]["loss"]
-    assert all(first_losses[2, seed] < first_losses[0, seed] for seed in range(3))
+    assert all(first_losses[2, seed] < first_losses[0, seed] for seed in (1, 2))
+
+
+def test_the_sweeps_page(few_images, tmp_path):
+    for name in ("examples", "train_imagenet.py", "DIR"):
+        (tmp_path / name).symlink_to(few_images if name == "DIR" else ROOT / name)
+    (_, plan), (_, call) = blocks("docs/sweep.md", "text|sh")
+    (tmp_path / "my.plan").write_text(
+        plan.replace("resnet18", "tiny").replace("--warmup-epochs 1", "--warmup-epochs 0")
+    )
+    (command,) = commands(call, tmp_path)
+    assert re.search(
+        r"(?s)\nsgd, at the edge .*\nlion, at the edge .*last is a test figure", run_small(command, tmp_path)
+    )
 
 
 def test_from_a_method_in_a_file_to_a_row(few_images, tmp_path):

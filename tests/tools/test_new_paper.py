@@ -63,7 +63,7 @@ def test_a_lean_copy_trains_and_names_the_file_that_a_flag_lacks(tmp_path):
     assert "error: This needs common/optim/muon.py" in run_in(tmp_path, *flags, "muon")
     shutil.copy(ROOT / "common/optim/muon.py", tmp_path / "common/optim")
     assert "The test passed" in run_in(tmp_path, *flags, "muon", "--output-dir", "runs/b")
-    assert re.search("SLIM.*\nMuon", run_in(tmp_path, "common.tools.report", "runs"))
+    assert re.search("Muon.*\nSLIM", run_in(tmp_path, "common.tools.report", "runs"))
 
 
 def test_a_copied_example_trains(tmp_path):
