@@ -38,7 +38,7 @@ class WandbMirror:
                 resume="allow",
                 dir=folder,
                 project=wandb.setup().settings.project or config["script"],
-                name=wandb.setup().settings.run_name or "/".join(folder.absolute().parts[-3:]),
+                name=wandb.setup().settings.run_name or str(folder),
                 config=config["flags"] | {"ranks": config["world_size"]},
                 settings=settings,
             )

@@ -159,7 +159,7 @@ def _flags(run: RunRecord) -> Conditions:
     if "sync" in idle:
         is_all_reduce = flags["sync"] == "powersgd" or flags["ranks"] == flags.get("nprocs_per_node")
         flags["sync"] = "allreduce" if is_all_reduce else "no sync"
-    flags["changes"] = run.changes
+    flags["changes"], flags["sweep_trial"] = run.changes, run.is_trial
     unused = _unused(flags, {} if idle or is_own(str(flags.get("optimizer"))) else config["training_flags"])
     unused |= {*config.get("dropped_flags", ()), *idle.keys() - {"optimizer", "sync"}}
     return {name: value for name, value in flags.items() if name not in unused}

@@ -98,7 +98,8 @@ def build_figure(
     legend = [(_label(one.name, some), styles[one.name]) for one, some in zip(drawn, seeds, strict=True)]
     legend += [("switch to low rank", {"color": "0.3", **_SWITCH})] * any(run.events("switch") for run in runs)
     legend += [] if target is None else [(f"target {target:g}", _TARGET)]
-    _add_legend(figure, legend, f"{len(drawn)} of {len(experiments)} rows" if len(drawn) < len(experiments) else "")
+    title = f"Each method's best row: {len(drawn)} of {len(experiments)} rows" if len(drawn) < len(experiments) else ""
+    _add_legend(figure, legend, title)
     return figure
 
 
@@ -127,7 +128,7 @@ def build_tuning_figure(experiments: Sequence[Experiment], tuning: Tuning) -> Fi
     for panel in grid.flat[len(lines) :]:
         panel.set_visible(False)
     for panel in grid[:, 0]:
-        panel.set_ylabel(_text(f"last validation {tuning.metric}", 30))
+        panel.set_ylabel(_text(f"last {tuning.metric} in tuning", 30))
     _zoom_on_the_best(grid[0, 0], [tuning.trials[method] for method in methods], tuning.sign)
     legend = [(_text(method, _LEGEND_CHARACTERS - 15), styles[method]) for method in methods]
     has_diverged = any(line.get_marker() == _DIVERGED["marker"] for panel in grid.flat for line in panel.lines)
@@ -194,15 +195,19 @@ def _points(run: RunRecord, placed: Sequence[tuple[Line, Point]], metric: str | 
     if metric:
         validations = ((line, place) for line, place in placed if line["event"] == "val" and metric in line)
         return {line["epoch"]: {**place, "value": number(line, metric)} for line, place in validations}
-    per_epoch, parts = (
-        math.ceil(_TRAINING_POINTS / run.config["flags"].get("epochs", _TRAINING_POINTS)),
-        defaultdict(list),
-    )
+    flags, parts = run.config["flags"], defaultdict(list)
+    per_epoch = math.ceil(_TRAINING_POINTS / flags.get("epochs", _TRAINING_POINTS))
+    part, before = 0, {"epoch": -1, "global_step": 0}
     for line, place in placed:
         if line["event"] == "train" and line["loss"] is not None:
-            share = place["epochs"] - line["epoch"]
-            parts[line["epoch"] * (per_epoch + 1) + math.ceil(share * per_epoch)].append((line["loss"], place))
-    return {part: {**some[-1][1], "value": fmean(loss for loss, _ in some)} for part, some in parts.items()}
+            steps = max(1, line["global_step"] - before["global_step"])
+            # The few steps that end an epoch join those before them, or they would draw a spike.
+            if line["epoch"] != before["epoch"] or steps >= flags.get("print_freq", 1) / 2:
+                part = line["epoch"] * (per_epoch + 1) + math.ceil((place["epochs"] - line["epoch"]) * per_epoch)
+            parts[part].append((line["loss"], steps, place))
+            before = line
+    means = {part: sum(loss * n for loss, n, _ in some) / sum(n for _, n, _ in some) for part, some in parts.items()}
+    return {part: {**some[-1][2], "value": means[part]} for part, some in parts.items()}
 
 
 def _plot(panel: Axes, logs: Sequence[dict[int, Point]], along: str, style: Style) -> None:

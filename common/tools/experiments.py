@@ -97,8 +97,10 @@ def find_baseline(experiments: Sequence[Experiment]) -> Experiment:
 def row_holding(folder: Path, experiments: Sequence[Experiment], flag: str) -> int:
     below = folder.resolve()
     rows = [n for n, one in enumerate(experiments) if any(r.path.resolve().is_relative_to(below) for r in one.runs)]
+    if not folder.exists():
+        raise UserError(f"{flag} {folder} does not exist. Give the folder of one of the runs.")
     if len(rows) != 1:
-        raise UserError(f"{flag} {folder} holds runs of {len(rows)} rows. Give the folder of one of these runs.")
+        raise UserError(f"{flag} {folder} holds runs of {len(rows)} rows. Give the folder of one of the runs.")
     return rows[0]
 
 

@@ -20,6 +20,7 @@ Point = tuple[int, ...]  # an exponent for each axis
 _NUMBER = r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?"
 # A whole word, or a value in one, as in `--lr=0.1*2` and `betas=0.9,1-0.01*2`.
 _AXIS = re.compile(rf"(?<![^=,])(1-)?({_NUMBER})\*({_NUMBER})(?![^,])", re.ASCII)
+_MISTYPED_AXIS = re.compile(rf"(?<![^=,\s]){_NUMBER}(\*\*| \*|\* | \* ){_NUMBER}(?![^,\s])", re.ASCII)
 _OF_THE_SWEEP = re.compile(r"--(seed|output[-_]dir)(=|$)")
 
 
@@ -37,7 +38,7 @@ class Axis(NamedTuple):
             return str(exact) if exact.denominator == 1 else None
         text = f"{float(self.centre * self.factor**exponent):.4g}"
         if not self.is_from_one:
-            return text
+            return f"{float(text):.12g}"  # 10000, and not 1e+04
         # Rounding the difference instead would make 0.99995 a 1.
         return None if Decimal(text) > 1 else f"{(1 - Decimal(text)).normalize():f}"
 
@@ -73,6 +74,7 @@ def read_plan(file: Path) -> Plan:
                 f"{where} does not start with a name and a colon, as in `sgd: --lr 0.1*2`. A name has letters, digits, "
                 "- and _. To continue the line before, end that with \\."
             )
+        name = name.lower() if name.lower() in ("run", "tune") else name
         if name.lower() in map(str.lower, lines):
             raise UserError(f"{where} repeats the name {name}. Give each line its own.")
         try:
@@ -81,6 +83,8 @@ def read_plan(file: Path) -> Plan:
             raise UserError(f"{where}: {error}. Quote its words as for a shell.") from None
         if flag := next(filter(_OF_THE_SWEEP.match, lines[name][1]), None):
             raise UserError(f"{where} has {flag}, which the sweep sets for each run. Leave it out.")
+        if found := _MISTYPED_AXIS.search(" ".join(lines[name][1])):
+            raise UserError(f"{where}: {found[0]} is no axis. Write one * and no spaces, as in 0.1*2.")
         if name in ("run", "tune") and any(map(_AXIS.search, lines[name][1])):
             raise UserError(f"{where} has an axis, but each method is tuned by itself. Put it on the methods' lines.")
     (_, run), (_, tune) = (lines.pop(name, ("", [])) for name in ("run", "tune"))
@@ -89,7 +93,7 @@ def read_plan(file: Path) -> Plan:
             f"{file} needs a line such as `run: python train_imagenet.py --data DIR`, and one for each method, such as "
             "`sgd: --lr 0.1*2`."
         )
-    return Plan(run, tune, [Method(name, words, _axes(words, where)) for name, (where, words) in lines.items()])
+    return Plan(run, tune, [Method(name, words, _axes(words, tune, where)) for name, (where, words) in lines.items()])
 
 
 def _joined_lines(file: Path) -> Iterator[tuple[str, str]]:
@@ -106,10 +110,10 @@ def _joined_lines(file: Path) -> Iterator[tuple[str, str]]:
         yield start, " ".join(parts)
 
 
-def _axes(words: Sequence[str], where: str) -> list[Axis]:
+def _axes(words: Sequence[str], tune: Sequence[str], where: str) -> list[Axis]:
     axes, flag = [], "value"
-    for word in words:
-        flag = word if re.match("--?[A-Za-z]", word) else flag
+    for place, word in enumerate(words):
+        flag = word.partition("=")[0] if re.match("--?[A-Za-z]", word) else flag
         for found in _AXIS.finditer(word):
             centre, factor, is_from_one = Decimal(found[2]), Decimal(found[3]), bool(found[1])
             if not (1e-30 <= centre <= (1 if is_from_one else 1e30) and Decimal("1.01") <= factor <= 100):
@@ -118,6 +122,8 @@ def _axes(words: Sequence[str], where: str) -> list[Axis]:
                     "In 1-C*F, C is at most 1."
                 )
             key = word[: found.start()].rpartition("=")[0].rpartition("=")[2] or flag  # of KEY=VALUE, or else the flag
+            if key in (later.partition("=")[0] for later in (*words[place + 1 :], *tune)):
+                raise UserError(f"{where} tunes {key}, but sets it again later or under `tune`. Leave that out.")
             name = re.sub(r"[^\w-]", "_", key.lstrip("-"), flags=re.ASCII)
             axes.append(Axis(name, centre, factor, is_from_one, found[0].replace("*", "").isdigit()))
     if len(axes) > MOST_AXES:

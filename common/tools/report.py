@@ -55,13 +55,19 @@ def build_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("runs", type=path, nargs="+", metavar="RUN", help="run folders, or folders above them")
     add("--out", type=path, default=Path("report"), metavar="PREFIX", help="the files' path, without a suffix")
-    add("--target", type=float, metavar="SCORE", help="add the time until validation first reaches this score")
-    add("--metrics", nargs="*", metavar="NAME", help="the metrics shown beside the one that picks best.pt")
-    add("--axes", nargs="+", choices=AXES, default=[], help="what the curves are drawn against")
+    add_display_flags(parser)
     add("--baseline", type=path, metavar="RUN", help="put the row of this run first")
     add("--name", nargs=2, action="append", default=[], metavar=("RUN", "NAME"), help="name the row of this run")
     add("--ignore", nargs="+", default=[], metavar="FLAG", help="pool runs that differ in these, or in code or data")
     return parser
+
+
+def add_display_flags(parser: argparse.ArgumentParser) -> None:
+    """Those that `write_report` reads."""
+    add = parser.add_argument
+    add("--target", type=float, metavar="SCORE", help="add the time until validation first reaches this score")
+    add("--metrics", nargs="*", metavar="NAME", help="the metrics shown beside the one that picks best.pt")
+    add("--axes", nargs="+", choices=AXES, default=[], help="what the curves are drawn against")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -78,31 +84,30 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _report(args: argparse.Namespace) -> None:
     prefix = args.out.with_suffix("") if args.out.suffix in TABLES + FIGURES else args.out
     runs = read_runs(args.runs)
-    _check_target(runs, args.target)
     experiments, notes = find_experiments(runs, {Path(run).expanduser(): name for run, name in args.name}, args.ignore)
     experiments, tuning = find_tuning(experiments)
     named = args.baseline and experiments[row_holding(args.baseline, experiments, "--baseline")]
     baseline = named or find_baseline(experiments)
     experiments.sort(key=lambda one: (one is not named, one.method != baseline.method))
-    write_report(experiments, tuning, prefix, notes, metrics=args.metrics, target=args.target, axes=args.axes)
+    write_report(experiments, tuning, prefix, args, notes)
 
 
 def write_report(
     experiments: Sequence[Experiment],
     tuning: Tuning | None,
     prefix: Path,
+    args: argparse.Namespace,
     notes: Sequence[str],
     warnings: Sequence[str] = (),
-    *,
-    metrics: Sequence[str] | None = None,
-    target: float | None = None,
-    axes: Sequence[str] = (),
 ) -> None:
     """Print the table, and write its files and the figures."""
     runs, can_draw = [run for one in experiments for run in one.runs], find_spec("matplotlib") is not None
     of_tuning = [f".tuning{suffix}" for suffix in FIGURES]
     suffixes = [*TABLES, *FIGURES * can_draw, *of_tuning * (can_draw and tuning is not None)]
-    files, metrics = {suffix: Path(f"{prefix}{suffix}") for suffix in suffixes}, _choose_metrics(runs, metrics)
+    files, metrics = {suffix: Path(f"{prefix}{suffix}") for suffix in suffixes}, _choose_metrics(runs, args.metrics)
+    _check_target(runs, target := args.target)
+    if "bytes" in args.axes and not any(run.summary()["bytes_sent"] > 0 for run in runs):
+        raise UserError("No run has sent any bytes, as none does on one rank. Leave bytes out of --axes.")
     require_replaceable(files.values())
 
     rows = [rows_of(one.flags, one.runs, name=one.name, target=target, remarks=remarks_on(one)) for one in experiments]
@@ -121,7 +126,7 @@ def write_report(
     if can_draw:
         from common.tools.curves import build_figure, build_tuning_figure, save_figure
 
-        save_figure(partial(build_figure, experiments, metrics, target, axes), [files[s] for s in FIGURES])
+        save_figure(partial(build_figure, experiments, metrics, target, args.axes), [files[s] for s in FIGURES])
         if tuning:
             save_figure(partial(build_tuning_figure, experiments, tuning), [files[s] for s in of_tuning])
     advice = "" if can_draw else ". For curves, run: pip install matplotlib"

@@ -156,6 +156,12 @@ class RunRecord:
         return "diverged" if self.has_diverged else "stopped" if self.failure is None else "failed"
 
     @property
+    def is_trial(self) -> bool:
+        """Of a sweep. A winner's trial is the luckiest of many, and so is not one more seed."""
+        folder = self.path.resolve()
+        return folder.parent.parent.name == "tune" and folder.with_name(f"{folder.name}.words").exists()
+
+    @property
     def failure(self) -> str | None:
         """The error that ended its last launch."""
         with suppress(OSError):

@@ -15,7 +15,7 @@ import math
 import os
 import shlex
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -32,8 +32,8 @@ from common.cli.parser import find_args_file, path, positive_int, read_args_file
 from common.data.loader import die_with_parent
 from common.run.folder import RunFolder
 from common.tools.experiments import UNSAID, find_experiments
-from common.tools.plan import MOST_TRIALS, Method, Plan, Point, best_of, neighbours, read_plan, search
-from common.tools.report import write_report
+from common.tools.plan import MOST_TRIALS, Axis, Method, Plan, Point, best_of, neighbours, read_plan, search
+from common.tools.report import add_display_flags, write_report
 from common.tools.runs import RunRecord, read_run
 from common.tools.tuning import Trial, Tuning, merit
 
@@ -68,6 +68,12 @@ class Outcome:
     def untried_neighbours(self) -> list[Point]:
         return [point for point in neighbours(self.winner or ()) if self.method.has(point) and point not in self.trials]
 
+    @property
+    def lowest_axes(self) -> list[Axis]:
+        """Those of whole numbers that end at the winner, which a rate's author will not have meant."""
+        places = zip(self.method.axes, self.winner or (), strict=False)
+        return [axis for axis, exponent in places if axis.is_whole and axis.value(exponent - 1) is None]
+
     def describe(self, point: Point) -> str:
         return ", ".join(f"{name} {value}" for name, value in self.method.values(point).items())
 
@@ -94,6 +100,7 @@ class Sweep:
             return merit(run.last_score, run.sign) if run else None
 
         merits, due = search(method, self._trials, merit_at)
+        _require_other_flags(outcome.trials.values())
         outcome.due = [*map(trial, due)]
         if due or (merits and max(merits.values()) == -math.inf):
             return outcome
@@ -192,6 +199,18 @@ def _require_same_code(job: Job, run: RunRecord) -> None:
             )
 
 
+def _require_other_flags(trials: Iterable[RunRecord]) -> None:
+    """Another spelling of an axis's flag, or an @FILE, may follow the axis and overrule it."""
+    seen: dict[str, Path] = {}
+    for run in trials:
+        flags = {name: value for name, value in run.config["flags"].items() if name != "output_dir"}
+        if (twin := seen.setdefault(repr(flags), run.path)) != run.path:
+            raise UserError(
+                f"{twin} and {run.path} ran with the same flags, so a later flag or @FILE overrules an axis. "
+                "Put the axis last, leave its flag out of `tune`, and give the method a new name."
+            )
+
+
 def _require_score(run: RunRecord) -> None:
     if not (run.has_diverged or (run.metric and run.events("val"))):
         raise UserError(
@@ -219,11 +238,13 @@ def run_job(sweep: Sweep, job: Job) -> None:
     if stops.reason:
         print(f"The sweep is stopped by {stops.reason.cause}. Repeat the call to continue.", flush=True)
         end_process(stops.reason)
-    if not sweep.result_of(job):
+    if not (run := sweep.result_of(job)):
         raise UserError(
-            f"This command has ended before its run did:\n  {shlex.join(command)}\n"
-            "Mend what it says above, if anything, and repeat the call to continue."
+            f"This run has failed or was stopped:\n  {shlex.join(command)}\n"
+            "Its output above says why. Mend that, and repeat the call to continue."
         )
+    if run.has_diverged:
+        print("That run has diverged, which counts as the worst score. The sweep goes on.")
 
 
 def list_jobs(sweep: Sweep, due: Sequence[Job]) -> None:
@@ -249,12 +270,9 @@ def print_trials(outcome: Outcome) -> None:
     for point, run in outcome.trials.items():
         score = "diverged" if math.isnan(run.last_score) else f"{printable(run.metric)} {run.last_score:.5g}"
         print(f"  {outcome.describe(point):{width}}  {score}{'  <- the winner' * (point == outcome.winner)}")
-    for place, point in enumerate(neighbours(outcome.winner or ())):
-        if not outcome.method.has(point) and (axis := outcome.method.axes[place // 2]).is_whole:
-            print(f"  {axis.name} has no lower whole value. For fractions, write {axis.centre}.0*{axis.factor}.")
 
 
-def report(sweep: Sweep, outcomes: Sequence[Outcome]) -> None:
+def report(sweep: Sweep, outcomes: Sequence[Outcome], args: argparse.Namespace) -> None:
     tuned = [outcome for outcome in outcomes if outcome.trials]
     for outcome in tuned:
         print_trials(outcome)
@@ -265,7 +283,13 @@ def report(sweep: Sweep, outcomes: Sequence[Outcome]) -> None:
     experiments = []
     for outcome in outcomes:
         method, folders = outcome.method.name, {run.path for run in outcome.finals}
-        mark = ", at the edge" if outcome.untried_neighbours else ", not tuned" if tuned and not outcome.trials else ""
+        mark = (
+            ", at the edge"
+            if outcome.untried_neighbours or outcome.lowest_axes
+            else ", not tuned"
+            if tuned and not outcome.trials
+            else ""
+        )
         # Seeds that other code or data has come between are rows of their own.
         parts = [(one, runs) for one in found if (runs := [run for run in one.runs if run.path in folders])]
         for number, (one, runs) in enumerate(parts, 1):
@@ -288,7 +312,7 @@ def report(sweep: Sweep, outcomes: Sequence[Outcome]) -> None:
         if len(tuned[0].trials) > 1:
             scored = next((run for run in trials if run.metric), finals[0])
             tuning = Tuning(scored.metric, scored.sign, {one.method.name: _as_trials(one) for one in tuned})
-    write_report(experiments, tuning, sweep.folder / "report", notes, warnings)
+    write_report(experiments, tuning, sweep.folder / "report", args, notes, warnings)
 
 
 def _as_trials(outcome: Outcome) -> list[Trial]:
@@ -314,6 +338,11 @@ def _warnings(outcomes: Sequence[Outcome]) -> list[str]:
                 f"The winner of {outcome.method.name} is at the edge, since no trial had {first_few(untried, 6)}. "
                 "Raise --trials, which gives all methods more."
             )
+        for axis in outcome.lowest_axes:
+            warnings.append(
+                f"The winner of {outcome.method.name} has the lowest whole value of {axis.name}. If that may be a "
+                f"fraction, write {axis.centre}.0*{axis.factor}."
+            )
     records = [run.config["flags"] | run.config for outcome in outcomes for run in outcome.trials.values()]
     for what, keys in _EQUAL_IN_TRIALS.items():
         if len({tuple(map(record.get, keys)) for record in records}) > 1:
@@ -333,6 +362,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--seeds", type=positive_int, default=3, metavar="N", help="for each winner (default: %(default)s)")
     add("--list", action="store_true", help="run nothing, and write the commands that are due for a Slurm job array")
     add("--allow-edits", action="store_true", help="keep the runs so far, although your code has changed")
+    add_display_flags(parser)
     args = parser.parse_args(argv)
     if args.trials > MOST_TRIALS:
         parser.error(f"--trials is at most {MOST_TRIALS}")
@@ -342,19 +372,19 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise UserError(f"The runs go in a folder named like {args.plan} without its suffix. Name it like my.plan.")
         sweep = Sweep(plan, args.plan.with_suffix(""), args.trials, args.seeds, args.allow_edits)
         try:
-            _advance(sweep, only_list=args.list)
+            _advance(sweep, args)
         except OSError as error:
             raise UserError(f"Cannot use {error.filename}: {error.strerror}. Check it, or move the plan.") from None
 
 
-def _advance(sweep: Sweep, *, only_list: bool) -> None:
+def _advance(sweep: Sweep, args: argparse.Namespace) -> None:
     while True:
         outcomes = [*map(sweep.replay, sweep.plan.methods)]
         # The methods take turns, so that a busy hour of the machine slows them alike.
         due = [job for jobs in zip_longest(*(outcome.due for outcome in outcomes)) for job in jobs if job]
         if not due:
-            return report(sweep, outcomes)
-        if only_list:
+            return report(sweep, outcomes, args)
+        if args.list:
             return list_jobs(sweep, due)
         for job in due:
             if not sweep.result_of(job):

@@ -101,8 +101,11 @@ def paper_columns(rows: Sequence[Row], metrics: Sequence[str] = ()) -> list[Colu
     if len(scores) > 1:
         columns.append(Column("metric", [row["metric"] or "-" for row in rows], True))
     columns += [_numbers(f"{key}{score}", rows, key, _score) for key in ("last", "best")]
-    columns += [_numbers(f"test{score}", rows, "test", _score)] * any(math.isfinite(row["test"]) for row in rows)
-    columns += [_numbers(name, rows, f"val/{name}", _score) for name in metrics if {name} != scores]
+    has_test = any(math.isfinite(row["test"]) for row in rows)
+    columns += [
+        _numbers("last " * has_test + name, rows, f"val/{name}", _score) for name in metrics if {name} != scores
+    ]
+    columns += [_numbers(f"test{score}", rows, "test", _score)] * has_test
     columns += _if_any("peak lr", rows, "peak_lr", lambda value, _: f"{value:.4g}")
     columns += [_numbers("parameters", rows, "parameters", _count), _numbers("FLOPs", rows, "flops", _count)]
     columns += _if_any("optimizer memory", rows, "optimizer_bytes", _bytes)

@@ -247,7 +247,8 @@ def test_the_report_has_curves_against_tokens_even_for_one_epoch(train, tmp_path
     assert training.get_xlabel() == "tokens"
     assert [*validation.lines[0].get_xdata()] == [800]
     losses = np.mean([[line["loss"] for line in run.events("train")] for run in runs[:2]], 0)
-    assert training.lines[0].get_xydata() == pytest.approx(np.c_[[256, 512, 768, 800], losses])
+    losses = [*losses[:2], (4 * losses[2] + losses[3]) / 5]  # the last step joins the four before it
+    assert training.lines[0].get_xydata() == pytest.approx(np.c_[[256, 512, 800], losses])
     report.main([str(tmp_path / "runs"), "--out", str(tmp_path / "report"), "--target", "5"])
     assert "last loss" in (table := (tmp_path / "report.md").read_text()) and "do not compare" not in table
     train("runs/e", "--val-tokens", 16)

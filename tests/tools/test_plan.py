@@ -46,6 +46,7 @@ def test_a_plan_as_people_save_it(plan_of, variant):
         ("1-1*2", ["0.75", "0.5", "0", None, None]),
         ("6*2", [None, "3", "6", "12", "24"]),
         ("12345*10", [None, None, "12345", "123450", "1234500"]),
+        ("100.0*100", ["0.01", "1", "100", "10000", "1000000"]),
         ("6.0*2", ["1.5", "3", "6", "12", "24"]),
     ],
 )
@@ -80,6 +81,9 @@ def test_axes_are_named_for_their_flags(plan_of, words, values, at_centre):
         ("run: python --seed=3\na:", "line 1 has --seed=3"),
         ("run: python\na: --output_dir x", "line 2 has --output_dir"),
         ("run: python --lr 0.1*2\na:", "Put it on the methods' lines"),
+        ("run: python\na: --lr 0.1*2 --lr=1", "tunes --lr, but sets it again"),
+        ("run: python\nTune: --args k=1\na: --args k=1*2", "tunes k, but sets it again"),
+        *((f"run: python\na: --lr {typo}", "Write one") for typo in ("0.1 * 2", "0.1**2", "0.1 *2")),
         ("run: python\na: --data 'x", "No closing quotation"),
         ("run: python\na: 1*2 1*2 1*2 1*2", "has 4 axes"),
         *(

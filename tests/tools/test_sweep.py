@@ -121,7 +121,7 @@ def test_a_trial_without_a_score_counts_once_and_never_wins(capsys):
 @pytest.mark.parametrize("flags", ["--typo", "--omit weights", "--omit test"])
 def test_a_run_that_is_still_due_ends_the_sweep_and_is_no_bad_score(flags):
     write_plan(f"mine: {AXES} {flags}")
-    with pytest.raises(SystemExit, match=f"(?s)ended before its run did.*--b 1 {flags} .*my/tune/mine/a=1,b=1"):
+    with pytest.raises(SystemExit, match=f"(?s)has failed or was stopped.*--b 1 {flags} .*my/tune/mine/a=1,b=1"):
         call()
     if flags == "--typo":  # nothing has trained under those words
         write_plan(f"mine: {AXES}")
@@ -175,6 +175,26 @@ def test_an_unfair_plan_is_marked_under_the_table(tune, other, words):
     call("--trials", 1, "--seeds", 1)
     assert words in Path("my/report.md").read_text()
     assert [row["name"] for row in rows()] == ["one, at the edge", "two, at the edge"]
+
+
+def test_the_lowest_whole_value_is_an_edge():
+    write_plan("mine: --b 2*2")
+    call("--trials", 3, "--seeds", 1, "--target", 9)
+    assert [(row["name"], row["reached_target"]) for row in rows()] == [("mine, at the edge", "1")]
+    assert "If that may be a fraction, write 2.0" in Path("my/report.md").read_text()
+
+
+def test_an_axis_that_another_spelling_overrules_is_refused():
+    write_plan("mine: --epochs 1*2 --epoch 3")
+    with pytest.raises(SystemExit, match=r"epochs=1 and .*epochs=2 ran with the same flags"):
+        call()
+
+
+def test_no_report_counts_the_winners_trial_as_a_seed():
+    write_plan("mine: --a 1.0*2", tune="")
+    call("--trials", 1, "--seeds", 2)
+    report.main(["my", "--out", "my/report"])
+    assert [(row["name"], row["n"]) for row in rows()][2:] == [("baseline", "2"), ("sweep trial", "1")]
 
 
 def write_real_plan(name, images, *lines):
