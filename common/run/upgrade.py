@@ -36,6 +36,7 @@ _NEW_IN_VERSION_4: dict[str, dict[str, Any]] = {
     "kl_clip": {"optimizer_args": {}, "betas": [0.9, 0.999], "eps": 1e-8, "adamw_lr": None, "muon_momentum": 0.95,
                 "soap_every": 10, "soap_max_side": 10_000},
     "local_steps": {"sync_args": {}},
+    "tensorboard": {"wandb": False},
     "lr_schedule": {"wsd": [0.05, 0.7]},
     "nsteps_update": {"head_size": 128, "tokens": "bytes", "vocab_size": None, "epoch_tokens": None,
                       "val_tokens": 10_485_760, "factorize": None, "rank_factor": 4},

@@ -100,7 +100,7 @@ def test_the_run_folder(images, tmp_path):
     assert (config["classes"][7], config["preprocessing"]["size"], config["world_size"]) == ("hue7", 32, 1)
     keys = {
         "train": {"loss", "lr", "position", "samples_per_s", "data_wait_s", "bytes_sent"},
-        "val": {"samples", "loss", "top1", "top5"},
+        "val": {"samples", "loss", "top1", "top5", "mean_class_top1"},
         "checkpoint": {"stall_s", "write_s", "interval"},
     }
     for event, own_keys in keys.items():
