@@ -176,4 +176,4 @@ def test_amp_after_a_recipes_auto_stays_fp16():
 def test_an_own_scripts_flags_are_left_alone():
     config = config_in(next(SECOND.glob("stopped/runs/minimal/*")))
     config["flags"] |= {"amp": True, "opt_level": "O1", "dnn": "mine", "optimizer": "ADAM"}
-    assert upgraded(config, SECOND)["flags"] == config["flags"] | {"allow_edits": False}
+    assert upgraded(config, SECOND)["flags"] == config["flags"] | {"allow_edits": False, "wandb": False}
