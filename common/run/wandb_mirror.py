@@ -32,13 +32,14 @@ class WandbMirror:
         folder, run_id = id_file.parent, id_file.read_text().strip()
         earlier_records = [*folder.glob(f"wandb/offline-run-*-{run_id}*")]
         try:
+            chosen = wandb.setup().settings  # by the user's variables
             settings = wandb.Settings(console="off", quiet=True, finish_timeout=_UPLOAD_SECONDS)
             self._run: Any = wandb.init(
                 id=run_id,
                 resume="allow",
                 dir=folder,
-                project=wandb.setup().settings.project or config["script"],
-                name=wandb.setup().settings.run_name or str(folder),
+                project=chosen.project or config["script"],
+                name=chosen.run_name or str(folder),
                 config=config["flags"] | {"ranks": config["world_size"]},
                 settings=settings,
             )

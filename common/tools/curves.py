@@ -164,8 +164,8 @@ def _method_styles(methods: Sequence[str]) -> dict[str, Style]:
 
 
 def _default_axes(runs: Sequence[RunRecord]) -> list[str]:
-    lines = [line for run in runs for line in run.events("train")]
-    has_samples, has_bytes = all("position" in line for line in lines), any(line.get("bytes_sent") for line in lines)
+    has_samples = all("position" in line for run in runs for line in run.events("train"))
+    has_bytes = any(run.bytes_sent > 0 for run in runs)
     return ["steps", "samples" if has_samples else "epochs", "time", *["bytes"] * has_bytes]
 
 
@@ -223,7 +223,7 @@ def _plot(panel: Axes, logs: Sequence[dict[int, Point]], along: str, style: Styl
 
 
 def _mark_axis(panel: Axes, along: str, runs: Sequence[RunRecord], ticks: int) -> None:
-    totals = [sent for run in runs if along == "bytes" and (sent := run.summary()["bytes_sent"]) > 0]
+    totals = [run.bytes_sent for run in runs if along == "bytes" and run.bytes_sent > 0]
     if totals and max(totals) > 10 * min(totals):  # or the thrifty method would hide on the axis
         panel.set_xscale("log")
         panel.xaxis.set_major_locator(LogLocator(numticks=ticks + 1))

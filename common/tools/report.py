@@ -106,7 +106,7 @@ def write_report(
     suffixes = [*TABLES, *FIGURES * can_draw, *of_tuning * (can_draw and tuning is not None)]
     files, metrics = {suffix: Path(f"{prefix}{suffix}") for suffix in suffixes}, _choose_metrics(runs, args.metrics)
     _check_target(runs, target := args.target)
-    if "bytes" in args.axes and not any(run.summary()["bytes_sent"] > 0 for run in runs):
+    if "bytes" in args.axes and not any(run.bytes_sent > 0 for run in runs):
         raise UserError("No run has sent any bytes, as none does on one rank. Leave bytes out of --axes.")
     require_replaceable(files.values())
 

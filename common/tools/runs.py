@@ -174,6 +174,12 @@ class RunRecord:
         return math.nan if self.has_diverged else number((self.events("val") or [{}])[-1], self.metric)
 
     @cached_property
+    def bytes_sent(self) -> float:
+        """NaN if it has counted none."""
+        sent = [line["bytes_sent"] for line in self.events("train") if line.get("bytes_sent") is not None]
+        return sum(sent) if sent else math.nan
+
+    @cached_property
     def seconds(self) -> float:
         return max(map(itemgetter("elapsed"), self.lines), default=0)
 
@@ -208,7 +214,6 @@ class RunRecord:
         rates = [line["samples_per_s"] for line in self.events("train") if line["samples_per_s"]]
         seconds, of_optimizer = self.seconds or math.nan, self.events("optimizer")
         learning_rates = [line.get("lr") or line.get("peak_lr") or 0 for line in (*self.events("train"), *of_optimizer)]
-        sent = [line["bytes_sent"] for line in self.events("train") if line.get("bytes_sent") is not None]
         epochs = max((line["epoch"] + 1 for line in validations or self.events("train")), default=0)
         sizes = {
             name: number(switches[-1], f"{name}_after") if switches else number(self.config, name)
@@ -225,7 +230,7 @@ class RunRecord:
             "checkpoint_percent": 100 * sum(line["stall_s"] for line in self.events("checkpoint")) / seconds,
             **sizes,
             "peak_lr": max(learning_rates, default=0) or math.nan,
-            "bytes_sent": sum(sent) if sent else math.nan,
+            "bytes_sent": self.bytes_sent,
             "optimizer_bytes": number((of_optimizer or [{}])[-1], "state_bytes"),
         }
 

@@ -119,7 +119,7 @@ class Sweep:
         folder = RunFolder(job.folder)
         if job.folder not in self._ended and folder.config.exists():
             run = read_run(folder)
-            if run.has_diverged or folder.holds_training():
+            if run.events("train") or run.has_diverged or folder.holds_training():
                 _require_same_words(job, run)
                 if not self.allow_edits:
                     _require_same_code(job, run)
@@ -283,13 +283,9 @@ def report(sweep: Sweep, outcomes: Sequence[Outcome], args: argparse.Namespace) 
     experiments = []
     for outcome in outcomes:
         method, folders = outcome.method.name, {run.path for run in outcome.finals}
-        mark = (
-            ", at the edge"
-            if outcome.untried_neighbours or outcome.lowest_axes
-            else ", not tuned"
-            if tuned and not outcome.trials
-            else ""
-        )
+        mark = ", not tuned" if tuned and not outcome.trials else ""
+        if outcome.untried_neighbours or outcome.lowest_axes:
+            mark = ", at the edge"
         # Seeds that other code or data has come between are rows of their own.
         parts = [(one, runs) for one in found if (runs := [run for run in one.runs if run.path in folders])]
         for number, (one, runs) in enumerate(parts, 1):
@@ -343,11 +339,12 @@ def _warnings(outcomes: Sequence[Outcome]) -> list[str]:
                 f"The winner of {outcome.method.name} has the lowest whole value of {axis.name}. If that may be a "
                 f"fraction, write {axis.centre}.0*{axis.factor}."
             )
-    records = [run.config["flags"] | run.config for outcome in outcomes for run in outcome.trials.values()]
+    trials = [run for outcome in outcomes for run in outcome.trials.values()]
+    records = [run.config["flags"] | run.config for run in trials]
     for what, keys in _EQUAL_IN_TRIALS.items():
         if len({tuple(map(record.get, keys)) for record in records}) > 1:
             warnings.append(f"The trials differ in their {what}, so the methods were not tuned alike.")
-    if len({run.metric for outcome in outcomes for run in outcome.trials.values()} - {""}) > 1:
+    if len({run.metric for run in trials} - {""}) > 1:
         warnings.append("The trials differ in their metric, so their scores do not compare.")
     return warnings
 
