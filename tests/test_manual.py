@@ -64,7 +64,7 @@ def run_small_sweep(plan, folder):
     small = shlex.join(map(str, [*SMALL, "--iters", 2, "--image-size", 32]))
     lines = (folder / plan).read_text().replace("\\\n", "").replace("--pretrained", "").splitlines()
     (folder / plan).write_text("\n".join([f"{lines[0]} {small}", *lines[1:]]))
-    call = ["common.tools.sweep", plan, "--list", "--trials", "1", "--seeds", "2"]
+    call = ["common.tools.sweep", plan, "--list", "--trials", "1"]
     while "sbatch" in (output := Job(run_module, call, prepare=partial(enter, folder)).succeed()):
         for _, script, *flags in map(shlex.split, (folder / output.split()[-1]).read_text().splitlines()):
             Job(folder / script, flags, prepare=partial(enter, folder)).succeed()
@@ -107,12 +107,12 @@ def test_the_tutorial(few_images, tmp_path):
 
     labelled = (tmp_path / "checkout/labels.csv").read_text().splitlines()
     assert len(labelled) == 1 + len(list((tmp_path / "new-photos").iterdir()))
-    assert re.search(r"\| focal +\| +2 \|", (folder / "focal/report.md").read_text())
+    assert re.search(r"\| focal +\| +3 \|", (folder / "focal/report.md").read_text())
     first_losses = {}
     for config in folder.glob("focal/final/*/*/config.json"):
         flags = json.loads(config.read_text())["flags"]
         first_losses[flags["gamma"], flags["seed"]] = events(config.parent, "train")[0]["loss"]
-    assert all(first_losses[2, seed] < first_losses[0, seed] for seed in (1, 2))
+    assert all(first_losses[2, seed] < first_losses[0, seed] for seed in (1, 2, 3))
 
 
 def test_the_sweeps_page(few_images, tmp_path):

@@ -243,8 +243,8 @@ def test_the_report_has_curves_against_tokens_even_for_one_epoch(train, tmp_path
         train(f"runs/{name}", "-p", 4, *flags)
     runs = read_runs([tmp_path / "runs"])
     assert [one.name for one in find_experiments(runs, {}, ())[0]] == ["AdamW", "Muon", "low rank, AdamW"]
-    _, validation, _, _, training, _ = build_figure(find_experiments(runs[:2], {}, ())[0], [], None).axes
-    assert training.get_xlabel() == "tokens"
+    first, validation, _, _, training, _ = build_figure(find_experiments(runs[:2], {}, ())[0], [], None).axes
+    assert (training.get_xlabel(), first.get_ylabel()) == ("tokens", "validation loss")
     assert [*validation.lines[0].get_xdata()] == [800]
     losses = np.mean([[line["loss"] for line in run.events("train")] for run in runs[:2]], 0)
     losses = [*losses[:2], (4 * losses[2] + losses[3]) / 5]  # the last step joins the four before it

@@ -307,10 +307,10 @@ def test_other_files_are_not_overwritten(suffix):
 def test_the_first_releases_runs_and_report(capsys):
     pytest.importorskip("matplotlib")
     report.main([str(FIXTURES / "abecfca/runs"), str(FIXTURES / "format1")])
-    assert sum("sync=gossip" in row["flags"] for row in rows()) == 1
+    assert ["sync=gossip" in row["flags"] for row in rows()[:2]] == [False, True]
     old = "run metric epochs best last seconds samples_per_s data_wait_percent checkpoint_percent flags best_std"
     assert list(rows()[0])[:13] == [*old.split(), "last_std", "classes"]
-    assert {(row["last"], row["parameters"]) for row in rows()} >= {("100.0", "7588"), ("", "")}
+    assert [(row["last"], row["parameters"]) for row in rows()[::3]] == [("", ""), ("100.0", "7588")]
 
     import_module("matplotlib.figure").Figure().savefig("report.png")  # without a mark, as the release's
     report.main([str(FIXTURES / "format1"), "--out", "report.csv"])
