@@ -35,7 +35,7 @@ def evaluating(model: nn.Module, world: World) -> Iterator[None]:
 
 def validate(model: nn.Module, batches: Iterable[Batch], world: World, precision: Precision) -> dict[str, float]:
     """Loss and accuracy over all ranks' `batches`. Pass the bare model: ranks may have unequal shares."""
-    totals = torch.zeros(3, dtype=torch.float64, device=world.device)
+    totals = torch.zeros(2, dtype=torch.float64, device=world.device)
     outcomes = []  # a label and its top-1 hit for each sample, which stay on the device until the end
     with evaluating(model, world):
         for images, labels in batches:
@@ -43,9 +43,9 @@ def validate(model: nn.Module, batches: Iterable[Batch], world: World, precision
                 logits = model(images).float()
             totals[0] += nn.functional.cross_entropy(logits, labels, reduction="sum")
             hits = find_hits(logits, labels)
-            totals[1:] += hits.sum(0)
+            totals[1] += hits[:, 1].sum()
             outcomes.append(torch.stack([labels, hits[:, 0].to(labels.dtype)], dim=1))
-    loss, top1, top5 = world.sum(totals).tolist()
+    loss, top5 = world.sum(totals).tolist()
     own = Counter(map(tuple, torch.cat(outcomes).tolist() if outcomes else []))
     counts = sum(world.gather(own), Counter())
     sizes = {label: counts[label, 0] + counts[label, 1] for label, _ in counts}
@@ -54,7 +54,7 @@ def validate(model: nn.Module, batches: Iterable[Batch], world: World, precision
     return {
         "samples": samples,
         "loss": loss / samples,
-        "top1": 100 * top1 / samples,
+        "top1": 100 * sum(counts[label, 1] for label in sizes) / samples,
         "top5": 100 * top5 / samples,
         "mean_class_top1": fmean(100 * counts[label, 1] / size for label, size in sizes.items()),
         **({"smallest_class": min(sizes.values())} if len({*sizes.values()}) > 1 else {}),

@@ -139,18 +139,17 @@ def build_tuning_figure(experiments: Sequence[Experiment], tuning: Tuning) -> Fi
 def _choose_curves(experiments: Sequence[Experiment]) -> tuple[list[Experiment], dict[str, Style]]:
     """With each one's style. Where rows are many, each method's best, and of too many the first and the best."""
 
-    def best_first(some: Sequence[Experiment]) -> list[Experiment]:
-        return sorted(
-            some, key=lambda one: (one.runs[0].is_finished, merit(score_of(one), one.runs[0].sign)), reverse=True
-        )
+    def standing(one: Experiment) -> tuple[bool, float]:
+        counted = seeds_of(one.runs)[0]
+        return counted.is_finished, merit(score_of(one), counted.sign)
 
     methods, drawn = dict.fromkeys(one.method for one in experiments), [*experiments]
     if len(drawn) > len(_COLOURS):
-        drawn = [best_first([one for one in drawn if one.method == method])[0] for method in methods]
+        drawn = [max((one for one in drawn if one.method == method), key=standing) for method in methods]
     elif len(methods) == 1:  # no other method needs the colours
         return drawn, {one.name: _style(index) for index, one in enumerate(drawn)}
     if len(drawn) > _MOST_CURVES:
-        drawn = [drawn[0], *best_first(drawn[1:])[: _MOST_CURVES - 1]]
+        drawn = [drawn[0], *sorted(drawn[1:], key=standing, reverse=True)[: _MOST_CURVES - 1]]
     styles, seen, of_rows = _method_styles([one.method for one in drawn]), Counter[str](), {}
     for one in drawn:
         dashes = {"linestyle": _DASHES[seen[one.method] % len(_DASHES)]} if seen[one.method] else {}

@@ -471,6 +471,10 @@ def test_each_methods_line_against_its_tuned_flags_in_its_one_colour(tables):
             sgd.get_color(): 50,
         }
 
+    write_run("first", "train_imagenet --optimizer sgd --lr 2 --wd 0.1 --seed 1", [5] * 3, more=diverged)
+    found, _ = find_tuning(find_experiments(read_runs([Path("runs")]), {}, ())[0])
+    assert sorted(line.get_ydata()[-1] for line in build_figure(found, [], None).axes[0].lines) == [50, 60]
+
 
 def test_real_runs_states_costs_and_axes(few_images, tables, capsys):
     pytest.importorskip("matplotlib")

@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import random
 import re
 import shlex
@@ -104,6 +105,38 @@ def test_lists_run_in_reverse_give_the_same_sweep(capsys):
     assert [*dict.fromkeys(row["name"] for row in rows())] == ["plain, not tuned", "mine"]
     assert not Path("x").exists()
     assert {run.config["val_fingerprint"] for run in read_runs([Path("it's listed/final")])} == {shlex.split(odd)[1]}
+
+
+def die_at_a_change(folder, changes, rank):
+    """Before the sweep makes, writes or moves a file, or starts a run, for the `changes`-th time."""
+    enter(folder, rank)
+    report.find_spec = lambda _: None
+    left = iter(range(changes - 1, -1, -1))
+
+    def count(event, arguments):
+        is_writing = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if (is_writing or event in ("os.rename", "subprocess.Popen")) and not next(left):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(count)
+
+
+def test_a_sweep_that_is_killed_again_and_again_runs_each_job_once(tmp_path):
+    stages, draws, kills = [("--trials", "3", "--seeds", "2"), ("--trials", "5", "--seeds", "2")], random.Random(0), 0
+    for name in ("calm.plan", "my.plan"):
+        write_plan("mine: --a 1.0*2 --loss slope", name=name)
+    calm = [run for flags in stages for run in call(*flags, name="calm.plan")]
+    Path("started.jsonl").write_text("")
+    for flags in stages:  # the second has a new winner
+        while True:
+            dying = partial(die_at_a_change, tmp_path, draws.randint(1, 5))
+            if (job := Job(sweep.main, [["my.plan", *flags]], prepare=dying)).wait() == [0]:
+                break
+            assert job.wait() == [-signal.SIGKILL], job.output
+            kills += 1
+    assert kills > 8 and Path("my/replaced/mine/a=2/seed-2").is_dir()
+    assert [tuple(json.loads(line)) for line in Path("started.jsonl").read_text().splitlines()] == calm
+    assert Path("my/report.md").read_text() == Path("calm/report.md").read_text()
 
 
 def test_a_trial_without_a_score_counts_once_and_never_wins(capsys):
