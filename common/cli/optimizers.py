@@ -109,7 +109,8 @@ def _mlbfgs(
 _OF_MLBFGS = "momentum update_freq hist_sz mm_p mm_g lbfgs_damping"
 _OF_KFAC = (
     "momentum kfac_cov_update_freq stat_decay kfac_update_freq kfac_update_freq_alpha kfac_update_freq_decay damping "
-    "damping_alpha damping_decay kl_clip use_inv_kfac skip_layers kfac_comm_method kfac_grad_worker_fraction"
+    "damping_alpha damping_decay kl_clip use_inv_kfac skip_layers kfac_comm_method kfac_grad_worker_fraction "
+    "kfac_patch_share"
 )
 # fmt: off
 OPTIMIZERS = {
@@ -177,6 +178,8 @@ def add_optimizer_flags(parser: Parser) -> None:
     add("--kfac-cov-update-freq", type=positive_int, default=10, metavar="N",
         help="steps between updates of the covariances")
     add("--stat-decay", type=probability, default=0.95, metavar="M", help="decay of the covariances' running means")
+    add("--kfac-patch-share", type=probability, default=0.125, metavar="P",
+        help="share of each image's patches that gives a convolution's input covariance")
     add("--kfac-update-freq", type=non_negative_int, default=100, metavar="N",
         help="steps between decompositions; 0 turns K-FAC off")
     add("--kfac-update-freq-alpha", type=positive_float, default=10, metavar="F",
@@ -317,6 +320,7 @@ def _kfac(
             model,
             factor_every=args.kfac_cov_update_freq,
             stat_decay=args.stat_decay,
+            patch_share=args.kfac_patch_share,
             kl_clip=args.kl_clip,
             use_inverse=args.use_inv_kfac,
             skip=args.skip_layers,

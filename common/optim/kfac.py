@@ -11,6 +11,7 @@ This file needs only torch. The work is shared among the ranks as in KAISA (Paul
 """
 
 import logging
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -24,6 +25,7 @@ from torch import nn
 log = logging.getLogger(__name__)
 
 _PATCH_VALUES_AT_ONCE = 2**24  # unfolding a whole batch can take gigabytes
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # the fractions of its multiples spread evenly
 
 
 @dataclass(eq=False)
@@ -46,8 +48,8 @@ class Layer:
     def _has_bias(self) -> bool:
         return self.module.bias is not None and self.module.bias.requires_grad
 
-    def add_inputs(self, inputs: torch.Tensor) -> None:
-        for rows in self._input_rows(inputs):
+    def add_inputs(self, inputs: torch.Tensor, patch_share: float, step: int) -> None:
+        for rows in self._input_rows(inputs, patch_share, step):
             rows = nn.functional.pad(rows.float(), (0, self._has_bias), value=1.0)
             self.sums[0].addmm_(rows.T, rows)
             self.sums[2][0] += len(rows)
@@ -74,7 +76,7 @@ class Layer:
             assert parameter is not None and parameter.grad is not None
             parameter.grad.copy_(piece.reshape(parameter.shape))
 
-    def _input_rows(self, inputs: torch.Tensor) -> Iterator[torch.Tensor]:
+    def _input_rows(self, inputs: torch.Tensor, patch_share: float, step: int) -> Iterator[torch.Tensor]:
         module = self.module
         if isinstance(module, nn.Linear):
             yield inputs.reshape(-1, module.in_features)
@@ -85,8 +87,13 @@ class Layer:
             (2, 3), module.kernel_size, module.stride, module.dilation, strict=True
         ):
             patches = patches.unfold(axis, dilation * (kernel - 1) + 1, stride)[..., ::dilation]
+        patches = patches.movedim(1, 3)
+        if patch_share < 1:
+            height, width = patches.shape[1:3]
+            places = _sampled_places(height * width, patch_share, step, inputs.device)[None]
+            patches = patches[:, places // width, places % width]
         for part in patches.split(max(1, _PATCH_VALUES_AT_ONCE // patches[0].numel())):
-            yield part.movedim(1, 3).flatten(3).flatten(0, 2)
+            yield part.flatten(3).flatten(0, 2)
 
 
 class KFAC:
@@ -95,6 +102,7 @@ class KFAC:
     `skip` holds types or names of layers, with * and ?. `holder_fraction` is the share of the ranks that hold a
     layer's decomposition; the others receive its result in each step. `damping` and the two intervals may be
     changed between steps. Where the loss is not the plain mean of a batch, set `loss_weight` to its factor.
+    A convolution's A comes from `patch_share` of each image's patches, since all of them would cost many steps' time.
 
     `group` holds the ranks whose gradients are equal: all, this one alone (None), or one of several groups of equally
     many neighbours. `timeout` is that of the process groups that this makes.
@@ -108,6 +116,7 @@ class KFAC:
         factor_every: int = 10,
         decompose_every: int = 100,
         stat_decay: float = 0.95,
+        patch_share: float = 0.125,
         kl_clip: float = 0.001,
         use_inverse: bool = False,
         skip: Iterable[str] = (),
@@ -119,7 +128,7 @@ class KFAC:
         self.damping, self.factor_every, self.decompose_every = damping, factor_every, decompose_every
         self.loss_weight = 1.0
         self._stat_decay, self._kl_clip, self._use_inverse = stat_decay, kl_clip, use_inverse
-        self._scaler = grad_scaler
+        self._patch_share, self._scaler = patch_share, grad_scaler
         self._steps = 0
         # These stay set until the work succeeds, since fp16 can overflow in any step.
         self._factors_are_due = self._decomposition_is_due = True
@@ -211,7 +220,7 @@ class KFAC:
             return output
         without_autocast = torch.autocast(self._device.type, enabled=False)
         with without_autocast:
-            layer.add_inputs(inputs[0].detach())
+            layer.add_inputs(inputs[0].detach(), self._patch_share, self._steps)
 
         def add_output_gradients(gradients: torch.Tensor) -> None:
             scale = torch.full((), self.loss_weight or 1.0, device=self._device)
@@ -332,6 +341,13 @@ def _find_layers(model: nn.Module, skip: list[str]) -> tuple[list[Layer], list[s
     if not layers:
         raise ValueError("K-FAC has no Linear or ungrouped Conv2d layer left to work on")
     return layers, unknown
+
+
+def _sampled_places(places: int, share: float, step: int, device: torch.device) -> torch.Tensor:
+    """One from each of equal stretches. They follow from the step alone, so any split of a batch gives the same A."""
+    count = max(1, math.ceil(share * places))
+    stretches = torch.arange(count, dtype=torch.float64, device=device)
+    return ((stretches + (stretches + step) * _GOLDEN_RATIO % 1) * (places / count)).long()
 
 
 def _cost(layer: Layer) -> int:

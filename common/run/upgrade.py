@@ -31,10 +31,11 @@ _OUR_SCRIPTS = ("train_imagenet", "train_lowrank", "train_gossip", "trainer_mult
 _RULES_BEFORE_VERSION_3 = [
     "rate of the whole batch", "plain average", "cosine by epoch", "320 for 299", "one head", "lenient readers",
 ]  # fmt: skip
+_RULES_BEFORE_VERSION_4 = ["full-size decoding"]
 # By a flag that older runs have, those that version 4 put beside it, at the values that those runs had in effect.
 _NEW_IN_VERSION_4: dict[str, dict[str, Any]] = {
     "kl_clip": {"optimizer_args": {}, "betas": [0.9, 0.999], "eps": 1e-8, "adamw_lr": None, "muon_momentum": 0.95,
-                "soap_every": 10, "soap_max_side": 10_000},
+                "soap_every": 10, "soap_max_side": 10_000, "kfac_patch_share": 0.125},
     "local_steps": {"sync_args": {}},
     "tensorboard": {"wandb": False},
     "lr_schedule": {"wsd": [0.05, 0.7]},
@@ -59,7 +60,7 @@ def upgraded(config: dict[str, Any], folder: Path) -> dict[str, Any]:
 def unrecorded_choices(flags: Mapping[str, Any]) -> dict[str, Any]:
     """What a run with these flags did, if it is from before `Run.settle` recorded that."""
     choices: dict[str, Any] = {"expected_input": {"transform_input": bool(flags.get("pretrained"))}}
-    choices["former_rules"] = _RULES_BEFORE_VERSION_3
+    choices["former_rules"] = _RULES_BEFORE_VERSION_3 + _RULES_BEFORE_VERSION_4
     if flags.get("val_split"):
         choices["val_split_by_name"] = False
     if "precision" in flags:
@@ -94,6 +95,10 @@ def _from_version_3(config: dict[str, Any]) -> dict[str, Any]:
         del config["code_files"][config["script_file"]]  # the release has changed it, and not the user
     for marker in _NEW_IN_VERSION_4.keys() & flags.keys():
         flags.update(deepcopy(_NEW_IN_VERSION_4[marker]) | flags)
+    if flags.get("optimizer") == "kfac" and "kfac_patch_share" in flags:
+        config["changed_defaults"] = config.get("changed_defaults", {}) | {"kfac_patch_share": 0.125}
+        flags["kfac_patch_share"] = 1.0
+    config["former_rules"] = [*config.get("former_rules", []), *_RULES_BEFORE_VERSION_4]
     config["asked"] = {name: bool(flags.get(name)) for name in ("fresh", "evaluate", "output_dir")}
     model = {"name": "arch", "dataset": "dataset", "outputs": "classes", "keeps_rotation": "no_exif_rotate"}
     config["built_from"] = {key: flags[name] for key, name in model.items() if flags.get(name)}

@@ -76,9 +76,8 @@ class RunRecord:
     def has_diverged(self) -> bool:
         """An older run has no line for that, and ends on a loss that is not finite."""
         last = [*self.events("train")[-1:], *self.events("val")[-1:]]
-        return bool(self.events("diverged")) or any(
-            line.get("loss", 0) is None for line in last if self.config.get("former_rules")
-        )
+        is_older = "lenient readers" in self.config.get("former_rules", ())  # a rule of the releases without that line
+        return bool(self.events("diverged")) or (is_older and any(line.get("loss", 0) is None for line in last))
 
     @cached_property
     def idle(self) -> dict[str, str]:

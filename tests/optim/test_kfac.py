@@ -1,9 +1,12 @@
 import copy
 import logging
+import math
 
 import pytest
 import torch
 import torch.distributed as dist
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 from common.models.zoo import deit_tiny
@@ -79,9 +82,8 @@ def test_it_equals_a_dense_kronecker_solve(build, shape, use_inverse, device, mo
         for first, second in zip(*factors, strict=True)
     )
 
-    kfac = KFAC(
-        layer, damping=DAMPING, factor_every=1, decompose_every=1, stat_decay=0.2, kl_clip=1e-4, use_inverse=use_inverse
-    )
+    options = {"factor_every": 1, "decompose_every": 1, "stat_decay": 0.2, "patch_share": 1, "use_inverse": use_inverse}
+    kfac = KFAC(layer, damping=DAMPING, kl_clip=1e-4, **options)
     for inputs in batches:
         layer.zero_grad()
         (layer(inputs).sin().sum() / 7).backward()
@@ -100,6 +102,18 @@ def test_it_equals_a_dense_kronecker_solve(build, shape, use_inverse, device, mo
     scale = (1e-4 / (LR**2 * solved @ gradient)).sqrt()
     assert scale < 1
     torch.testing.assert_close(gradient_matrix(layer).flatten(), scale * solved, rtol=1e-3, atol=1e-5)
+
+
+@settings(max_examples=15)
+@given(st.integers(1, 9), st.integers(1, 9), st.sampled_from([0, 0.125, 0.3]), st.sampled_from([1, 10, 16]))
+def test_a_share_of_the_patches_gives_the_covariance_of_all_on_average(height, width, share, every):
+    torch.manual_seed(0)
+    module, inputs = nn.Conv2d(1, 2, 3, padding=1, bias=False), torch.rand(2, 1, height, width)
+    (layer,), rows, updates = KFAC(module).layers, patches(module, inputs), 300
+    for step in range(0, updates * every, every):
+        layer.add_inputs(inputs, share, step)
+    assert layer.sums[2][0] == updates * 2 * max(1, math.ceil(share * height * width))
+    torch.testing.assert_close(layer.sums[0] / layer.sums[2][0], rows.T @ rows / len(rows), rtol=0, atol=0.015)
 
 
 def make_kfac(model, **options):

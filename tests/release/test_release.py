@@ -121,13 +121,14 @@ def test_a_run_from_before_the_modern_recipe_had_repeats_continues_without_them(
     assert "--repeat-augment was" in launch(*command, "--repeat-augment=4", "--output-dir", old, fails=True)
 
 
-def test_a_run_from_before_auto_was_the_default_stays_in_fp32(beside, launch, monkeypatch):
+def test_a_run_from_before_auto_was_the_default_stays_in_fp32_and_keeps_all_of_kfacs_patches(beside, launch, monkeypatch):
     beside(SECOND / "stopped")
     monkeypatch.setattr("common.cli.flags.has_bf16", lambda _: True)
     (run,) = (run for run in RUNS if "kfac" in flags_of(run))
     for _ in range(2):
         assert "goes on with --precision fp32" in launch(*flags_of(run), "--max-steps", 1)
     assert len(events(run, "resume")) == 2 and config_in(run)["precision"] == "fp32"
+    assert config_in(run)["flags"]["kfac_patch_share"] == 1
     assert "this run is in bf16" in launch(*flags_of(run), "--max-steps", 1, "--fresh")
 
 
@@ -138,7 +139,8 @@ def test_an_old_run_and_todays_have_the_same_flags_and_pool_as_seeds(beside, lau
         today = parse_args(flags, config_in(run)["script"])[-1].flags
         old = read_config(run / "config.json")["flags"]
         assert old.keys() == today.keys()
-        assert {name for name in old if old[name] != today[name]} <= {"precision", "lr", "output_dir", "tensorboard"}
+        former = {"precision", "lr", "output_dir", "tensorboard", *["kfac_patch_share"] * (old["optimizer"] == "kfac")}
+        assert {name for name in old if old[name] != today[name]} <= former
     (run,) = Path("runs/trainer_multi").iterdir()
     launch(*flags_of(run), "--seed", 1, "--lr", 0.1, script=import_module("trainer_multi"))
     (experiment,), _ = find_experiments(read_runs([run.parent]), {}, ["code", "data"])  # the data has moved
