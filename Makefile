@@ -11,6 +11,8 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(MAKE) -j 2 lint pytest
 
+# The tests fork thousands of ranks, which is faster if malloc keeps its memory, and on huge pages.
+pytest: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=268435456
 pytest: .venv/installed-dev
 	$(BIN)/pytest -q -n 3 --dist worksteal
 

@@ -59,7 +59,7 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
         for text in texts:
             with suppress(ValueError):
                 lines.append(json.loads(text))
-    return [line for line in lines if isinstance(line, dict) and line.keys() >= {"event", "epoch", "global_step"}]
+    return [one for one in lines if type(one) is dict and "event" in one and "epoch" in one and "global_step" in one]
 
 
 def lines_up_to(path: Path, epoch: int, global_step: int) -> list[dict[str, Any]]:

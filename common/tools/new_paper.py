@@ -172,6 +172,7 @@ def _reached(roots: Iterable[Path], *, within_functions: bool) -> set[Path]:
     return found
 
 
+@cache
 def _imports(file: Path, within_functions: bool) -> list[ast.ImportFrom]:
     nodes = ast.walk(_parsed(file)) if within_functions else _parsed(file).body
     return [node for node in nodes if isinstance(node, ast.ImportFrom) and f"{node.module}.".startswith("common.")]

@@ -1,9 +1,11 @@
 """Imported once by the process from which `Job` forks its ranks, so that no rank pays for any of this."""
 
 import gc
+import importlib.metadata
 import pkgutil
 import warnings
 from contextlib import suppress
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -33,4 +35,7 @@ if not torch.cuda.device_count():  # any of this might start CUDA, which a fork 
         options: dict[str, Any] = {"device_id": None, "on_gpu": False, "channels_last": False}
         define_pipeline(Preprocessing(), 1, 1, augmentation=Augmentation(trivial_augment=True), **options)
 Image.preinit()
+# torch reads the entry points of all installed packages several times for each process group.
+importlib.metadata.entry_points = cache(importlib.metadata.entry_points)  # type: ignore[assignment]
+importlib.metadata.entry_points(group="torch.distributed.backends")
 gc.freeze()  # a collection would walk all that is imported, and so copy its pages into every rank
