@@ -1,4 +1,7 @@
-"""Images a second from each training loader, at 224 pixels and with equal threads."""
+"""Images a second from each training loader, at 224 pixels and with equal threads.
+
+The photos are read as they are, shrunk to a shorter side of 256, and enlarged to a phone's 12 megapixels.
+"""
 
 import sys
 from pathlib import Path
@@ -13,9 +16,11 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from functools import partial
 from importlib.util import find_spec
-from itertools import count
+from itertools import count, cycle, product
 
+import numpy as np
 import torch
+from PIL import Image
 
 from benchmarks.harness import default_device, interleaved_medians, link_photos, print_hardware, print_ratios, seconds
 from benchmarks.stock import V2Loader, stock_loader
@@ -33,6 +38,7 @@ from common.tools import pack
 SIZE = 224
 SHORT_SIDE = 256
 READER_QUEUE = 2
+PHONE_SIZE, PHONE_QUALITY, PHONE_PHOTOS = (4032, 3024), 92, 8
 
 
 def exhaust(batches: Iterable[object]) -> None:
@@ -63,16 +69,40 @@ def dali_own_reader(folder: Path, args: argparse.Namespace, device: torch.device
     return epoch
 
 
+def write_phone_photos(photos: list[Path], folder: Path) -> None:
+    """Mosaics, since one enlarged photo would have too little detail, and so decode faster than a phone's."""
+    folder.mkdir()
+    tiles, (width, height) = cycle(photos), (side // 4 for side in PHONE_SIZE)
+    for number in range(PHONE_PHOTOS):
+        rows = [[Image.open(next(tiles)).convert("RGB").resize((width, height)) for _ in range(4)] for _ in range(4)]
+        mosaic = np.vstack([np.hstack(row) for row in rows])
+        Image.fromarray(mosaic).save(folder / f"{number}.jpg", quality=PHONE_QUALITY)
+    print(f"A large photo has {sum(file.stat().st_size for file in folder.iterdir()) / PHONE_PHOTOS / 1e6:.1f} MB.")
+
+
+def open_source(root: Path) -> ImageSource:
+    train = open_splits([root], Validation(), World(), val=False).train
+    assert train is not None
+    return train
+
+
 def write_sources(photos: Path, scratch: Path, images: int) -> dict[str, ImageSource]:
     """The same photos in the folder `scratch/folder/train`, in shards, and in shards of shrunk pictures."""
     link_photos(photos, scratch / "links", images)
     shutil.copytree(scratch / "links", scratch / "folder/train")  # a link would cost the folder a second look-up
     for name, flags in {"shards": [], "packed": ["--short-side", str(SHORT_SIDE)]}.items():
         pack.main([str(scratch / "folder"), str(scratch / name), *flags])
-    splits = {
-        name: open_splits([scratch / name], Validation(), World(), val=False) for name in ("folder", "shards", "packed")
-    }
-    return {name: train for name, (_, train, _) in splits.items() if train}
+    return {name: open_source(scratch / name) for name in ("folder", "shards", "packed")}
+
+
+def write_other_sizes(packed: ImageSource, scratch: Path, large_images: int) -> dict[str, ImageSource]:
+    """After `write_sources`. As folders, which the baseline can read too."""
+    for sample, label in enumerate(packed.labels):
+        (file := scratch / f"shrunk/train/class{label}/{sample}.jpg").parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(packed.read(sample))
+    write_phone_photos(sorted((scratch / "links").rglob("*.jpg")), scratch / "phone")
+    link_photos(scratch / "phone", scratch / "large/train", large_images)
+    return {name: open_source(scratch / name) for name in ("shrunk", "large")}
 
 
 def main() -> None:
@@ -81,6 +111,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--images", type=int, default=1280, help="in one timed epoch")
+    parser.add_argument("--large-images", type=int, default=128, help="in one timed epoch of the large photos")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     device = default_device()
@@ -89,10 +120,12 @@ def main() -> None:
 
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        sampler, folder = Sampler(args.images, args.batch_size), scratch / "folder/train"
+        folder, sources = scratch / "folder/train", write_sources(args.data, scratch, args.images)
+        sources |= write_other_sizes(sources["packed"], scratch, args.large_images)
+        suffixes = {name: "" if name == "folder" else f"_{name}" for name in sources}
         feeders = {
-            "" if name == "folder" else f"_{name}": Feeder(source, sampler, Preprocessing(SIZE))
-            for name, source in write_sources(args.data, scratch, args.images).items()
+            suffixes[name]: Feeder(source, Sampler(len(source.labels), args.batch_size), Preprocessing(SIZE))
+            for name, source in sources.items()
         }
         epochs = count()
 
@@ -100,11 +133,12 @@ def main() -> None:
             return seconds(lambda: exhaust(batches_of(next(epochs))))
 
         stock = stock_loader(folder, SIZE, args.batch_size, args.threads, device)
-        careful = V2Loader(folder, SIZE, args.batch_size, args.threads, device)
         candidates: dict[str, Callable[[], float]] = {
             "stock": lambda: seconds(lambda: exhaust(images.to(device, non_blocking=True) for images, _ in stock)),
-            "v2": lambda: seconds(lambda: exhaust(careful)),
         }
+        for name in ("folder", "shrunk", "large"):
+            careful = V2Loader(scratch / name / "train", SIZE, args.batch_size, args.threads, device)
+            candidates[f"v2{suffixes[name]}"] = partial(seconds, partial(exhaust, careful))
         for suffix, feeder in feeders.items():
             native = stack.enter_context(closing(NativeLoader(feeder, device, args.threads)))
             candidates[f"native{suffix}"] = partial(timed, native.epoch)
@@ -118,13 +152,18 @@ def main() -> None:
             candidates["dali_reader"] = dali_own_reader(folder, args, device)
         else:
             print("DALI is not installed, so its rows are left out.")
-        rates = {name: args.images / took for name, took in interleaved_medians(candidates, args.rounds).items()}
+        times = interleaved_medians(candidates, args.rounds)
+    rates = {name: (args.large_images if "large" in name else args.images) / took for name, took in times.items()}
 
     for name, rate in rates.items():
         print(f"{name:14} {rate:9,.0f} images/s")
     ours = [name for name in ("native", "dali") if name in rates]
-    ratios = {f"{name}_vs_stock": rate / rates["stock"] for name, rate in rates.items() if name != "stock"}
-    ratios |= {f"{name}_vs_v2": rates[name] / rates["v2"] for loader in ours for name in (loader, f"{loader}_packed")}
+    ratios = {
+        f"{name}_vs_stock": rates[name] / rates["stock"] for name in rates if name != "stock" and "large" not in name
+    }
+    for name, files in product(ours, ("", "_shrunk", "_large")):
+        ratios[f"{name}_vs_v2{files}"] = rates[f"{name}{files}"] / rates[f"v2{files}"]
+    ratios |= {f"{name}_packed_vs_v2_shrunk": rates[f"{name}_packed"] / rates["v2_shrunk"] for name in ours}
     ratios["shards_vs_folder"] = min(rates[f"{name}_shards"] / rates[name] for name in ours)
     print_ratios(**ratios, **{f"{name}_images_per_s": rate for name, rate in rates.items() if "feeder" in name})
 

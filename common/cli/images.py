@@ -256,5 +256,6 @@ def loader_options(args: argparse.Namespace, run: Run, **changes: Any) -> Loader
         last_epoch=args.epochs - 1,
         detects_rotation=not (args.exif_rotate or args.no_exif_rotate or run.earlier or run.is_resumed),
         classes=run.earlier.get("classes") if keeps_classes else None,
+        draft="full-size decoding" not in run.former_rules,
     )
     return replace(options, **changes)

@@ -60,6 +60,7 @@ class LoaderOptions:
     repeats: int = 1  # copies of a sample in a training epoch
     views: int = 1  # a training batch is (view_1, ..., view_V, labels)
     indices: bool = False  # and then each sample's index in the training set
+    draft: bool = True  # decode a training JPEG at a half, a quarter or an eighth, where its crop leaves room
 
     def __post_init__(self) -> None:
         if not isinstance(self.views, int) or self.views < 1:

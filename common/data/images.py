@@ -89,7 +89,7 @@ def open_image_data(
             files = file_cache if train is splits.train else None
             training = stage.for_training(preprocessing)
             feeder = Feeder(train, sampler, training, files, options.augmentation, bad_files_of(train))
-            feeders["train"] = replace(feeder, views=options.views, indices=options.indices)
+            feeders["train"] = replace(feeder, views=options.views, indices=options.indices, draft=options.draft)
         if val:
             sampler = Sampler(len(val.labels), *dealing, train=False)
             feeders["val"] = Feeder(val, sampler, stage.for_validation(preprocessing), bad_files=bad_files_of(val))

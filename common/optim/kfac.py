@@ -48,8 +48,8 @@ class Layer:
     def _has_bias(self) -> bool:
         return self.module.bias is not None and self.module.bias.requires_grad
 
-    def add_inputs(self, inputs: torch.Tensor, patch_share: float, step: int) -> None:
-        for rows in self._input_rows(inputs, patch_share, step):
+    def add_inputs(self, inputs: torch.Tensor, patch_share: float, update: int) -> None:
+        for rows in self._input_rows(inputs, patch_share, update):
             rows = nn.functional.pad(rows.float(), (0, self._has_bias), value=1.0)
             self.sums[0].addmm_(rows.T, rows)
             self.sums[2][0] += len(rows)
@@ -76,7 +76,7 @@ class Layer:
             assert parameter is not None and parameter.grad is not None
             parameter.grad.copy_(piece.reshape(parameter.shape))
 
-    def _input_rows(self, inputs: torch.Tensor, patch_share: float, step: int) -> Iterator[torch.Tensor]:
+    def _input_rows(self, inputs: torch.Tensor, patch_share: float, update: int) -> Iterator[torch.Tensor]:
         module = self.module
         if isinstance(module, nn.Linear):
             yield inputs.reshape(-1, module.in_features)
@@ -90,7 +90,7 @@ class Layer:
         patches = patches.movedim(1, 3)
         if patch_share < 1:
             height, width = patches.shape[1:3]
-            places = _sampled_places(height * width, patch_share, step, inputs.device)[None]
+            places = _sampled_places(height * width, patch_share, update, inputs.device)[None]
             patches = patches[:, places // width, places % width]
         for part in patches.split(max(1, _PATCH_VALUES_AT_ONCE // patches[0].numel())):
             yield part.flatten(3).flatten(0, 2)
@@ -220,7 +220,7 @@ class KFAC:
             return output
         without_autocast = torch.autocast(self._device.type, enabled=False)
         with without_autocast:
-            layer.add_inputs(inputs[0].detach(), self._patch_share, self._steps)
+            layer.add_inputs(inputs[0].detach(), self._patch_share, self._steps // self.factor_every)
 
         def add_output_gradients(gradients: torch.Tensor) -> None:
             scale = torch.full((), self.loss_weight or 1.0, device=self._device)
@@ -343,11 +343,11 @@ def _find_layers(model: nn.Module, skip: list[str]) -> tuple[list[Layer], list[s
     return layers, unknown
 
 
-def _sampled_places(places: int, share: float, step: int, device: torch.device) -> torch.Tensor:
-    """One from each of equal stretches. They follow from the step alone, so any split of a batch gives the same A."""
+def _sampled_places(places: int, share: float, update: int, device: torch.device) -> torch.Tensor:
+    """One from each of equal stretches. They follow from `update` alone, so any split of a batch gives the same A."""
     count = max(1, math.ceil(share * places))
     stretches = torch.arange(count, dtype=torch.float64, device=device)
-    return ((stretches + (stretches + step) * _GOLDEN_RATIO % 1) * (places / count)).long()
+    return ((stretches + (stretches + update) * _GOLDEN_RATIO % 1) * (places / count)).long()
 
 
 def _cost(layer: Layer) -> int:

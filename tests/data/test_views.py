@@ -110,9 +110,9 @@ def test_an_index_names_the_file_that_was_used_in_place_of_a_bad_one(tmp_path, k
 
 @pytest.mark.parametrize("kind", ["native", pytest.param("dali", marks=needs_dali)])
 def test_views_share_one_read_and_in_the_native_loader_one_decode(root, kind, monkeypatch):
-    reads, decodes, read, decode = [], [], ImageFolder.read, native.decode_with_pillow
+    reads, decodes, read, decode = [], [], ImageFolder.read, native.decode_boxes
     monkeypatch.setattr(ImageFolder, "read", lambda *given: reads.append(1) or read(*given))
-    monkeypatch.setattr(native, "decode_with_pillow", lambda *given: decodes.append(1) or decode(*given))
+    monkeypatch.setattr(native, "decode_boxes", lambda *given: decodes.append(1) or decode(*given))
     with opened(kind, root, views=3) as data:
         reads.clear()  # those that look for photos on their side
         assert len(whole_epoch(data.train, 0)) == 4

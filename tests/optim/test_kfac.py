@@ -105,13 +105,13 @@ def test_it_equals_a_dense_kronecker_solve(build, shape, use_inverse, device, mo
 
 
 @settings(max_examples=15)
-@given(st.integers(1, 9), st.integers(1, 9), st.sampled_from([0, 0.125, 0.3]), st.sampled_from([1, 10, 16]))
-def test_a_share_of_the_patches_gives_the_covariance_of_all_on_average(height, width, share, every):
+@given(st.integers(1, 9), st.integers(1, 9), st.sampled_from([0, 0.125, 0.3]))
+def test_a_share_of_the_patches_gives_the_covariance_of_all_on_average(height, width, share):
     torch.manual_seed(0)
     module, inputs = nn.Conv2d(1, 2, 3, padding=1, bias=False), torch.rand(2, 1, height, width)
     (layer,), rows, updates = KFAC(module).layers, patches(module, inputs), 300
-    for step in range(0, updates * every, every):
-        layer.add_inputs(inputs, share, step)
+    for update in range(updates):
+        layer.add_inputs(inputs, share, update)
     assert layer.sums[2][0] == updates * 2 * max(1, math.ceil(share * height * width))
     torch.testing.assert_close(layer.sums[0] / layer.sums[2][0], rows.T @ rows / len(rows), rtol=0, atol=0.015)
 

@@ -12,6 +12,7 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 from common.checkpoint.weights import read_weights
+from common.data.pipeline import native
 from common.models.trained import load_model
 from common.run.config import read_config
 from common.run.settings import former_defaults
@@ -121,7 +122,9 @@ def test_a_run_from_before_the_modern_recipe_had_repeats_continues_without_them(
     assert "--repeat-augment was" in launch(*command, "--repeat-augment=4", "--output-dir", old, fails=True)
 
 
-def test_a_run_from_before_auto_was_the_default_stays_in_fp32_and_keeps_all_of_kfacs_patches(beside, launch, monkeypatch):
+def test_a_run_from_before_auto_was_the_default_stays_in_fp32_and_keeps_all_of_kfacs_patches(
+    beside, launch, monkeypatch
+):
     beside(SECOND / "stopped")
     monkeypatch.setattr("common.cli.flags.has_bf16", lambda _: True)
     (run,) = (run for run in RUNS if "kfac" in flags_of(run))
@@ -130,6 +133,15 @@ def test_a_run_from_before_auto_was_the_default_stays_in_fp32_and_keeps_all_of_k
     assert len(events(run, "resume")) == 2 and config_in(run)["precision"] == "fp32"
     assert config_in(run)["flags"]["kfac_patch_share"] == 1
     assert "this run is in bf16" in launch(*flags_of(run), "--max-steps", 1, "--fresh")
+
+
+def test_only_a_new_run_decodes_jpegs_at_a_smaller_scale(beside, launch, monkeypatch):
+    beside(SECOND / "stopped")
+    scales, decode = set(), native.decode_boxes
+    monkeypatch.setattr(native, "decode_boxes", lambda *given: scales.add(given[-1]) or decode(*given))
+    for flags, expected in (([], {1}), ([], {1}), (["--fresh"], {1, 2})):
+        launch(*flags_of(Path("runs/amp")), "--max-steps", 1, *flags)
+        assert scales == expected
 
 
 def test_an_old_run_and_todays_have_the_same_flags_and_pool_as_seeds(beside, launch):

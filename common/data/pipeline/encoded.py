@@ -3,6 +3,7 @@
 import io
 import re
 import struct
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -21,6 +22,7 @@ _FEW_LEVELS = 16  # of 256: what is left of a 12-bit sensor's values
 _RESCALE = "scale the values to the full range, or save it with 8 bits"
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
 _START_OF_SCAN = 0xDA
+_JPEG_BLOCK_ROWS = 16
 _PNG_GREY, _PNG_RGB = 0, 2
 _TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -33,6 +35,7 @@ _TURNS = {  # by EXIF orientation
 }
 
 Shape = tuple[int, int]  # height and width
+Box = tuple[int, int, int, int]  # top, left, height and width
 
 
 def plain_image(content: bytes, exif_rotate: bool = False) -> tuple[bytes, Shape]:
@@ -73,6 +76,26 @@ def decode_with_pillow(content: bytes, exif_rotate: bool = False, *, at_least: S
     return rgb if turn is None else rgb.transpose(turn)
 
 
+def decode_boxes(content: bytes, boxes: Sequence[Box], exif_rotate: bool = False, scale: int = 1) -> list[np.ndarray]:
+    """Rows of RGB bytes from a `plain_image`. A JPEG gives them `scale` times smaller: 1, 2, 4 or 8."""
+    at_least = None
+    if (frame := _jpeg_frame(content)) is None:
+        scale = 1
+    else:
+        height, width = struct.unpack_from(">HH", content, frame + 1)
+        if not (exif_rotate and orientation(Image.open(io.BytesIO(content))) > 1):
+            # The decoder stops where the header says that the image ends. A row's colour needs the next rows.
+            needed = max(top + rows for top, _, rows, _ in boxes) + _JPEG_BLOCK_ROWS
+            height = min(height, max(needed, width // MAX_ASPECT_RATIO + 1))
+            content = b"".join((content[: frame + 1], struct.pack(">H", height), content[frame + 3 :]))
+        at_least = (height // scale, width // scale) if scale > 1 else None
+    image, pixels = decode_with_pillow(content, exif_rotate, at_least=at_least), []
+    for top, left, height, width in boxes:
+        edges = tuple((edge + scale // 2) // scale for edge in (left, top, left + width, top + height))
+        pixels.append(np.asarray(image if edges == (0, 0, *image.size) else image.crop(edges)))  # type: ignore[arg-type]
+    return pixels
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
     """Like `convert`, but never wipes the picture out."""
     if image.mode[0] in "IF":  # `convert` would clip these to white or black
@@ -107,6 +130,16 @@ def orientation(image: Image.Image) -> int:
 
 
 def _jpeg_shape(content: bytes) -> Shape | None:
+    if (frame := _jpeg_frame(content)) is None:
+        return None
+    bits, height, width, channels = struct.unpack_from(">BHHB", content, frame)
+    # A decoder of the crop alone may not notice that the file is cut short.
+    is_whole = content.rfind(_JPEG_END, frame) > 0
+    return (height, width) if is_whole and bits == 8 and channels in (1, 3) else None
+
+
+def _jpeg_frame(content: bytes) -> int | None:
+    """The place of its bits a value, height, width and channels."""
     if not content.startswith(_JPEG_START):
         return None
     position = 2
@@ -115,10 +148,7 @@ def _jpeg_shape(content: bytes) -> Shape | None:
         if lead != 0xFF or marker in (0xFF, _START_OF_SCAN):
             break
         if marker in _HUFFMAN_FRAMES:
-            bits, height, width, channels = struct.unpack_from(">BHHB", content, position + 4)
-            # A decoder of the crop alone may not notice that the file is cut short.
-            is_whole = content.rfind(_JPEG_END, position) > 0
-            return (height, width) if is_whole and bits == 8 and channels in (1, 3) else None
+            return position + 4
         position += 2 + length
     return None
 

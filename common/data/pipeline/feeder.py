@@ -100,6 +100,7 @@ class Feeder:
     bad_files: BadFiles = None  # type: ignore[assignment]
     views: int = 1
     indices: bool = False  # whether a batch ends with its `sources`
+    draft: bool = True  # whether the native loader may decode a training JPEG at a half, a quarter or an eighth
 
     def __post_init__(self) -> None:
         if self.bad_files is None:

@@ -9,8 +9,7 @@ import torch
 from torch.utils.data import default_collate
 
 from common.data.loader import Batch, Workers
-from common.data.pipeline.crops import Preprocessing
-from common.data.pipeline.encoded import decode_with_pillow
+from common.data.pipeline.encoded import decode_boxes
 from common.data.pipeline.feeder import Care, EncodedBatch, Feeder
 
 _Result = tuple[Batch, dict[int, str]]  # uint8 images of all views in one tensor, their targets, and the bad files met
@@ -53,11 +52,14 @@ class NativeLoader:
         self._workers.close()
 
     def _normalised(self, pixels: torch.Tensor) -> torch.Tensor:
-        if self._device.type == "cpu":
-            images = _on_huge_pages(pixels.shape, self._layout).copy_(pixels)
-        else:
+        if self._device.type != "cpu":
             images = pixels.to(torch.float32, memory_format=self._layout)
-        return torch.addcmul(self._shift, images, self._scale, out=images)
+            return torch.addcmul(self._shift, images, self._scale, out=images)
+        images = _on_huge_pages(pixels.shape, self._layout).copy_(pixels)
+        # The kernel uses vector instructions only if the constants are repeated along a row.
+        row = (1, 3, 1, images.shape[3])
+        shift, scale = (each.expand(row).contiguous(memory_format=self._layout) for each in (self._shift, self._scale))
+        return torch.addcmul(shift, images, scale, out=images)
 
     def _on_device(self, decoded: Iterator[_Result]) -> Iterator[Batch]:
         """Copy each batch on a side stream, while the model works on the one before."""
@@ -90,30 +92,40 @@ def _on_huge_pages(shape: torch.Size, layout: torch.memory_format) -> torch.Tens
 def decode_batch(feeder: Feeder, epoch: int, samples: np.ndarray, copies: np.ndarray | None = None) -> _Result:
     batch = feeder.read(epoch, samples, copies=copies)
     try:
-        pixels = _pixels(batch, feeder.preprocessing)
+        pixels = _pixels(batch, feeder)
     except Exception:  # a file that is damaged behind a sound header
         batch = feeder.read(epoch, samples, Care.DECODE, copies)
-        pixels = _pixels(batch, feeder.preprocessing)
+        pixels = _pixels(batch, feeder)
     return (pixels, *map(torch.from_numpy, feeder.targets(batch))), batch.bad
 
 
-def _pixels(batch: EncodedBatch, preprocessing: Preprocessing) -> torch.Tensor:
+def _decoded_boxes(batch: EncodedBatch, feeder: Feeder) -> Iterator[tuple[int, np.ndarray]]:
+    """With each one's row of the plan. A box is decoded at the smallest scale that leaves it the pixels of its crop."""
+    plan, files = batch.plan, len(batch.files)
+    boxes = np.concatenate([plan.corner, plan.extent], axis=1).tolist()
+    room = (plan.extent // plan.resized).min(axis=1).clip(1, 8 if feeder.sampler.train and feeder.draft else 1)
+    scales = (2 ** np.log2(room).astype(int)).tolist()
+    for number, file in enumerate(batch.files):
+        for scale in set(scales[number::files]):  # of its views
+            rows = [row for row in range(number, len(boxes), files) if scales[row] == scale]
+            pixels = decode_boxes(file, [boxes[row] for row in rows], feeder.preprocessing.exif_rotate, scale)
+            yield from zip(rows, pixels, strict=True)
+
+
+def _pixels(batch: EncodedBatch, feeder: Feeder) -> torch.Tensor:
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # it is only read
-    size = preprocessing.size
+    preprocessing, size = feeder.preprocessing, feeder.preprocessing.size
     plans = list(zip(*(column.tolist() for column in batch.plan), strict=True))
     squares: list[Any] = [None] * len(plans)
-    for number, file in enumerate(batch.files):
-        image = decode_with_pillow(file, preprocessing.exif_rotate)
-        for row in range(number, len(plans), len(batch.files)):  # its views
-            (top, left), (height, width), resized, (y, x), flip = plans[row]
-            crop = image if (width, height) == image.size else image.crop((left, top, left + width, top + height))
-            box = torch.from_numpy(np.asarray(crop))[None].permute(0, 3, 1, 2)
-            # torch's uint8 resize is several times faster than Pillow's.
-            box = torch.nn.functional.interpolate(box, resized, mode=preprocessing.interpolation, antialias=True)
-            square = box[0, :, y : y + size, x : x + size]
-            if batch.augment:
-                square = batch.augment.apply(square, row, preprocessing.mean)
-            squares[row] = (square.flip(2) if flip else square).permute(1, 2, 0)
+    for row, decoded in _decoded_boxes(batch, feeder):
+        _, _, resized, (y, x), flip = plans[row]
+        box = torch.from_numpy(decoded)[None].permute(0, 3, 1, 2)
+        # torch's uint8 resize is several times faster than Pillow's.
+        box = torch.nn.functional.interpolate(box, resized, mode=preprocessing.interpolation, antialias=True)
+        square = box[0, :, y : y + size, x : x + size]
+        if batch.augment:
+            square = batch.augment.apply(square, row, preprocessing.mean)
+        squares[row] = (square.flip(2) if flip else square).permute(1, 2, 0)
     # In a worker, `default_collate` stacks straight into shared memory.
     pixels = default_collate(squares) if squares else torch.empty(0, size, size, 3, dtype=torch.uint8)
     return pixels.permute(0, 3, 1, 2)

@@ -1,13 +1,14 @@
 import io
 import sys
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision import transforms
 from torchvision.transforms import functional
 
@@ -16,7 +17,7 @@ from common.base.errors import UserError
 from common.data.pipeline.cache import FileCache
 from common.data.pipeline.crops import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from common.data.pipeline.dali import DaliLoader, pipeline_error
-from common.data.pipeline.encoded import plain_image
+from common.data.pipeline.encoded import decode_boxes, plain_image
 from common.data.pipeline.feeder import Feeder
 from common.data.pipeline.native import NativeLoader
 from common.data.sampler import Sampler
@@ -74,7 +75,7 @@ def test_validation_pixels_are_within_one_level_of_torchvisions(photos, kind, ch
 
 @both_loaders
 def test_training_pixels_are_pillows_for_the_planned_crop(photos, kind):
-    feeder = feeder_for(photos, batch_size=7)
+    feeder = replace(feeder_for(photos, batch_size=7), draft=False)
     with closing(kind(feeder, CPU, 0)) as loader:
         images, labels = levels(loader.epoch(3))
     assert labels == feeder.sampler.order(3).tolist()
@@ -84,6 +85,40 @@ def test_training_pixels_are_pillows_for_the_planned_crop(photos, kind):
         crop = functional.resized_crop(Image.open(feeder.folder.path(sample)), *corner, *extent, [224, 224])
         difference = (image - functional.pil_to_tensor(functional.hflip(crop) if flip else crop)).abs()
         assert difference[:, 4:-4, 4:-4].max() <= 2  # at its edge, a decoder of the crop alone has less colour to go by
+
+
+@given(st.data(), st.integers(1, 120), st.integers(1, 70), st.sampled_from(["L", "RGB"]), st.integers(1, 8))
+def test_a_box_has_the_pixels_of_the_whole_jpeg(data, height, width, mode, orientation):
+    file, exif, turns = io.BytesIO(), Image.Exif(), data.draw(st.booleans())
+    exif[0x0112] = orientation
+    options = {"subsampling": st.integers(0, 2), "progressive": st.booleans(), "restart_marker_rows": st.integers(0, 2)}
+    picture(height, width).convert(mode).save(file, "JPEG", exif=exif, **data.draw(st.fixed_dictionaries(options)))
+    whole = np.asarray((ImageOps.exif_transpose(Image.open(file)) if turns else Image.open(file)).convert("RGB"))
+    (top, bottom), (left, right) = (
+        sorted(data.draw(st.sets(st.integers(0, side), min_size=2, max_size=2))) for side in whole.shape[:2]
+    )
+    (box,) = decode_boxes(file.getvalue(), [(top, left, bottom - top, right - left)], turns)
+    assert np.array_equal(box, whole[top:bottom, left:right])
+
+
+def test_a_large_jpeg_is_decoded_smaller_for_training_and_shows_the_same_crop(tmp_path):
+    (tmp_path / "a").mkdir()
+    smooth, exif = picture(20, 27).resize((1301, 975), Image.Resampling.BICUBIC), Image.Exif()
+    for exif[0x0112] in range(1, 9):
+        smooth.save(tmp_path / f"a/{exif[0x0112]}.jpg", exif=exif, quality=95)
+    smooth.save(tmp_path / "a/9.png")
+
+    def epoch(size, *, train=True, **changes):
+        feeder = replace(feeder_for(tmp_path, 9, train=train), preprocessing=Preprocessing(size, exif_rotate=True))
+        with closing(NativeLoader(replace(feeder, **changes), CPU, 0)) as loader:
+            ((first, *_),) = loader.epoch(0)
+        return levels([(first, torch.zeros(1))])[0]
+
+    for size in (40, 128):
+        differences = (epoch(size) - epoch(size, draft=False)).abs().mean((1, 2, 3))
+        assert (differences > 0).sum() == 8 and differences.max() < 2
+    assert torch.equal(epoch(128, views=3), epoch(128))
+    assert torch.equal(epoch(40, train=False), epoch(40, train=False, draft=False))
 
 
 @both_loaders
