@@ -1,4 +1,4 @@
-"""The step of hybrid_resnet50 against that of resnet50: on a slow link, also beside compression, and in one process."""
+"""The step of hybrid_resnet50 against that of resnet50: on two links, beside compression, and in one process."""
 
 import sys
 from pathlib import Path
@@ -25,6 +25,7 @@ LINKED = ALONE | {
     "low_fp16": (LOW, "--comm-dtype fp16"),
     "full_powersgd": (FULL, "--sync powersgd --powersgd-start 2"),
 }
+COMPRESSED = {name: case for name, case in LINKED.items() if name not in ALONE}
 
 
 def stepper(name: str, flags: str, run: Run, args: argparse.Namespace) -> Stepper:
@@ -51,6 +52,8 @@ def peak_memory_mb(name: str, args: argparse.Namespace) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rate", default="500mbit", help="of the link, as tc spells it")
+    parser.add_argument("--slow-rate", default="30mbit", help="of a second one, on which the all-reduce dominates")
+    parser.add_argument("--only-compressed", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--batch-size", type=int, default=8, help="on each node")
     parser.add_argument("--image-size", type=int, default=224)
     parser.add_argument("--steps", type=int, default=1, help="in one measurement")
@@ -58,22 +61,26 @@ def main() -> None:
     args = parser.parse_args()
     if is_a_node():
         with scratch_run(device="cpu", saving=SavePolicy(every=0)) as run:
-            answer(run, step_times(LINKED, run, args))
+            answer(run, step_times(COMPRESSED if args.only_compressed else LINKED, run, args))
         return
 
     print_hardware(torch.device("cpu"))
     torch.set_num_threads(1)
-    linked = ask_nodes(__file__, 2, args.rate)
+    linked, slow = ask_nodes(__file__, 2, args.rate), ask_nodes(__file__, 2, args.slow_rate, ["--only-compressed"])
     with scratch_run(device="cpu", saving=SavePolicy(every=0)) as run:
         alone = step_times(ALONE, run, args)
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         memory = {name: pool.apply(peak_memory_mb, (model, args)) for name, (model, _) in ALONE.items()}
     for name, took in linked.items():
         own = f", one process {alone[name]:.3f} s, peak {memory[name]:.0f} MB" if name in alone else ""
+        own += f", on the slow link {slow[name]:.3f} s" if name in slow else ""
         print(f"{name:14} two nodes {took:.3f} s{own}")
     print_ratios(
         speedup=linked["full"] / linked["low"],
-        **{f"{name}_speedup": linked["full"] / linked[name] for name in LINKED if name not in ALONE},
+        **{f"{name}_speedup": linked["full"] / linked[name] for name in COMPRESSED},
+        fp16_speedup=linked["full_fp16"] / linked["low_fp16"],
+        fp16_speedup_slow_link=slow["full_fp16"] / slow["low_fp16"],
+        powersgd_speedup_slow_link=slow["full_fp16"] / slow["full_powersgd"],
         one_process_speedup=alone["full"] / alone["low"],
         memory_vs_full=memory["low"] / memory["full"],
     )

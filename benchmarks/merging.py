@@ -1,4 +1,7 @@
-"""--buckets auto against DDP's own buckets, fixed sizes and MG-WFBP's greedy rule, each beside its prediction."""
+"""--buckets auto against DDP's own buckets, fixed sizes and MG-WFBP's greedy rule, each beside its prediction.
+
+By default the link is one on which sending takes as long as the backward pass, which is the case that the paper is for.
+"""
 
 import sys
 from pathlib import Path
@@ -17,10 +20,11 @@ from benchmarks.steps import Stepper, answer, ask_nodes, is_a_node
 from common.checkpoint.pacing import SavePolicy
 from common.models.classifiers import build_image_model
 from common.sync.mgwfbp import MIB, Link, add_plan, capped_groups
+from tests.testbed.network import UNSHAPED
 
 NODES = 2
-# Data set, classes, image size, batch, and a link on which sending takes about as long as the backward pass.
-CASES = {"resnet110": ("cifar10", 10, 32, 16, "250mbit"), "resnet50": ("imagenet", 1000, 224, 4, "1500mbit")}
+# Data set, classes, image size, batch, and the fixed sizes in MiB that do best.
+CASES = {"resnet110": ("cifar10", 10, 32, 16, [0.5, 1, 2]), "resnet50": ("imagenet", 1000, 224, 4, [2, 5, 10])}
 
 
 def greedy_groups(ready: Sequence[float], sizes: Sequence[int], link: Link) -> list[int]:
@@ -35,7 +39,7 @@ def greedy_groups(ready: Sequence[float], sizes: Sequence[int], link: Link) -> l
 
 
 def on_a_node(args: argparse.Namespace) -> None:
-    dataset, classes, size, batch_size, _ = CASES[args.models[0]]
+    dataset, classes, size, batch_size, caps = CASES[args.models[0]]
     with scratch_run(device="cpu", saving=SavePolicy(every=0)) as run:
 
         def stepper(buckets: object) -> Any:
@@ -45,10 +49,14 @@ def on_a_node(args: argparse.Namespace) -> None:
         steppers = {"auto": stepper("auto")}
         steppers["auto"]()
         plan = steppers["auto"].sync.plan
+        if args.calibrate:  # each of two nodes sends as many bytes as the gradients have
+            answer(run, f"{8e-6 * sum(plan.sizes.values()) / max(plan.ready_s.values()):.0f}mbit")
+            return
         groups = {"auto": plan.groups, "default": None, "greedy": greedy_groups(*plan.problem)}
         run.world.from_main(lambda: add_plan(run.folder.path / "greedy.json", replace(plan, groups=groups["greedy"])))
         steppers |= {"default": stepper("default"), "greedy": stepper(run.folder.path / "greedy.json")}
-        for name, cap in {"one": 1000, **{f"{cap:g}_mib": cap for cap in args.caps}}.items():
+        for cap in caps if args.caps is None else args.caps:
+            name = f"{cap:g}_mib"
             groups[name], steppers[name] = capped_groups(plan.problem[1], cap * MIB, cap * MIB), stepper(cap)
         times = interleaved_medians(steppers, args.rounds)
         rows = {
@@ -61,10 +69,11 @@ def on_a_node(args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=CASES, default=[*CASES])
-    parser.add_argument("--rate", help="of the link, as tc spells it (default: by the model)")
-    parser.add_argument("--caps", type=float, nargs="*", default=[0.25, 1, 2, 10], metavar="MIB")
-    parser.add_argument("--steps", type=int, default=3, help="in one measurement")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rate", help="of the link, as tc spells it (default: by the backward pass)")
+    parser.add_argument("--caps", type=float, nargs="*", metavar="MIB", help="fixed sizes (default: by the model)")
+    parser.add_argument("--steps", type=int, default=1, help="in one measurement")
+    parser.add_argument("--rounds", type=int, default=35, help="many short ones, since a machine's speed drifts")
+    parser.add_argument("--calibrate", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if is_a_node():
         on_a_node(args)
@@ -73,7 +82,8 @@ def main() -> None:
     print_hardware(torch.device("cpu"))
     ratios = {}
     for model in args.models:
-        result = ask_nodes(__file__, NODES, rate := args.rate or CASES[model][-1], ["--models", model])
+        rate = args.rate or ask_nodes(__file__, NODES, UNSHAPED, ["--models", model, "--calibrate"])
+        result = ask_nodes(__file__, NODES, rate, ["--models", model])
         (latency, per_byte), rows = result["link"], result["rows"]
         print(
             f"{model} at {rate}: {1e3 * latency:.2f} ms + {1e9 * per_byte:.1f} ns/B; passes {result['compute']:.3f} s"

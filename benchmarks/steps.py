@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +23,10 @@ NONE = "none"  # in place of flags: no communication, which is the limit
 
 
 class Stepper:
-    """Each call takes `steps` steps, rounded up to whole rounds of local steps, and returns the seconds for one."""
+    """Each call takes `steps` steps, rounded up to whole rounds of local steps, and returns the seconds for one.
+
+    A single step is timed whole, with its epoch's end. That suits an all-reduce, which leaves nothing in flight.
+    """
 
     def __init__(
         self,
@@ -36,7 +40,7 @@ class Stepper:
         args, _ = checkfreq.parse(train_imagenet.build_parser(), [] if flags == NONE else flags.split())
         period = args.local_steps or 1
         # The first step waits for the other ranks, and the last one's end is not seen.
-        self.loader = loader_class(inputs, 2 + -(-steps // period) * period, run.world)
+        self.loader = loader_class(inputs, 2 * (steps * period > 1) + -(-steps // period) * period, run.world)
         self.sync: Sync = AllReduce(model) if flags == NONE else cli.build_sync(args, model, run, self.loader)
         self._run, self._optimizer = run, sgd(model, 0)
         self._precision = cli.build_precision(args, run)
@@ -48,7 +52,8 @@ class Stepper:
         imagenet_epoch(run, self.loader, sync, self._optimizer, self._precision, 0.0)
         getattr(sync, "wait", lambda: None)()  # for gossip's last message
         starts = self.loader.starts
-        return max(run.world.gather((starts[-1] - starts[1]) / (len(starts) - 2)))
+        took = (starts[-1] - starts[1]) / (len(starts) - 2) if starts[1:] else time.perf_counter() - starts[0]
+        return max(run.world.gather(took))
 
 
 def is_a_node() -> bool:

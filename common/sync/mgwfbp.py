@@ -36,8 +36,7 @@ SLACK = 0.005  # of the earliest end, given up for fewer groups
 MIB = 2**20
 _WARM_PASSES, _TIMED_PASSES, _TIMED_ALL_REDUCES = 3, 10, 5
 LEAST_GAIN = 0.02  # of a step
-# The fewest groups leave no time to spare, and beside a backward pass a link is slower than it measures alone.
-CAUTION = 1.3
+UNCERTAINTY = 1.3  # by this factor a link may be slower or faster against the backward pass than it has measured
 
 
 class Link(NamedTuple):
@@ -73,6 +72,15 @@ def best_groups(ready: Sequence[float], sizes: Sequence[int], link: Link, slack:
         groups.append(last - first)
         last = first
     return groups[::-1]
+
+
+def robust_groups(ready: Sequence[float], sizes: Sequence[int], link: Link) -> list[int]:
+    """The fewest groups leave no time to spare: a faster link idles between them, and a slower one falls behind."""
+    links = [Link(link.latency, factor * link.seconds_per_byte) for factor in (1 / UNCERTAINTY, 1, UNCERTAINTY)]
+    choices = [best_groups(ready, sizes, each) for each in links]
+    all_cuts = sorted({cut for groups in choices for cut in accumulate(groups)})
+    choices.append(np.diff([0, *all_cuts]).tolist())
+    return min(choices, key=lambda groups: sum(end_time(ready, sizes, each, groups) for each in links))
 
 
 def capped_groups(sizes: Sequence[int], cap: float = 25 * MIB, first_cap: float = MIB) -> list[int]:
@@ -218,9 +226,7 @@ class BucketPlan:
 
     def solved(self, deterministic: bool, least_gain: float = LEAST_GAIN) -> "BucketPlan":
         plan = replace(self, deterministic=deterministic)
-        ready, sizes, link = plan.problem
-        groups = best_groups(ready, sizes, Link(link.latency, CAUTION * link.seconds_per_byte))
-        default = plan.exposed(None)
+        groups, default = robust_groups(*plan.problem), plan.exposed(None)
         is_worth_it = default - plan.exposed(groups) >= least_gain * (self.compute_s + default)
         return replace(plan, groups=groups if is_worth_it else None)
 

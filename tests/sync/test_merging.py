@@ -18,7 +18,17 @@ from common.base.errors import UserError
 from common.base.launchers import detect_launch
 from common.base.rendezvous import join_world
 from common.models.classifiers import build_image_model
-from common.sync.mgwfbp import BucketPlan, Link, MergedAllReduce, add_plan, best_groups, end_time, fit_link, read_plans
+from common.sync.mgwfbp import (
+    BucketPlan,
+    Link,
+    MergedAllReduce,
+    add_plan,
+    best_groups,
+    end_time,
+    fit_link,
+    read_plans,
+    robust_groups,
+)
 from common.tasks.recurrent import LanguageModel
 from tests.helpers import assert_same_weights, events, imagenet_flags, only_error
 from tests.testbed import kills
@@ -55,6 +65,19 @@ def test_the_plan_is_the_best_of_all_partitions(tensors, latency, per_byte):
     groups = best_groups(ready, sizes, link := Link(latency, per_byte), slack=0)
     best = min(map(outcome, product([False, True], repeat=len(sizes) - 1)))
     assert (end_time(ready, sizes, link, groups), len(groups)) == best
+
+
+def test_a_plan_holds_on_a_link_that_is_faster_or_slower_than_it_measured():
+    """In a model whose heavy layers come first, as a ResNet's do. The link alone sets the earliest end."""
+    ready, sizes = [*range(1, 301)], [16] * 100 + [4] * 100 + [1] * 100
+
+    def worst_delay(groups):
+        links = [Link(0.5, factor * 0.15) for factor in (0.77, 1, 1.3)]
+        earliest = [end_time(ready, sizes, link, best_groups(ready, sizes, link, slack=0)) for link in links]
+        return max(end_time(ready, sizes, link, groups) / end for link, end in zip(links, earliest, strict=True))
+
+    assert worst_delay(robust_groups(ready, sizes, Link(0.5, 0.15))) < 1.02
+    assert worst_delay(best_groups(ready, sizes, Link(0.5, 1.3 * 0.15))) > 1.05
 
 
 def test_fitting_a_link():
