@@ -41,6 +41,7 @@ def checks(scratch: Path, is_rehearsal: bool, has_dali: bool) -> dict[str, list[
     photos, threads = ["--data", scratch / "photos"], min(8, os.cpu_count() or 1)
     workers = ["-n", 4] if find_spec("xdist") and not is_rehearsal else []
     step = ["--steps", 2, "--rounds", 1] if is_rehearsal else ["--steps", 40, "--batch-size", 128]
+    loading = ["--threads", threads, "--large-images", 0, "--rounds", 1 if is_rehearsal else 3]
     full_gpt = ["--default-size", "--steps", 10, "--rounds", 3, *["--precision", "bf16"] * has_bf16(default_device())]
     pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-m"]
     return {
@@ -49,7 +50,7 @@ def checks(scratch: Path, is_rehearsal: bool, has_dali: bool) -> dict[str, list[
         **({"JPEG hardware": ["benchmarks/decoder_share.py", *photos]} if has_dali else {}),
         **({"DALI's GPU memory": [*pytest, "whole_gpu"]} if has_dali else {}),
         "ResNet-50's step": ["benchmarks/train_step.py", "--only", "model", *photos, *step, *["--dali"] * has_dali],
-        "loaders": ["benchmarks/loader.py", *photos, "--threads", threads, "--rounds", 1 if is_rehearsal else 3],
+        "loaders": ["benchmarks/loader.py", *photos, *loading],
         "checkpoint stall": ["benchmarks/checkpoint.py", "--only", "stall"],
         "GPT's step": ["benchmarks/gpt.py", *(step if is_rehearsal else full_gpt)],
         "mL-BFGS step": ["benchmarks/mlbfgs_step.py"],

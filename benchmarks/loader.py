@@ -18,7 +18,6 @@ from functools import partial
 from importlib.util import find_spec
 from itertools import count, cycle, product
 
-import numpy as np
 import torch
 from PIL import Image
 
@@ -74,9 +73,10 @@ def write_phone_photos(photos: list[Path], folder: Path) -> None:
     folder.mkdir()
     tiles, (width, height) = cycle(photos), (side // 4 for side in PHONE_SIZE)
     for number in range(PHONE_PHOTOS):
-        rows = [[Image.open(next(tiles)).convert("RGB").resize((width, height)) for _ in range(4)] for _ in range(4)]
-        mosaic = np.vstack([np.hstack(row) for row in rows])
-        Image.fromarray(mosaic).save(folder / f"{number}.jpg", quality=PHONE_QUALITY)
+        mosaic = Image.new("RGB", PHONE_SIZE)
+        for column, row in product(range(4), repeat=2):
+            mosaic.paste(Image.open(next(tiles)).resize((width, height)), (column * width, row * height))
+        mosaic.save(folder / f"{number}.jpg", quality=PHONE_QUALITY)
     print(f"A large photo has {sum(file.stat().st_size for file in folder.iterdir()) / PHONE_PHOTOS / 1e6:.1f} MB.")
 
 
@@ -100,9 +100,10 @@ def write_other_sizes(packed: ImageSource, scratch: Path, large_images: int) -> 
     for sample, label in enumerate(packed.labels):
         (file := scratch / f"shrunk/train/class{label}/{sample}.jpg").parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(packed.read(sample))
-    write_phone_photos(sorted((scratch / "links").rglob("*.jpg")), scratch / "phone")
-    link_photos(scratch / "phone", scratch / "large/train", large_images)
-    return {name: open_source(scratch / name) for name in ("shrunk", "large")}
+    if large_images:
+        write_phone_photos(sorted((scratch / "links").rglob("*.jpg")), scratch / "phone")
+        link_photos(scratch / "phone", scratch / "large/train", large_images)
+    return {name: open_source(scratch / name) for name in ("shrunk", "large") if (scratch / name).exists()}
 
 
 def main() -> None:
@@ -111,7 +112,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--images", type=int, default=1280, help="in one timed epoch")
-    parser.add_argument("--large-images", type=int, default=128, help="in one timed epoch of the large photos")
+    parser.add_argument("--large-images", type=int, default=128, help="in one timed epoch of large photos; 0 is none")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     device = default_device()
@@ -136,7 +137,8 @@ def main() -> None:
         candidates: dict[str, Callable[[], float]] = {
             "stock": lambda: seconds(lambda: exhaust(images.to(device, non_blocking=True) for images, _ in stock)),
         }
-        for name in ("folder", "shrunk", "large"):
+        folders = [name for name in sources if (scratch / name / "train").is_dir()]  # the baseline reads no shards
+        for name in folders:
             careful = V2Loader(scratch / name / "train", SIZE, args.batch_size, args.threads, device)
             candidates[f"v2{suffixes[name]}"] = partial(seconds, partial(exhaust, careful))
         for suffix, feeder in feeders.items():
@@ -161,7 +163,7 @@ def main() -> None:
     ratios = {
         f"{name}_vs_stock": rates[name] / rates["stock"] for name in rates if name != "stock" and "large" not in name
     }
-    for name, files in product(ours, ("", "_shrunk", "_large")):
+    for name, files in product(ours, map(suffixes.get, folders)):
         ratios[f"{name}_vs_v2{files}"] = rates[f"{name}{files}"] / rates[f"v2{files}"]
     ratios |= {f"{name}_packed_vs_v2_shrunk": rates[f"{name}_packed"] / rates["v2_shrunk"] for name in ours}
     ratios["shards_vs_folder"] = min(rates[f"{name}_shards"] / rates[name] for name in ours)

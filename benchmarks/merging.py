@@ -24,7 +24,10 @@ from tests.testbed.network import UNSHAPED
 
 NODES = 2
 # Data set, classes, image size, batch, and the fixed sizes in MiB that do best.
-CASES = {"resnet110": ("cifar10", 10, 32, 16, [0.5, 1, 2]), "resnet50": ("imagenet", 1000, 224, 4, [2, 5, 10])}
+CASES: dict[str, tuple[str, int, int, int, list[float]]] = {
+    "resnet110": ("cifar10", 10, 32, 16, [0.5, 1, 2]),
+    "resnet50": ("imagenet", 1000, 224, 4, [2, 5, 10]),
+}
 
 
 def greedy_groups(ready: Sequence[float], sizes: Sequence[int], link: Link) -> list[int]:

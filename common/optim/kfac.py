@@ -102,7 +102,7 @@ class KFAC:
     `skip` holds types or names of layers, with * and ?. `holder_fraction` is the share of the ranks that hold a
     layer's decomposition; the others receive its result in each step. `damping` and the two intervals may be
     changed between steps. Where the loss is not the plain mean of a batch, set `loss_weight` to its factor.
-    A convolution's A comes from `patch_share` of each image's patches, since all of them would cost many steps' time.
+    A convolution's A comes from `patch_share` of each image's patches, since all would take longer than the step.
 
     `group` holds the ranks whose gradients are equal: all, this one alone (None), or one of several groups of equally
     many neighbours. `timeout` is that of the process groups that this makes.

@@ -5,6 +5,7 @@ import re
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin
@@ -91,8 +92,8 @@ def decode_boxes(content: bytes, boxes: Sequence[Box], exif_rotate: bool = False
         at_least = (height // scale, width // scale) if scale > 1 else None
     image, pixels = decode_with_pillow(content, exif_rotate, at_least=at_least), []
     for top, left, height, width in boxes:
-        edges = tuple((edge + scale // 2) // scale for edge in (left, top, left + width, top + height))
-        pixels.append(np.asarray(image if edges == (0, 0, *image.size) else image.crop(edges)))  # type: ignore[arg-type]
+        edges: Any = tuple((edge + scale // 2) // scale for edge in (left, top, left + width, top + height))
+        pixels.append(np.asarray(image if edges == (0, 0, *image.size) else image.crop(edges)))
     return pixels
 
 

@@ -107,16 +107,17 @@ def test_a_large_jpeg_is_decoded_smaller_for_training_and_shows_the_same_crop(tm
     for exif[0x0112] in range(1, 9):
         smooth.save(tmp_path / f"a/{exif[0x0112]}.jpg", exif=exif, quality=95)
     smooth.save(tmp_path / "a/9.png")
+    smooth.save(tmp_path / "a/10.jpg", "MPO", save_all=True, append_images=[smooth.reduce(4)])  # as phones write
 
     def epoch(size, *, train=True, **changes):
-        feeder = replace(feeder_for(tmp_path, 9, train=train), preprocessing=Preprocessing(size, exif_rotate=True))
+        feeder = replace(feeder_for(tmp_path, 10, train=train), preprocessing=Preprocessing(size, exif_rotate=True))
         with closing(NativeLoader(replace(feeder, **changes), CPU, 0)) as loader:
             ((first, *_),) = loader.epoch(0)
         return levels([(first, torch.zeros(1))])[0]
 
     for size in (40, 128):
         differences = (epoch(size) - epoch(size, draft=False)).abs().mean((1, 2, 3))
-        assert (differences > 0).sum() == 8 and differences.max() < 2
+        assert (differences > 0).sum() == 9 and differences.max() < 2
     assert torch.equal(epoch(128, views=3), epoch(128))
     assert torch.equal(epoch(40, train=False), epoch(40, train=False, draft=False))
 

@@ -92,7 +92,7 @@ def test_exif_rotation_gives_what_a_viewer_shows(tmp_path, kind, train, form):
         save(tmp_path / f"upright/a/{orientation}.jpg", upright, "BMP")
     results = []
     for name in ("tagged", "upright"):
-        feeder = feeder_for(tmp_path / name, 8, 28, train=train)
+        feeder = replace(feeder_for(tmp_path / name, 8, 28, train=train), draft=False)  # which a bitmap does not have
         with closing(
             kind(replace(feeder, preprocessing=replace(feeder.preprocessing, exif_rotate=True)), CPU, 0)
         ) as loader:
