@@ -23,7 +23,6 @@ _FEW_LEVELS = 16  # of 256: what is left of a 12-bit sensor's values
 _RESCALE = "scale the values to the full range, or save it with 8 bits"
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
 _START_OF_SCAN = 0xDA
-_JPEG_BLOCK_ROWS = 16
 _PNG_GREY, _PNG_RGB = 0, 2
 _TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -79,22 +78,30 @@ def decode_with_pillow(content: bytes, exif_rotate: bool = False, *, at_least: S
 
 def decode_boxes(content: bytes, boxes: Sequence[Box], exif_rotate: bool = False, scale: int = 1) -> list[np.ndarray]:
     """Rows of RGB bytes from a `plain_image`. A JPEG gives them `scale` times smaller: 1, 2, 4 or 8."""
-    at_least = None
     if (frame := _jpeg_frame(content)) is None:
-        scale = 1
+        image, scale = decode_with_pillow(content, exif_rotate), 1
     else:
-        height, width = struct.unpack_from(">HH", content, frame + 1)
-        if not (exif_rotate and orientation(Image.open(io.BytesIO(content))) > 1):
-            # The decoder stops where the header says that the image ends. A row's colour needs the next rows.
-            needed = max(top + rows for top, _, rows, _ in boxes) + _JPEG_BLOCK_ROWS
-            height = min(height, max(needed, width // MAX_ASPECT_RATIO + 1))
-            content = b"".join((content[: frame + 1], struct.pack(">H", height), content[frame + 3 :]))
-        at_least = (height // scale, width // scale) if scale > 1 else None
-    image, pixels = decode_with_pillow(content, exif_rotate, at_least=at_least), []
+        image = _top_of_jpeg(content, frame, max(top + height for top, _, height, _ in boxes), exif_rotate, scale)
+    pixels = []
     for top, left, height, width in boxes:
         edges: Any = tuple((edge + scale // 2) // scale for edge in (left, top, left + width, top + height))
         pixels.append(np.asarray(image if edges == (0, 0, *image.size) else image.crop(edges)))
     return pixels
+
+
+def _top_of_jpeg(content: bytes, frame: int, rows: int, exif_rotate: bool, scale: int) -> Image.Image:
+    """At least its first `rows`. The decoder stops where the header says that the image ends."""
+    height, width = struct.unpack_from(">HH", content, frame + 1)
+    rows += 16  # a row's colour needs the next block
+    if rows < height:
+        with suppress(OSError):  # whether a damaged file can be used is for a whole decoding to say
+            image = Image.open(io.BytesIO(content[: frame + 1] + struct.pack(">H", rows) + content[frame + 3 :]))
+            if not ("progressive" in image.info or (exif_rotate and orientation(image) > 1)):
+                image.decodermaxblock = len(content)  # so that it also looks through the rest for damage
+                image.draft(None, (width // scale, rows // scale))
+                image.load()
+                return image if image.mode == "RGB" else _to_rgb(image)
+    return decode_with_pillow(content, exif_rotate, at_least=(height // scale, width // scale))
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -101,6 +101,25 @@ def test_a_box_has_the_pixels_of_the_whole_jpeg(data, height, width, mode, orien
     assert np.array_equal(box, whole[top:bottom, left:right])
 
 
+@pytest.mark.parametrize("options", [{}, {"restart_marker_rows": 1}, {"progressive": True}], ids=str)
+def test_a_damaged_jpeg_has_its_verdict_and_pixels_whatever_the_box(options):
+    """Or it would depend on the rest of its batch whether it is passed over."""
+    file, draws, refused = io.BytesIO(), np.random.RandomState(0), 0
+    picture(320, 400).save(file, "JPEG", quality=98, **options)  # longer than the blocks that Pillow reads
+    for _ in range(60):
+        content, place = bytearray(file.getvalue()), draws.randint(1000, file.tell() - 50)
+        content[place : place + 8] = b"\xff" + draws.bytes(7)
+        try:
+            whole = np.asarray(Image.open(io.BytesIO(content)))
+        except OSError:
+            refused += 1
+            with pytest.raises(OSError):
+                decode_boxes(bytes(content), [(0, 0, 40, 40)])
+        else:
+            assert np.array_equal(decode_boxes(bytes(content), [(0, 0, 40, 40)])[0], whole[:40, :40])
+    assert 0 < refused < 60
+
+
 def test_a_large_jpeg_is_decoded_smaller_for_training_and_shows_the_same_crop(tmp_path):
     (tmp_path / "a").mkdir()
     smooth, exif = picture(20, 27).resize((1301, 975), Image.Resampling.BICUBIC), Image.Exif()
