@@ -118,6 +118,8 @@ SYNCS = {
     "diloco": SyncChoice("DiLoCo", _local_steps, (*_ROUNDS, *_OUTER),
         {"local_steps": 20, "outer_lr": 0.7, "outer_momentum": 0.9}),
 }
+# DiLoCo's are for AdamW. On top of SGD's own momentum, 0.9 overshoots, and the ranks drift far apart in 20 steps.
+_DILOCO_AROUND_SGD = {"local_steps": 10, "outer_momentum": 0.5}
 
 
 def add_sync_flags(parser: Parser) -> None:
@@ -143,11 +145,11 @@ def add_sync_flags(parser: Parser) -> None:
     add("--powersgd-start", type=positive_int, metavar="N",
         help="steps before PowerSGD compresses (default: the warm-up, and at least a tenth of all)")
     add("--local-steps", type=positive_int, metavar="H",
-        help="local steps between two averagings (local: 3, slowmo: 48, diloco: 20)")
+        help="local steps between two averagings (local: 3, slowmo: 48, diloco: 20, or 10 with SGD)")
     add("--outer-lr", type=positive_float, metavar="F",
         help="rate of the update after local steps (slowmo: 1, diloco: 0.7)")
     add("--outer-momentum", type=probability, metavar="F",
-        help="momentum of the update after local steps (slowmo: 0.5, diloco: 0.9)")
+        help="momentum of the update after local steps (slowmo: 0.5, diloco: 0.9, or 0.5 with SGD)")
     add = parser.group("buckets and compiling", may_change=True, rare=True).add_argument
     add("--buckets", type=_buckets, default="default", metavar="HOW",
         help="DDP's buckets: default, auto to plan them from measurements, a size in MiB, or a run's buckets.json")
@@ -230,7 +232,10 @@ def _check_flags(parser: Parser, args: argparse.Namespace) -> None:
     """Also fills in the defaults that depend on others."""
     check_choice(parser, args, "sync", SYNCS)
     args.compile = args.compile or args.compile_mode is not None
-    for name, value in SYNCS[args.sync].defaults.items() if args.sync in SYNCS else ():
+    defaults = dict(SYNCS[args.sync].defaults) if args.sync in SYNCS else {}
+    if args.sync == "diloco" and vars(args).get("optimizer") == "sgd":
+        defaults |= _DILOCO_AROUND_SGD
+    for name, value in defaults.items():
         if getattr(args, name) is None:
             setattr(args, name, value)
     peer_epochs = args.peers_per_itr_schedule[::2]

@@ -96,8 +96,11 @@ def _from_version_3(config: dict[str, Any]) -> dict[str, Any]:
     for marker in _NEW_IN_VERSION_4.keys() & flags.keys():
         flags.update(deepcopy(_NEW_IN_VERSION_4[marker]) | flags)
     if flags.get("optimizer") == "kfac" and "kfac_patch_share" in flags:
-        config["changed_defaults"] = config.get("changed_defaults", {}) | {"kfac_patch_share": 0.125}
+        _note_new_default(config, "kfac_patch_share", flags["kfac_patch_share"])
         flags["kfac_patch_share"] = 1.0
+    for name, former, default in (("local_steps", 20, 10), ("outer_momentum", 0.9, 0.5)):
+        if (flags.get("sync"), flags.get("optimizer"), flags.get(name)) == ("diloco", "sgd", former):
+            _note_new_default(config, name, default)
     config["former_rules"] = [*config.get("former_rules", []), *_RULES_BEFORE_VERSION_4]
     config["asked"] = {name: bool(flags.get(name)) for name in ("fresh", "evaluate", "output_dir")}
     model = {"name": "arch", "dataset": "dataset", "outputs": "classes", "keeps_rotation": "no_exif_rotate"}
@@ -121,9 +124,9 @@ def _from_version_2(config: dict[str, Any], folder: Path) -> dict[str, Any]:
         is_plain = flags["recipe"] == "mgwfbp" and not flags["optimizer"].startswith("slim")
         rates = {"mnist": 0.02, "ptb": 22.0 if is_plain else 2.0, "an4": 0.0002}
         if rate := 0.001 if flags["optimizer"] == "adamw" else rates.get(flags["dataset"]):
-            config["changed_defaults"] = config.get("changed_defaults", {}) | {"lr": rate}
+            _note_new_default(config, "lr", rate)
     if (flags.get("dataset"), flags.get("optimizer"), flags.get("kl_clip")) == ("ptb", "kfac", 0.001):
-        config["changed_defaults"] = config.get("changed_defaults", {}) | {"kl_clip": 1.0}
+        _note_new_default(config, "kl_clip", 1.0)
 
     # The launches that led to this one. A later one that starts earlier has rolled the others back.
     line: list[dict[str, Any]] = []
@@ -132,6 +135,10 @@ def _from_version_2(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     marked = ("epochs", "batch_size", "global_batch", "dali", "dali_cpu")
     changes = [change for before, after in pairwise(line) for change in changes_between(before, after, marked)]
     return config | {"folder_version": 3, "changes": changes, "former_rules": _RULES_BEFORE_VERSION_3}
+
+
+def _note_new_default(config: dict[str, Any], flag: str, default: object) -> None:
+    config["changed_defaults"] = config.get("changed_defaults", {}) | {flag: default}
 
 
 def _launches(folder: Path) -> list[dict[str, Any]]:

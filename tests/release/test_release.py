@@ -135,6 +135,20 @@ def test_a_run_from_before_auto_was_the_default_stays_in_fp32_and_keeps_all_of_k
     assert "this run is in bf16" in launch(*flags_of(run), "--max-steps", 1, "--fresh")
 
 
+def test_a_run_of_diloco_around_sgd_keeps_its_outer_momentum_and_its_rounds(beside, launch):
+    beside(SECOND / "stopped")
+    (run,) = (run for run in RUNS if "diloco" in flags_of(run))
+    released = config_in(run)
+    for folder, momentum in ((run, 0.9), (run, 0.9), (Path("new"), 0.5)):
+        launch(*flags_of(run), "--max-steps", 1, "--output-dir", folder, script=import_module("train_gossip"))
+        assert config_in(folder)["flags"]["outer_momentum"] == momentum
+    assert len(events(run, "resume")) == 2
+
+    released["flags"]["local_steps"] = 20  # the default then; the frozen run gave its own
+    today = parse_args(["--test", "--sync", "diloco"])[-1].flags
+    assert former_defaults(upgraded(released, run), today, ())["local_steps"] == 20
+
+
 def test_only_a_new_run_decodes_jpegs_at_a_smaller_scale(beside, launch, monkeypatch):
     beside(SECOND / "stopped")
     scales, decode = set(), native.decode_boxes
@@ -152,6 +166,7 @@ def test_an_old_run_and_todays_have_the_same_flags_and_pool_as_seeds(beside, lau
         old = read_config(run / "config.json")["flags"]
         assert old.keys() == today.keys()
         former = {"precision", "lr", "output_dir", "tensorboard", *["kfac_patch_share"] * (old["optimizer"] == "kfac")}
+        former |= {"outer_momentum"} if old["sync"] == "diloco" else set()
         assert {name for name in old if old[name] != today[name]} <= former
     (run,) = Path("runs/trainer_multi").iterdir()
     launch(*flags_of(run), "--seed", 1, "--lr", 0.1, script=import_module("trainer_multi"))

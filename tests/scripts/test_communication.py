@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.helpers import events, imagenet_flags, only_error, start, train, weights
+from tests.helpers import events, imagenet_flags, only_error, parse_args, start, train, weights
 from tests.testbed import kills
 from tests.testbed.jobs import Job
 
@@ -91,3 +91,19 @@ def test_each_method_passes_a_scripts_test(command):
 )
 def test_what_does_not_combine_is_refused_by_name(images, tmp_path, flags, words):
     assert words in only_error(start(images, tmp_path, *flags.split()))
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "expected"),
+    [
+        ("train_imagenet", "", (10, 0.7, 0.5)),
+        ("train_imagenet", "--outer-momentum 0.9", (10, 0.7, 0.9)),
+        ("train_lowrank", "--outer-momentum 0 --local-steps 20", (20, 0.7, 0)),
+        ("train_gossip", "--optimizer muon", (20, 0.7, 0.9)),
+        ("trainer_multi", "--dataset text", (20, 0.7, 0.9)),
+        ("trainer_multi", "--dataset text --optimizer SGD", (10, 0.7, 0.5)),
+    ],
+)
+def test_dilocos_defaults_suit_the_optimizer_inside(script, flags, expected):
+    settings = parse_args(["--test", "--sync", "diloco", *flags.split()], script)[-1]
+    assert tuple(settings.flags[name] for name in ("local_steps", "outer_lr", "outer_momentum")) == expected

@@ -167,7 +167,7 @@ def test_a_stop_ends_bit_equal_on_3_ranks(flags, few_images, tmp_path):
         ("", f"--sync {OWN}:OwnDdp"),
         ("--accum-steps 2 --clip-grad-norm 0.5", f"--sync {TOP_K}:TopK --sync-args share=1"),
         ("--sync local", f"--sync {OWN}:Reporting"),
-        ("--sync diloco --local-steps 3", f"--sync {TOP_K}:TopKRounds --sync-args share=1 steps=3"),
+        ("--sync diloco --local-steps 3", f"--sync {TOP_K}:TopKRounds --sync-args share=1 steps=3 outer_momentum=0.5"),
     ],
     ids=["ddp", "topk", "periodic", "diloco"],
 )
