@@ -1,6 +1,6 @@
 """Images a second from each training loader, at 224 pixels and with equal threads.
 
-The photos are read as they are, shrunk to a shorter side of 256, and enlarged to a phone's 12 megapixels.
+The photos are read as they are, shrunk to a shorter side of 256, and as mosaics of a phone's 12 megapixels.
 """
 
 import sys

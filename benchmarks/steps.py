@@ -57,10 +57,6 @@ class Stepper:
 
 
 def is_a_node() -> bool:
-    """If so, it also takes its share of the cores. Left to the scheduler, three nodes can end up on one."""
-    if "RANK" in os.environ:
-        cores, rank, size = sorted(os.sched_getaffinity(0)), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        os.sched_setaffinity(0, cores[rank % len(cores) :: size])
     return "RANK" in os.environ
 
 

@@ -14,19 +14,22 @@ from contextlib import ExitStack, contextmanager
 
 UNSHAPED = "unshaped"
 SUBNET = "10.77.0"
+BURST = "128kb"  # what an idle link sends at once. A fast one needs that much to keep its rate
 
 
-def run_on_nodes(script: str, arguments: Sequence[object], nodes: int, rate: str) -> str:
+def run_on_nodes(script: str, arguments: Sequence[object], nodes: int, rate: str, burst: str = BURST) -> str:
     """Run `script` with one rank on each node, whose link sends at `rate` (`200mbit`). Returns rank 0's output."""
-    with network(nodes, rate) as namespaces, ExitStack() as stack:
+    with network(nodes, rate, burst) as namespaces, ExitStack() as stack:
         logs = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in namespaces]
         output = stack.enter_context(tempfile.TemporaryFile("w+"))
         env = {**os.environ, "OMP_NUM_THREADS": "1"}
-        launchers = []
+        launchers, cores = [], sorted(os.sched_getaffinity(0))
         for node, namespace in enumerate(namespaces):
             torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={nodes}", f"--node-rank={node}"]
             command = ["ip", "netns", "exec", namespace, *torchrun, f"--master-addr={SUBNET}.1", script, *arguments]
             launcher = subprocess.Popen(list(map(str, command)), env=env, stdout=output, stderr=logs[node])
+            # Left to the scheduler, three nodes can end up on one core.
+            os.sched_setaffinity(launcher.pid, cores[node % len(cores) :: nodes])
             stack.callback(launcher.wait)
             stack.callback(launcher.terminate)
             launchers.append(launcher)
@@ -45,7 +48,7 @@ def can_make_networks() -> bool:
 
 
 @contextmanager
-def network(nodes: int, rate: str) -> Iterator[list[str]]:
+def network(nodes: int, rate: str, burst: str = BURST) -> Iterator[list[str]]:
     """The nodes' namespaces. Node n has the address `SUBNET`.(n + 1) on its eth0."""
     if not can_make_networks():
         raise SystemExit("error: this benchmark makes network namespaces. Install iproute2, and run it as root.")
@@ -63,7 +66,7 @@ def network(nodes: int, rate: str) -> Iterator[list[str]]:
             _run(f"ip -n {host} link set eth0 up")
             _run(f"ip -n {host} link set lo up")
             if rate != UNSHAPED:
-                _run(f"tc -n {host} qdisc add dev eth0 root tbf rate {rate} burst 128kb latency 100ms")
+                _run(f"tc -n {host} qdisc add dev eth0 root tbf rate {rate} burst {burst} latency 100ms")
         yield hosts
 
 
