@@ -35,7 +35,7 @@ MODES = {
     "overlap_bf16": "--sync gossip --overlap --comm-dtype bf16",
     "local": "--sync local",
     "slowmo": "--sync slowmo --overlap --comm-dtype bf16",
-    "diloco": "--sync diloco",
+    "diloco": "--sync diloco --local-steps 20",
 }
 HOOKS = ("ddp_fp16", "ddp_bf16", "powersgd")  # torch's own
 STALLED_MODES = {name: MODES[name] for name in ("ddp", "overlap")} | {"stale": "--sync gossip --synch-freq 3"}

@@ -45,7 +45,8 @@ def compare(runs: dict[str, list[RunRecord]]) -> dict[str, float]:
     times = {name: median(map(seconds_of, seeds)) for name, seeds in runs.items()}
     baseline, ratios = next(iter(runs)), {}
     for name, (run, *_) in runs.items():
-        if has_reached := run.sign * scores[name] >= run.sign * scores[baseline]:
+        has_reached = run.sign * scores[name] >= run.sign * scores[baseline]
+        if has_reached and name != baseline:
             ratios[f"{name}_seconds_vs_{baseline}"] = times[name] / times[baseline]
         print(
             f"{name:16} {run.events('val')[-1]['global_step']:5} steps, {run.metric} {scores[name]:.4g}, "
