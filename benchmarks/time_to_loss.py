@@ -11,6 +11,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import argparse
 import tempfile
+from itertools import dropwhile
 from statistics import median
 
 import torch
@@ -26,11 +27,15 @@ BURST = "8kb"  # so that the small messages of a compressor take their time too
 
 def train(options: argparse.Namespace, plan: Plan, method: Method, seed: int) -> RunRecord:
     words = [*plan.run, *method.words_at((0,) * len(method.axes))]
-    script, *flags = words[next(place for place, word in enumerate(words) if word.endswith(".py")) :]
+    if not (command := list(dropwhile(lambda word: not word.endswith(".py"), words))):
+        raise SystemExit(f"error: the line `run` of {options.plan} names no script. Give one, as a file FILE.py.")
+    script, *flags = command
     with tempfile.TemporaryDirectory() as folder:
         flags += ["--seed", str(seed), "--device", "cpu", "--output-dir", folder]
         run_on_nodes(script, flags, options.nodes, options.rate, BURST)
         (run,) = read_runs([Path(folder)])
+    if not run.events("val"):
+        raise SystemExit(f"error: {method.name} has no score to compare. Give its run validation data.")
     print(f"{method.name}, seed {seed}: {run.metric} {run.last_score:.4g} after {seconds_of(run):.1f} s", flush=True)
     return run
 
