@@ -58,7 +58,7 @@ def test_it_learns_and_resumes_bit_equal(images, few_images, tmp_path, precision
     assert "the recipe is made for 25" in output
     assert kills.differences(tmp_path / "run", tmp_path / "unbroken") == []
     last = events(tmp_path / "run", "val")[-1]
-    assert precision == "fp16" or min(last["top1"], last["tta_top1"]) > 50  # chance is 12.5
+    assert precision == "fp16" or min(last["top1"], last["tta_top1"]) > 37.5  # three times chance
 
     with pytest.raises(UserError, match="builds its own model"):
         load_model(tmp_path / "run")

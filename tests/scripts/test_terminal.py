@@ -74,6 +74,6 @@ def test_torchrun_ends_with_our_error(images, tmp_path, flags, words):
 
 
 def test_local_steps_say_how_often_they_average(images, tmp_path):
-    flags = ["--sync", "diloco", "--iters", 5]
-    assert "every 10 of the run's 10 steps" in train(images, tmp_path / "a", *flags, "--local-steps", 10, ranks=2)
+    flags = ["--sync", "diloco", "--iters", 4]
+    assert "every 8 of the run's 8 steps" in train(images, tmp_path / "a", *flags, "--local-steps", 8, ranks=2)
     assert "warning: --sync diloco never acts in this run" in train(images, tmp_path / "b", *flags, ranks=2)
