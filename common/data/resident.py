@@ -63,6 +63,9 @@ class LabelledImages(NamedTuple):
     def subset(self, samples: np.ndarray) -> "LabelledImages":
         return LabelledImages(self.pixels[samples], self.labels[samples])
 
+    def read(self, sample: int) -> bytes:
+        return self.pixels[sample].tobytes()
+
 
 class SmallSet(NamedTuple):
     classes: list[str]
@@ -372,7 +375,7 @@ def open_small_images(
         opened["whole_val"] = whole_val = copy.copy(loaders["val"])
         whole_val.sampler = replace(whole_val.sampler, rank=0, world_size=1)
     files = tuple(source for source in [sources.get("train")] if isinstance(source, ImageFolder))
-    samples = world.from_main(lambda: {split: content_sample(source, split) for split, source in sources.items()})
+    samples = world.from_main(lambda: {split: content_sample(of, split) for split, of in (sources or splits).items()})
     known = fingerprints["val"], locate, files, sources.get("val"), samples
     return ImageData(classes, whole, fingerprints.get("train"), opened, begin_epoch, *known, split_of)
 

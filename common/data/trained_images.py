@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,6 +18,13 @@ _COPIED_SHARE = 0.1
 _SAMPLED = {"train": 16, "val": 500}
 ORIGINS = "_origins.bin"  # in a pack. For each image, the hashes of its `packed_name`, and of its original's
 ORIGIN = np.dtype([("packed", "<u8"), ("name", "<u8"), ("content", "<u8")])
+
+
+class Readable(Protocol):
+    @property
+    def labels(self) -> np.ndarray: ...
+
+    def read(self, sample: int) -> bytes: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,9 +108,9 @@ def overlap(train: ImageFolder, val: ImageFolder) -> tuple[np.ndarray, np.ndarra
     return np.flatnonzero(is_same), np.flatnonzero(is_copy & ~is_same)
 
 
-def content_sample(images: object, split: str) -> list[str] | None:
+def content_sample(images: Readable | None, split: str) -> list[str] | None:
     """Digests that tell other pictures under the same names. Any of them changes a score, so validation gets one."""
-    if not isinstance(images, ImageFolder):
+    if images is None:
         return None
     samples = np.argsort(random_bits(0, np.arange(len(images.labels))))[: _SAMPLED[split]]
     contents = _contents(images, samples, as_stored=True)
@@ -164,7 +171,7 @@ def _computed_hashes(images: ImageFolder) -> _Hashes:
     return hashes
 
 
-def _contents(images: ImageFolder, samples: np.ndarray, *, as_stored: bool = False) -> dict[int, int]:
+def _contents(images: Readable, samples: np.ndarray, *, as_stored: bool = False) -> dict[int, int]:
     """The hashes of the first of them that can be read."""
     contents, size = {}, 0
     for sample in samples[:_MOST_PROBES].tolist():

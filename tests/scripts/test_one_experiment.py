@@ -1,12 +1,15 @@
 """A result belongs to one experiment, and none is overwritten."""
 
+import gzip
 import json
 import os
+import pickle
 import shutil
 import stat
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -15,6 +18,7 @@ from common.base.files import content_digest
 from common.checkpoint import store
 from common.data.sources import index
 from common.models.zoo import tiny_net
+from common.tasks.synthetic import WRITERS
 from common.tools import predict
 from common.tools.experiments import find_experiments
 from common.tools.runs import read_runs
@@ -100,6 +104,39 @@ def test_other_validation_images_under_the_same_names_are_a_change(flags, launch
     launch(*flags)
     shutil.copy(*sorted(Path("data/val").glob("*/*"))[:2])
     assert "the validation data has changed" in launch(*flags, fails=True)
+
+
+def write_hdf5(folder):
+    with pytest.importorskip("h5py").File(folder / "imagenet-shuffled.hdf5", "w") as content:
+        for split in ("train", "val"):
+            content[f"{split}_img"] = np.random.RandomState(0).randint(0, 256, (32, 8, 8, 3), np.uint8)
+            content[f"{split}_labels"] = np.arange(32) % 2
+
+
+def invert_pixels(folder, split):
+    for file in folder.glob("train-images*" if split == "train" else "t10k-images*"):
+        content = gzip.decompress(file.read_bytes())
+        file.write_bytes(gzip.compress(content[:16] + (~np.frombuffer(content[16:], np.uint8)).tobytes(), 1))
+    for file in folder.glob("*/data_batch*" if split == "train" else "*/test_batch"):
+        batch = pickle.loads(file.read_bytes())
+        file.write_bytes(pickle.dumps(batch | {"data": ~batch["data"]}))
+    for file in folder.glob("*.hdf5"):
+        with pytest.importorskip("h5py").File(copy := shutil.copy(file, "copy"), "r+") as content:
+            content[f"{split}_img"][:] = ~content[f"{split}_img"][:]
+        shutil.move(copy, file)  # this process still has the original open
+
+
+@pytest.mark.parametrize("dataset", ["mnist", "cifar10", "imagenet"])
+def test_other_pixels_under_the_same_labels_are_other_data(flags, launch, dataset):
+    (data := Path("data")).mkdir()
+    (write_hdf5 if dataset == "imagenet" else WRITERS[dataset])(data)
+    flags += ["--dataset", dataset, "--data", data, *(["-a", "lr", "--image-size", 28] if dataset == "mnist" else [])]
+    launch(*flags)
+    assert "This run is finished" in launch(*flags)
+    invert_pixels(data, "val")
+    assert "the validation data has changed" in launch(*flags, fails=True)
+    invert_pixels(data, "train")
+    assert "other images under these names" in launch(*flags, fails=True)
 
 
 def test_two_evaluations_in_one_folder_do_not_merge(flags, launch):
