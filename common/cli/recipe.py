@@ -46,10 +46,10 @@ _FOR_FOLDERS = "pretrained trivial_augment rand_augment random_erase"
 _FLAGS_BY_DATASETS = {
     ("imagenet",): ("dali", "dali_cpu", "val_resize", "crop_area", "crop_ratio"),
     ("imagenet", "cifar10", "cifar100"): (
-        *("val_split", "val_labels", "train_labels", "label_key", "file_key", "class_order"),
+        *("val_labels", "train_labels", "label_key", "file_key", "class_order"),
         *("exif_rotate", "no_exif_rotate", "max_bad_share", "init_bn0"),
     ),
-    ("imagenet", "cifar10", "cifar100", "mnist"): ("image_size", "channels_last", "mean", "std", "interpolation"),
+    IMAGE_DATASETS: ("val_split", "image_size", "channels_last", "mean", "std", "interpolation"),
     ("text", "ptb", "an4"): ("hidden_size", "hidden_layers"),
     ("text", "ptb"): ("num_steps",),
     ("text",): ("head_size", "tokens", "vocab_size", "epoch_tokens", "val_tokens"),

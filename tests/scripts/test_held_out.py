@@ -13,7 +13,7 @@ import trainer_multi
 from common.data import trained_images
 from common.data.sources.folders import Folder
 from common.data.trained_images import TrainedImages
-from common.tasks.synthetic import WRITERS, write_cifar
+from common.tasks.synthetic import WRITERS, write_cifar, write_mnist
 from common.tools import pack, predict, report
 from tests.helpers import events, only_error
 from tests.tars import write_tar
@@ -194,3 +194,11 @@ def test_a_split_of_cifars_own_files_is_held_out_of_the_first_weights_too(tmp_pa
     assert "samples 158" in launch(*flags, *split, "--init-from", "split")
     assert "samples 158" in launch("-e", "--output-dir", "split")
     assert "samples 100" in launch(*flags, "--init-from", "split")
+
+
+def test_a_split_of_mnist_leaves_the_test_images_unread(tmp_path, launch):
+    write_mnist(tmp_path)
+    for file in tmp_path.glob("t10k*"):
+        file.write_bytes(b"damaged")
+    flags = [*SMALL, "-a", "lr", "--image-size", 28, "--dataset", "mnist", "--data", tmp_path, "--val-split", 0.25]
+    assert "960 training and 320 validation" in launch(*flags, "--output-dir", tmp_path / "run")
