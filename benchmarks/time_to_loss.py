@@ -1,7 +1,7 @@
 """Each method of a plan trains on nodes with slow links: its loss, its bytes and its seconds, against the first one's.
 
 These are whole runs of the plan's script, at the centre of each axis. The seconds are the run's own, from its first
-step to the end of its last validation.
+step to the end of its last validation. The nodes are network namespaces, which need root.
 """
 
 import sys
@@ -61,12 +61,12 @@ def compare(runs: dict[str, list[RunRecord]]) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--plan", type=Path, default=Path("examples/syncs.plan"), help="its first method is the baseline")
     add("--nodes", type=int, default=4, help="with one rank each, in place of the plan's launcher")
     add("--rate", default="20mbit", help="of the links, as tc spells it")
-    add("--seeds", type=int, nargs="+", default=[1, 2, 3], help="each is one round of all methods")
+    add("--seeds", type=int, nargs="+", default=[1, 2, 3], help="a list; each is one round of all methods")
     options = parser.parse_args()
     print_hardware(torch.device("cpu"))
     with running_tool():

@@ -4,6 +4,7 @@ Each node is a network namespace, and so is their switch, so the machine's own n
 """
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -33,10 +34,12 @@ def run_on_nodes(script: str, arguments: Sequence[object], nodes: int, rate: str
             stack.callback(launcher.wait)
             stack.callback(launcher.terminate)
             launchers.append(launcher)
-        for launcher, log in zip(launchers, logs, strict=True):
-            if launcher.wait():
+        if any(launcher.wait() for launcher in launchers):
+            for log in logs:
                 log.seek(0)
-                raise SystemExit(f"error: a node failed:\n{log.read()}")
+            text = "".join(log.read() for log in logs)  # only one of the nodes prints the cause
+            cause = re.search(r"^error: .*", text, re.MULTILINE)
+            raise SystemExit(cause[0] if cause else f"error: a node failed:\n{text}")
         output.seek(0)
         return output.read()
 
