@@ -3,6 +3,7 @@
 import io
 import re
 import struct
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,7 @@ MAX_PIXELS = 178_956_970  # Pillow's own limit
 MAX_ASPECT_RATIO = 500  # validation enlarges an image until its shorter side fits
 # Pillow refuses a PNG with over 1 MB of colour profile or XMP, as scanners and editors write them.
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # which begins at half of MAX_PIXELS
 
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _PNG_START, _PNG_END = b"\x89PNG\r\n\x1a\n", b"IEND\xaeB`\x82"
