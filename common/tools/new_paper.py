@@ -23,7 +23,7 @@ _PARSER_NAME = re.compile(r'(?<=cli\.Parser\(")\w+')
 # An example finds the checkout's common/ by these lines.
 _PATH_LINES = re.compile(r"import sys\nfrom pathlib import Path\n\nsys\.path\.append.*\n\n")
 _TAKEN = {"common", "torch", "torchvision", "numpy", "PIL", *sys.stdlib_module_names}  # a script would hide these
-_GITIGNORE = "/runs/\n__pycache__/\n.venv/\nslurm-*.out\n"
+_GITIGNORE = "/runs/\n*.pt\n__pycache__/\n.venv/\nslurm-*.out\n"
 _CLI, _GENERATED_DATA = COMMON / "cli/__init__.py", COMMON / "tasks/synthetic.py"
 _TOOLS = [COMMON / f"tools/{name}.py" for name in ("report", "curves", "sweep")]
 _FOR_PROGRAMS = [
@@ -55,7 +55,8 @@ python -m common.tools.sweep PLAN  # tunes methods alike; its --help shows a pla
 python -m common.tools.report runs  # a table and a figure of all runs
 ```
 
-Repeat a command to continue its run. With `--deterministic`, it ends with the same weights as an unbroken run.
+Repeat a command to continue its run. With `--deterministic`, on equal hardware and as many ranks, it ends with the
+same weights as an unbroken run.
 
 ## Versions
 
@@ -123,6 +124,9 @@ def start_paper(folder: Path, script: str, name: str, *, lean: bool = False, mor
     usage = usage.replace(original := source.relative_to(shipped).as_posix(), f"{name}.py")
     if not has_dali:
         usage = usage.replace(" --dali", "")
+    for stem in left_out:  # an example that needs it would fail here
+        values = "|".join(_FLAG_VALUES.get(stem, stem).split())
+        usage = re.sub(rf"\n *(torchrun|python) .* ({values})\b.*", "", usage)
     (folder / "README.md").write_text(
         _readme(name, original, usage, left_out, has_test=source.parent == shipped), "utf-8"
     )

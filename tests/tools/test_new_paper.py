@@ -56,6 +56,15 @@ def test_a_copy_has_what_it_imports_and_no_more(tmp_path, source, lean):
         assert "mine.py" in text and "train_imagenet" not in text
 
 
+@pytest.mark.parametrize(
+    ("more", "shown"), [(["gpt"], set()), (["gpt", "muon"], {"text"}), (["text", "muon"], {"text", "ptb"})]
+)
+def test_a_lean_copy_shows_only_examples_that_it_can_run(tmp_path, more, shown):
+    script = new_paper.start_paper(tmp_path, "trainer_multi.py", "mine", lean=True, more=more)
+    for file in (script, tmp_path / "README.md"):
+        assert {*re.findall(r"mine\.py --dataset (\w+)", file.read_text())} == shown
+
+
 def test_a_lean_copy_trains_and_names_the_file_that_a_flag_lacks(tmp_path):
     new_paper.main([str(tmp_path), "--lean", "--with", "slimblock"])
     flags = ["train_paper", "--test", "-j", 0, "--device", "cpu", "--optimizer"]
