@@ -2,7 +2,7 @@
 
     python examples/fast_cifar.py --data DIR --width 128 -b 250 --lr 0.085
 
-DIR holds torchvision's batches, or train/ and val/ with class folders. If it holds neither, CIFAR-10 is downloaded.
+DIR holds torchvision's batches, or train/ and val/ with class folders. If it is empty, CIFAR-10 is downloaded.
 The defaults are airbench's own, for one GPU.
 """
 

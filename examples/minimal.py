@@ -1,4 +1,4 @@
-"""The smallest script with an exact resume: tell a noisy wave's frequency from 64 readings of it.
+"""The smallest script that resumes mid-epoch: tell a noisy wave's frequency from 64 readings of it.
 
 torchrun --nproc_per_node=2 examples/minimal.py --epochs 10
 """

@@ -62,7 +62,7 @@ def add_launch_flags(parser: Parser) -> None:
     add = parser.group("hardware", may_change=True, rare=True).add_argument
     add("--device", choices=("auto", "cpu", "cuda"), default="auto",
         help="where to train; auto takes a GPU if there is one")
-    add("--deterministic", action="store_true", help="make equal commands give bit-equal weights")
+    add("--deterministic", action="store_true", help="give bit-equal weights on equal hardware and ranks")
     add("--peer-timeout", type=positive_float, default=PEER_TIMEOUT, metavar="S",
         help="end the job when a rank gives no sign of life for S seconds")
     add("--local-rank", type=int, help=argparse.SUPPRESS)  # old launchers pass it, and set the variable too

@@ -106,7 +106,7 @@ def _own(args: argparse.Namespace, model: nn.Module, run: Run, updates: int) -> 
     return build_own_sync(args, model, run, _wrapper(args, run))
 
 
-# The defaults are FairScale's for local SGD and SlowMo, and torchft's and torchtitan's for DiLoCo.
+# The numbers are FairScale's for local SGD and SlowMo, and torchft's and torchtitan's for DiLoCo.
 # fmt: off
 SYNCS = {
     "allreduce": SyncChoice("all-reduce", _all_reduce, ("sync_bn", "comm_dtype", "buckets")),
@@ -259,7 +259,7 @@ def _check_flags(parser: Parser, args: argparse.Namespace) -> None:
         parser.error(f"--buckets {args.buckets} cannot be used with {obstacle}: try --buckets 2")
     if args.buckets == "auto" and args.deterministic:
         parser.warnings.append(
-            "On over two ranks the buckets decide the order of summation, and --buckets auto follows timings. "
+            "With three or more ranks the buckets decide the order of summation, and --buckets auto follows timings. "
             "To repeat this run bit for bit, give --buckets its buckets.json."
         )
 

@@ -28,8 +28,8 @@ class MLBFGS(torch.optim.Optimizer):
     """One inverse Hessian for all parameters: the paper's SLIM.
 
     Every `update_freq` steps, the changes of the running means of the parameters (decay `mm_p`) and of the gradients
-    (`mm_g`) form a pair, and the newest `history` pairs count. `grad_clip` bounds a step's product with the gradient,
-    unless it is 0. Parameter groups may differ in `lr`, `momentum` and `weight_decay`.
+    (`mm_g`) form a pair, and the newest `history` pairs count. A direction is shortened if its product with the
+    gradient exceeds `grad_clip`, unless that is 0. Parameter groups may differ in `lr`, `momentum` and `weight_decay`.
     """
 
     highest_curvature = 1.0
