@@ -1,1 +1,1 @@
-"""Speed and robustness, measured against baselines. See docs/benchmarks.md."""
+"""Speed and robustness, measured against baselines. See docs/measurements.md."""

@@ -53,7 +53,7 @@ def test_no_files_import_each_other_in_a_circle():
 
 
 def test_only_optional_files_are_imported_within_functions():
-    marked = {*re.findall(r"`(\w+)`\\\*", (ROOT / "docs/architecture.md").read_text())}
+    marked = {*re.findall(r"`(\w+)`\\\*", (ROOT / "docs/development.md").read_text())}
     for path in MODULES:
         nodes = (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom))
         lazy = {
@@ -63,7 +63,7 @@ def test_only_optional_files_are_imported_within_functions():
 
 
 def test_the_manual_names_every_file_and_each_papers_method():
-    page, readme = (ROOT / "docs/architecture.md").read_text(), (ROOT / "README.md").read_text()
+    page, readme = (ROOT / "docs/development.md").read_text(), (ROOT / "README.md").read_text()
     assert [path for path in MODULES if not re.search(rf"[`/]{path.stem}[`.]|__init__", page + path.stem)] == []
     methods = re.findall(r"^    (\S.*?)  +(\S+\.py)$", (ROOT / "common/__init__.py").read_text(), re.MULTILINE)
     assert len(methods) == 5

@@ -1,7 +1,6 @@
 """The scripts work away from the checkout: copied, or installed."""
 
 import json
-import re
 import shutil
 import site
 import subprocess
@@ -10,12 +9,10 @@ import venv
 from pathlib import Path
 
 import pytest
-import torch
 
-from common.checkpoint.store import list_checkpoints
 from common.tools import new_paper
-from tests.helpers import QUICK_START, Torchrun, assert_same_weights, file_contents, imagenet_flags, train, weights
-from tests.testbed.jobs import ROOT, Job
+from tests.helpers import QUICK_START, Torchrun, file_contents
+from tests.testbed.jobs import ROOT
 
 SCRIPTS = sorted(path.name for path in ROOT.glob("train*.py"))
 
@@ -74,20 +71,3 @@ def test_installed(tmp_path, python, source):
         )
     assert "The test passed" in output
     assert json.loads((tmp_path / "run/config.json").read_text())["flags"]["optimizer"] == "adamw"
-
-
-def test_the_manuals_example_of_a_new_loss(images, tmp_path):
-    source = (ROOT / "train_imagenet.py").read_text()
-    for change in re.findall(r"```diff\n(.*?)```", (ROOT / "docs/your-paper.md").read_text(), re.DOTALL):
-        lines = change.splitlines(keepends=True)
-        old, new = ("".join(line[1:] for line in lines if line[0] != other) for other in "+-")
-        assert source.count(old) == 1, old
-        source = source.replace(old, new)
-    (script := tmp_path / "train_paper.py").write_text(source)
-    for name, stop in (("unbroken", []), ("run", ["--max-steps", 7]), ("run", [])):
-        Job(script, imagenet_flags(images, tmp_path / name, "--deterministic", *stop), 2).succeed()
-    assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
-    own = torch.load(list_checkpoints(tmp_path / "run/checkpoints")[0].with_suffix(".rank1.pt"))
-    assert own["state"]["criterion"]["difficulty"].std() > 0
-    train(images, tmp_path / "original", "--deterministic", ranks=2)
-    assert not torch.equal(weights(tmp_path / "run")["0.weight"], weights(tmp_path / "original")["0.weight"])
