@@ -174,9 +174,10 @@ def _computed_hashes(images: ImageFolder) -> _Hashes:
 def _contents(images: Readable, samples: np.ndarray, *, as_stored: bool = False) -> dict[int, int]:
     """The hashes of the first of them that can be read."""
     contents, size = {}, 0
+    originals = images if isinstance(images, ImageFolder) and not as_stored else None
     for sample in samples[:_MOST_PROBES].tolist():
         with suppress(OSError, ValueError):  # the loaders report a bad file
-            if not as_stored and (recorded := int(_hashes(images).contents[sample])):
+            if originals is not None and (recorded := int(_hashes(originals).contents[sample])):
                 contents[sample] = recorded
             elif size < _MOST_PROBED_BYTES and (content := images.read(sample)):
                 contents[sample], size = _number(content), size + len(content)
