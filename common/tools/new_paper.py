@@ -52,11 +52,11 @@ python {name}.py --help
 {commands}
 sbatch slurm/one_node.sbatch {name}.py  # with the same flags
 python -m common.tools.sweep PLAN  # tunes methods alike; its --help shows a plan
-python -m common.tools.report runs  # a table and a figure of all runs
+python -m common.tools.report FOLDER  # a table and a figure of the runs in it, such as runs/
 ```
 
-Repeat a command to continue its run. With `--deterministic`, on equal hardware and as many ranks, it ends with the
-same weights as an unbroken run.
+Repeat a command to continue its run. With `--deterministic`, on equal hardware and with as many ranks and threads, it
+ends with the same weights as an unbroken run.
 
 ## Versions
 
